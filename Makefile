@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup run test lint chaos bench lock
+
+setup:
+	@$(PYTHON) infra/bootstrap.py --editable .venv
+
+run: setup
+	@$(BIN)/tfx-convoy run pipelines/taxi/pipeline.py
+	@$(BIN)/python serving/score_trips.py runs/taxi/serving
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest --numprocesses 2
+
+lock: setup
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --universal \
+		--python-version 3.11 --no-header --no-annotate --output-file requirements.txt
