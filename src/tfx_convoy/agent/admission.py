@@ -1,0 +1,140 @@
+"""Decides whether a job may use its run directory, and claims the directory for it."""
+
+import contextlib
+import time
+from collections.abc import Callable
+
+from tfx_convoy.core import identity, rundir
+from tfx_convoy.core.errors import ConvoyError, InputError
+from tfx_convoy.core.rundir import RunDirectory
+from tfx_convoy.core.spec import JobSpec
+from tfx_convoy.core.status import (
+    EXPIRY_SECONDS,
+    RENEW_SECONDS,
+    Restart,
+    Status,
+    newest_status,
+    status_of_term,
+)
+
+_REPLACED_BY_A_RUN = (rundir.JOB, rundir.RESULT, rundir.DATA, rundir.CHECKPOINTS, rundir.MODEL)
+
+
+def admit(
+    job: JobSpec, tell: Callable[[str], None], raise_if_stopped: Callable[[], None]
+) -> tuple[RunDirectory | None, Status]:
+    """Return the claimed directory and its first status, or None if the job is already done.
+
+    A job that is refused changes nothing.
+    """
+    run = RunDirectory(job.run_dir)
+    last_term = _wait_until_free(run, tell, raise_if_stopped)
+    if last_term == 0:
+        _check_unused(run)
+    previous = newest_status(run) or Status(total_steps=job.steps)
+    saved = rundir.oldest_first([*previous.saved, *run.checkpoints()])
+    old_job = run.read_document(rundir.JOB, JobSpec)
+    has_progress = bool(saved) or run.exists(rundir.RESULT)
+    changes = identity.differences(run, old_job, job) if old_job else []
+    if has_progress:
+        _check_same_run(run, old_job, changes)
+    if previous.state == "finished" and run.finished_result(job):
+        previous.notices = [f"This run had already finished at step {job.steps}."]
+        return None, previous
+    if saved and saved[-1].step > job.steps:
+        raise InputError(
+            f"{run.root} is already at step {saved[-1].step}, past the {job.steps} asked for; "
+            "raise --steps, or use a new run directory"
+        )
+
+    status = _carry_over(previous, job)
+    status.saved = saved
+    claimed = _claim(run, last_term + 1, status)
+    if changes:
+        claimed.delete_folder(rundir.DATA)
+    claimed.write(rundir.JOB, job.to_bytes())
+    return claimed, status
+
+
+def _wait_until_free(
+    run: RunDirectory, tell: Callable[[str], None], raise_if_stopped: Callable[[], None]
+) -> int:
+    """Return the last term once its owner is gone; refuse if it shows a sign of life."""
+    started = time.monotonic()
+    first_seen = None
+    while True:
+        term = max(run.terms(".claim"), default=0)
+        status = status_of_term(run, term) if term else None
+        waited = time.monotonic() - started
+        if term == 0 or (status and not status.is_live()) or waited > EXPIRY_SECONDS:
+            return term
+        seen = (term, status and status.updated_at)
+        if first_seen not in (None, seen):
+            raise _in_use(run, status)
+        first_seen = seen
+        if waited > 2 * RENEW_SECONDS:
+            tell(f"The last run here is silent; taking over within {EXPIRY_SECONDS:.0f} s.")
+        raise_if_stopped()
+        time.sleep(0.2)
+
+
+def _in_use(run: RunDirectory, status: Status | None) -> InputError:
+    owner = f" (process {status.owner.pid} on {status.owner.host})" if status else ""
+    return InputError(
+        f"{run.root} is in use by another run{owner}; "
+        "wait for it, stop it, or use another run directory"
+    )
+
+
+def _check_unused(run: RunDirectory) -> None:
+    if run.is_local and run.exists("") and not run.exists("."):
+        raise InputError(f"the run directory {run.root} is a file; name a folder")
+    if taken := [name for name in _REPLACED_BY_A_RUN if run.exists(name)]:
+        raise InputError(
+            f"{run.root} is not a run directory, and a run would replace its "
+            f"{', '.join(taken)}; name a new or empty folder"
+        )
+
+
+def _check_same_run(run: RunDirectory, old_job: JobSpec | None, changes: list[str]) -> None:
+    if old_job is None:
+        raise InputError(
+            f"{run.url(rundir.JOB)} is missing, so nothing shows that the checkpoints there "
+            "belong to this job; restore it, or use a new run directory"
+        )
+    if changes:
+        raise InputError(
+            "\n  ".join([f"{run.root} holds a run that was made differently:", *changes])
+            + "\nGo back to the earlier values, or use a new run directory."
+        )
+
+
+def _carry_over(previous: Status, job: JobSpec) -> Status:
+    restarts = list(previous.restart_log)
+    if previous.state != "finished" and previous.step:
+        cause = previous.failure.message if previous.failure else "the agent or its machine died"
+        restarts.append(Restart(cause=cause.splitlines()[0], step=previous.step))
+    return Status(
+        total_steps=job.steps,
+        step=previous.step,
+        loss=previous.loss,
+        metrics=previous.metrics,
+        examples_per_second=previous.examples_per_second,
+        elapsed_seconds=previous.elapsed_seconds,
+        lost_seconds=previous.lost_seconds,
+        restart_log=restarts,
+    )
+
+
+def _claim(run: RunDirectory, term: int, status: Status) -> RunDirectory:
+    if not run.create(rundir.claim_file(term)):
+        raise _in_use(run, status_of_term(run, term))
+    claimed = RunDirectory(run.root, term)
+    try:
+        claimed.write(rundir.status_file(term), status.to_bytes())
+    except ConvoyError:
+        # A claim with no status would make the next run wait for it to expire.
+        with contextlib.suppress(ConvoyError):
+            claimed.delete_file(rundir.claim_file(term))
+        raise
+    return claimed

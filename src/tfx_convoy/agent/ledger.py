@@ -1,0 +1,130 @@
+"""Folds the workers' events into the run's status, and keeps the event log."""
+
+import contextlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from tfx_convoy.core import events
+from tfx_convoy.core.errors import ConvoyError, StoppedError
+from tfx_convoy.core.spec import JobSpec
+from tfx_convoy.core.status import Restart, State, Status, WorkerStatus
+
+_STATE_IN_PHASE: dict[events.Phase, State] = {"evaluating": "evaluating", "exporting": "exporting"}
+
+
+class Ledger:
+    def __init__(self, job: JobSpec, status: Status, event_log: str) -> None:
+        self.status = status
+        self.milestones = 0
+        """Counts the progress that would outlive a restart."""
+        self._job = job
+        self._event_log = Path(event_log)
+        self._started = time.monotonic() - status.elapsed_seconds
+        self._last_progress = time.monotonic()
+        self._steady_steps = 0
+        self._steady_seconds = 0.0
+        self._warm = False
+
+    @property
+    def saved_step(self) -> int:
+        return self.status.saved[-1].step if self.status.saved else 0
+
+    @property
+    def seconds_between_faults(self) -> float | None:
+        restarts = self.status.restarts
+        return self.status.elapsed_seconds / restarts if restarts else None
+
+    def snapshot(self) -> Status:
+        self.status.elapsed_seconds = time.monotonic() - self._started
+        self.status.updated_at = time.time()
+        return self.status.model_copy(deep=True)
+
+    def begin_attempt(self, pids: list[int]) -> None:
+        self._warm = False
+        self.status.workers = [
+            WorkerStatus(rank=rank, pid=pid, batch_size=len(slots), phase="starting")
+            for rank, (pid, slots) in enumerate(zip(pids, self._job.replica_slots, strict=True))
+        ]
+        self._log({"kind": "attempt", "pids": pids})
+
+    def end_attempt(self, exit_codes: list[int | None]) -> None:
+        for worker, code in zip(self.status.workers, exit_codes, strict=True):
+            worker.exit_code = code
+
+    def record(self, rank: int, event: events.Event) -> None:
+        status = self.status
+        match event:
+            case events.Heartbeat():
+                return
+            case events.PhaseChanged(phase=phase):
+                status.workers[rank].phase = phase
+                if rank == 0 and phase in _STATE_IN_PHASE:
+                    self._recovered()
+                    status.state = _STATE_IN_PHASE[phase]
+            case events.Packed():
+                self.milestones += 1
+            case events.Restored():
+                self._restored(event)
+            case events.Progress():
+                self._progressed(event)
+            case events.Saved(kept=kept):
+                status.saved = kept
+                self.milestones += 1
+            case events.Evaluated(metrics=metrics):
+                status.metrics = metrics
+            case events.Notice(text=text):
+                self.notice(text)
+        self._log({"rank": rank, **event.model_dump(mode="json")})
+
+    def notice(self, text: str) -> None:
+        if text not in self.status.notices:
+            self.status.notices.append(text)
+
+    def restart(self, cause: str) -> None:
+        self.status.restart_log.append(Restart(cause=cause, step=self.status.step))
+        self.status.state = "recovering"
+        self._log({"kind": "restart", "cause": cause})
+
+    def end_with(self, error: ConvoyError) -> None:
+        self.status.state = "stopped" if isinstance(error, StoppedError) else "failed"
+        self.status.failure = events.Failure.of(error)
+
+    def _restored(self, event: events.Restored) -> None:
+        status = self.status
+        lost_steps = max(0, status.step - event.step)
+        if status.examples_per_second:
+            lost_examples = lost_steps * self._job.recipe.global_batch_size
+            status.lost_seconds += lost_examples / status.examples_per_second
+        for restart in status.restart_log:
+            if restart.resumed_step is None:
+                # A fault during a recovery loses nothing more than the fault before it.
+                restart.resumed_step, restart.lost_steps, lost_steps = event.step, lost_steps, 0
+        status.step, status.saved = event.step, event.kept
+
+    def _progressed(self, event: events.Progress) -> None:
+        self._recovered()
+        status = self.status
+        status.state, status.step, status.loss = "training", event.step, event.loss
+        if self._warm:
+            self._steady_steps += event.steps
+            self._steady_seconds += event.seconds
+            examples = self._steady_steps * self._job.recipe.global_batch_size
+            status.examples_per_second = examples / self._steady_seconds
+        self._warm = True  # an attempt's first call includes compilation
+
+    def _recovered(self) -> None:
+        now = time.monotonic()
+        log = self.status.restart_log
+        if log and log[-1].recovery_seconds is None:
+            log[-1].recovery_seconds = now - self._last_progress
+            self.status.lost_seconds += now - self._last_progress
+        self._last_progress = now
+
+    def _log(self, fields: dict[str, Any]) -> None:
+        # A log that cannot be written must not hide the error that names the full disk.
+        with contextlib.suppress(OSError):
+            self._event_log.parent.mkdir(parents=True, exist_ok=True)
+            with self._event_log.open("a") as log:
+                print(json.dumps({"time": time.time(), **fields}), file=log)

@@ -1,0 +1,118 @@
+"""Sends the status to the supervisor and the run directory, off the watchdog's thread."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, Self, TypeVar
+
+from tfx_convoy.agent.ledger import Ledger
+from tfx_convoy.core import rundir
+from tfx_convoy.core.errors import StorageError, SupersededError
+from tfx_convoy.core.rundir import RunDirectory
+from tfx_convoy.core.status import FINAL_STATES, RENEW_SECONDS, Status
+from tfx_convoy.core.storage import Store
+
+_PUBLISH_SECONDS = 0.2
+_UPLOAD_SECONDS = 30.0
+
+T = TypeVar("T")
+
+
+class LatestOnly(Generic[T]):
+    """Hands values to a slow consumer, and drops those that a newer one overtakes."""
+
+    def __init__(self, consume: Callable[[T], None]) -> None:
+        self._consume = consume
+        self._waiting: list[T] = []
+        self._closed = False
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def offer(self, value: T) -> None:
+        with self._changed:
+            self._waiting = [value]
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Wait until the last value has been consumed."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._closed)
+                if not self._waiting:
+                    return
+                value = self._waiting.pop()
+            self._consume(value)
+
+
+class Publisher:
+    """Each write of the status also renews the claim on the run directory."""
+
+    def __init__(
+        self, run: RunDirectory, ledger: Ledger, local_folder: str, supervisor: LatestOnly[Status]
+    ) -> None:
+        self._run = run
+        self._ledger = ledger
+        self._local = Store(local_folder)
+        self._supervisor = supervisor
+        self._writer = LatestOnly(self._write)
+        self._uploader: LatestOnly[None] = LatestOnly(lambda _: self._upload_logs())
+        self._superseded: SupersededError | None = None
+        self._published = self._written = 0.0
+        self._uploaded = time.monotonic()
+        self._uploaded_sizes: dict[str, int] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        status = self._ledger.snapshot()
+        if status.state in FINAL_STATES:
+            self._uploader.offer(None)
+            self._uploader.close()
+            self._writer.offer(status)
+            self._writer.close()
+            self._supervisor.offer(status)
+
+    def tick(self) -> None:
+        if self._superseded:
+            raise self._superseded
+        now = time.monotonic()
+        if now - self._published < _PUBLISH_SECONDS:
+            return
+        self._published = now
+        status = self._ledger.snapshot()
+        self._supervisor.offer(status)
+        if self._run.is_local or now - self._written > RENEW_SECONDS:
+            self._written = now
+            self._writer.offer(status)
+        if now - self._uploaded > _UPLOAD_SECONDS:
+            self._uploaded = now
+            self._uploader.offer(None)
+
+    def _write(self, status: Status) -> None:
+        assert self._run.term
+        try:
+            self._run.write(rundir.status_file(self._run.term), status.to_bytes())
+        except SupersededError as error:
+            self._superseded = error
+        except StorageError:
+            pass  # if the store stays down, the next checkpoint fails and names the cause
+
+    def _upload_logs(self) -> None:
+        if self._run.is_local:
+            return
+        with contextlib.suppress(StorageError, SupersededError):
+            for folder in (rundir.LOGS, rundir.TENSORBOARD):
+                for file, size in self._local.files(folder).items():
+                    name = f"{folder}/{file}"
+                    if self._uploaded_sizes.get(name) != size:
+                        self._run.copy_from(self._local, name, name)
+                        self._uploaded_sizes[name] = size

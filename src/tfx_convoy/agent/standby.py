@@ -1,0 +1,102 @@
+"""The agent's handle on the process that has TensorFlow imported and forks the workers."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from tfx_convoy.core.linux import describe_exit
+from tfx_convoy.core.spec import JobSpec
+from tfx_convoy.core.storage import reporting
+
+_POLL_SECONDS = 0.1
+_FORK_SECONDS = 5.0
+_LOG_LINES_SHOWN = 15
+
+
+class StandbyError(Exception):
+    """The standby died or stopped answering."""
+
+
+def open_log(path: Path) -> int:
+    with reporting("write", str(path)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+
+def _environment(job: JobSpec) -> dict[str, str]:
+    threads = max(1, len(os.sched_getaffinity(0)) // job.distribution.workers)
+    defaults = {"TF_NUM_INTRAOP_THREADS": str(threads), "OMP_NUM_THREADS": str(threads)}
+    fixed = {
+        "KERAS_BACKEND": "tensorflow",
+        "TF_USE_LEGACY_KERAS": "0",  # importing TFX sets it to 1, and children inherit that
+        "PYTHONHASHSEED": "0",  # a vocabulary built from a set must be the same on every rank
+        "PYTHONUNBUFFERED": "1",
+        "no_grpc_proxy": "127.0.0.1",
+    }
+    return defaults | dict(os.environ) | fixed
+
+
+class Standby:
+    def __init__(self, job: JobSpec, log: Path, *, private_network: bool) -> None:
+        self._log = log
+        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._control.settimeout(_POLL_SECONDS)
+        options = ["--private-network"] if private_network else []
+        if job.schema_file or job.transform_graph:
+            options.append("--transform")
+        command = [sys.executable, "-P", "-m", "tfx_convoy.training.standby"]
+        with theirs, open(open_log(log), "ab") as output:
+            self._process = subprocess.Popen(
+                [*command, str(os.getpid()), str(theirs.fileno()), *options],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                env=_environment(job),
+            )
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def wait_until_ready(self, timeout: float, tick: Callable[[], None]) -> str:
+        """Return why the kernel refused a private network, or "" if it did not."""
+        return self._reply(timeout, tick).removeprefix("ready")
+
+    def fork(self, channel: socket.socket, log: Path) -> int:
+        """Start a worker, which becomes this process's child, and return its pid."""
+        with open(open_log(log), "ab") as output:
+            try:
+                socket.send_fds(self._control, [b"fork"], [channel.fileno(), output.fileno()])
+            except OSError:
+                raise self._died() from None
+        return int(self._reply(_FORK_SECONDS, lambda: None))
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._control.close()
+
+    def _reply(self, timeout: float, tick: Callable[[], None]) -> str:
+        for _ in range(int(timeout / _POLL_SECONDS) + 1):
+            try:
+                reply = self._control.recv(4096)
+            except TimeoutError:
+                tick()
+                continue
+            except OSError:
+                reply = b""
+            if not reply:
+                raise self._died()
+            return reply.decode()
+        self._process.kill()
+        self._process.wait()
+        raise StandbyError(f"the standby process did not answer in {timeout:g} s; see {self._log}")
+
+    def _died(self) -> StandbyError:
+        ending = describe_exit(self._process.wait())
+        lines = self._log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+        details = lines if self._process.returncode > 0 else []
+        return StandbyError("\n".join([f"the standby process {ending}", *details]))

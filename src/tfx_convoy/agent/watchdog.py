@@ -1,0 +1,121 @@
+"""Tells a hang from slow work, and names the rank that causes it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tfx_convoy.core import events
+from tfx_convoy.core.linux import ProcessStat, process_stat
+from tfx_convoy.core.options import Recovery
+
+# Below the 8 s after which TensorFlow gives up on a silent peer, without saying which.
+_FROZEN_SECONDS = 5.0
+_STEPS_OF_PATIENCE = 10
+# In any other phase a worker may rightly take as long as its model or data demands.
+_PACED_PHASES = ("training", "evaluating", "waiting", "done")
+
+
+class Hang(NamedTuple):
+    ranks: list[int]
+    problem: str
+
+    def __str__(self) -> str:
+        names = ", ".join(map(str, self.ranks))
+        return f"rank{'s' if len(self.ranks) > 1 else ''} {names} {self.problem}"
+
+
+@dataclass
+class _Watched:
+    rank: int
+    pid: int
+    phase: events.Phase = "starting"
+    beat: events.Heartbeat = field(
+        default_factory=lambda: events.Heartbeat(
+            exchanges=0, batches=0, stacks=0, in_user_code=False
+        )
+    )
+    cpu_ticks: int = -1
+    # Seconds since the last:
+    silent: float = 0  # sign of life
+    still: float = 0  # change of stack
+    in_phase: float = 0  # change of phase
+
+
+class Watchdog:
+    """Time passes only through `check`, so a suspended machine does not look like a hang."""
+
+    def __init__(
+        self,
+        pids: list[int],
+        recovery: Recovery,
+        stat: Callable[[int], ProcessStat | None] = process_stat,
+    ) -> None:
+        self._workers = [_Watched(rank, pid) for rank, pid in enumerate(pids)]
+        self._recovery = recovery
+        self._stat = stat
+        self._stalled = 0.0
+        self._step_seconds = 0.0
+
+    def observe(self, rank: int, event: events.Event) -> None:
+        worker = self._workers[rank]
+        worker.silent = 0
+        match event:
+            case events.Heartbeat():
+                if (event.exchanges, event.batches) != (worker.beat.exchanges, worker.beat.batches):
+                    self._stalled = worker.still = 0
+                if event.stacks != worker.beat.stacks:
+                    worker.still = 0
+                worker.beat = event
+            case events.PhaseChanged(phase=phase):
+                worker.phase = phase
+                self._stalled = worker.still = worker.in_phase = 0
+            case events.Progress(steps=steps, seconds=seconds):
+                self._step_seconds = seconds / steps
+
+    def check(self, seconds_passed: float) -> Hang | None:
+        self._stalled += seconds_passed
+        for worker in self._workers:
+            worker.silent += seconds_passed
+            worker.still += seconds_passed
+            worker.in_phase += seconds_passed
+            # A long call that holds the interpreter's lock stops heartbeats, but not the CPU.
+            stat = self._stat(worker.pid)
+            if stat and (stat.cpu_ticks != worker.cpu_ticks or stat.state == "D"):
+                worker.cpu_ticks, worker.silent = stat.cpu_ticks, 0
+        return self._frozen() or self._late() or self._stuck() or self._stall()
+
+    def _frozen(self) -> Hang | None:
+        limit = min(_FROZEN_SECONDS, max(1, self._recovery.hang_timeout_seconds))
+        ranks = [w.rank for w in self._workers if w.silent > limit]
+        return Hang(ranks, f"froze: no sign of life for {limit:g} s") if ranks else None
+
+    def _late(self) -> Hang | None:
+        limit = self._recovery.startup_timeout_seconds
+        problem = f"did not arrive within the start-up deadline of {limit:g} s"
+        for meeting, before in (("joining", ("starting",)), ("waiting", ("joining", "building"))):
+            if any(w.phase == meeting and w.in_phase > limit for w in self._workers):
+                ranks = [w.rank for w in self._workers if w.phase in before]
+                if meeting == "joining" and not ranks:
+                    ranks = [w.rank for w in self._workers if w.phase == "joining"]
+                if ranks:
+                    return Hang(ranks, problem)
+        return None
+
+    def _stuck(self) -> Hang | None:
+        limit = self._recovery.startup_timeout_seconds
+        for worker in self._workers:
+            slow_phase = worker.phase not in _PACED_PHASES
+            if slow_phase and worker.beat.in_user_code and worker.still > limit:
+                where = f"on one line of the model module for {limit:g} s while {worker.phase}"
+                return Hang([worker.rank], f"hung {where}")
+        return None
+
+    def _stall(self) -> Hang | None:
+        limit = max(self._recovery.hang_timeout_seconds, _STEPS_OF_PATIENCE * self._step_seconds)
+        if self._stalled <= limit or any(w.phase not in _PACED_PHASES for w in self._workers):
+            return None
+        # The others have entered an exchange that the culprit has not reached.
+        fewest = min(w.beat.exchanges for w in self._workers)
+        behind = [w for w in self._workers if w.beat.exchanges == fewest]
+        culprits = [w for w in behind if w.beat.in_user_code] or behind
+        return Hang([w.rank for w in culprits], f"hung: no progress for {limit:.0f} s")

@@ -1,0 +1,55 @@
+"""Failures that are shown as a message, without a traceback."""
+
+import importlib.util
+from typing import ClassVar
+
+
+class ConvoyError(Exception):
+    """The run failed. The message names the cause and, where there is one, the remedy."""
+
+    exit_code: ClassVar[int] = 1
+
+
+class InputError(ConvoyError):
+    """The settings, the data or the model module are wrong, so a retry would not help."""
+
+    exit_code = 2
+
+
+class DivergedError(ConvoyError):
+    """The loss, the gradients or the weights are no longer finite."""
+
+
+class StorageError(ConvoyError):
+    """A file system or object store refused a request, perhaps only for now."""
+
+
+class StorageFullError(StorageError):
+    """There is no room left, which a restart would not change."""
+
+
+class SupersededError(ConvoyError):
+    """Another process has taken over the run directory."""
+
+
+class NotBlessedError(ConvoyError):
+    """The pipeline ran to its end, but Evaluator refused the model."""
+
+    exit_code = 3
+
+
+class StoppedError(ConvoyError):
+    """The run was asked to stop, and can be resumed."""
+
+    exit_code = 75  # EX_TEMPFAIL
+
+
+def error_named(name: str, message: str) -> ConvoyError:
+    """Rebuild an error that crossed a process boundary as text."""
+    known = (InputError, DivergedError, StorageError, StorageFullError, SupersededError)
+    return {error.__name__: error for error in known}.get(name, ConvoyError)(message)
+
+
+def require_extra(extra: str, module: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InputError(f"{purpose} needs the [{extra}] extra: install tfx-convoy[{extra}]")

@@ -1,0 +1,173 @@
+"""What agents and workers tell each other."""
+
+import contextlib
+import functools
+import socket
+import threading
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, TypeAdapter
+
+from tfx_convoy.core.errors import ConvoyError, StorageError, StorageFullError, error_named
+from tfx_convoy.core.records import Record
+from tfx_convoy.core.rundir import CheckpointId, Metrics
+from tfx_convoy.core.spec import JobSpec
+
+HEARTBEAT_SECONDS = 0.25
+
+Phase = Literal[
+    "starting",
+    "joining",
+    "building",
+    "waiting",
+    "packing",
+    "restoring",
+    "compiling",
+    "training",
+    "saving",
+    "evaluating",
+    "exporting",
+    "done",
+]
+
+
+class Assignment(Record):
+    kind: Literal["assignment"] = "assignment"
+    job: JobSpec
+    rank: int
+    addresses: list[str]
+    term: int
+    attempt: int
+    checkpoints: list[CheckpointId]
+    """The candidates to resume from, oldest first; the same list for every rank."""
+    local_folder: str
+    """Where logs and summaries go: the run directory, or a stand-in that the agent uploads."""
+    scratch_folder: str
+    private_network: bool
+    seconds_between_faults: float | None
+    """The mean so far, if there have been any."""
+
+
+class Command(Record):
+    kind: Literal["stop", "leave"]
+
+
+class Heartbeat(Record):
+    kind: Literal["heartbeat"] = "heartbeat"
+    exchanges: int
+    """Collective operations entered. In a stall, the rank with the fewest holds up the rest."""
+    batches: int
+    """Batches evaluated, which needs no exchange."""
+    stacks: int
+    """A hash of where the threads are."""
+    in_user_code: bool
+
+
+class PhaseChanged(Record):
+    kind: Literal["phase"] = "phase"
+    phase: Phase
+
+
+class Packed(Record):
+    kind: Literal["packed"] = "packed"
+    file: str
+    records: int
+
+
+class Restored(Record):
+    kind: Literal["restored"] = "restored"
+    step: int
+    kept: list[CheckpointId]
+
+
+class Progress(Record):
+    kind: Literal["progress"] = "progress"
+    step: int
+    loss: float
+    steps: int
+    seconds: float
+
+
+class Saved(Record):
+    kind: Literal["saved"] = "saved"
+    step: int
+    kept: list[CheckpointId]
+    stall_seconds: float
+    write_seconds: float
+
+
+class Evaluated(Record):
+    kind: Literal["evaluated"] = "evaluated"
+    metrics: Metrics
+
+
+class Notice(Record):
+    kind: Literal["notice"] = "notice"
+    text: str
+
+
+class Preempted(Record):
+    kind: Literal["preempted"] = "preempted"
+
+
+class Failure(Record):
+    kind: Literal["failure"] = "failure"
+    message: str
+    error: str = ConvoyError.__name__
+    restartable: bool = True
+    collateral: bool = False
+    """Caused by another worker's failure, whose report says more."""
+
+    @classmethod
+    def of(cls, error: ConvoyError) -> Self:
+        passing = isinstance(error, StorageError) and not isinstance(error, StorageFullError)
+        return cls(message=str(error), error=type(error).__name__, restartable=passing)
+
+    def as_error(self) -> ConvoyError:
+        return error_named(self.error, self.message)
+
+
+Event = (
+    Assignment
+    | Command
+    | Heartbeat
+    | PhaseChanged
+    | Packed
+    | Restored
+    | Progress
+    | Saved
+    | Evaluated
+    | Notice
+    | Preempted
+    | Failure
+)
+
+
+@functools.cache
+def event_parser() -> TypeAdapter[Event]:
+    return TypeAdapter(Annotated[Event, Field(discriminator="kind")])
+
+
+class Channel:
+    """Events as lines of JSON over a socket pair."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self._unfinished = b""
+        self._sending = threading.Lock()
+
+    def send(self, event: Event) -> None:
+        """Safe from any thread. A dead peer is noticed by its exit, not here."""
+        with self._sending, contextlib.suppress(OSError):
+            self.connection.sendall(event.model_dump_json().encode() + b"\n")
+
+    def receive(self) -> list[Event] | None:
+        """Wait for data and return the events it completes; None once the peer has gone."""
+        try:
+            data = self.connection.recv(1 << 20)
+        except ConnectionError:
+            data = b""
+        if not data:
+            return None
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        return [event_parser().validate_json(line) for line in lines]

@@ -1,0 +1,89 @@
+"""The options that the Trainer and the CLI share."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from tfx_convoy.core.errors import InputError
+from tfx_convoy.core.records import Settings
+
+MAX_WORKERS = 256  # the agent holds a socket for each, and waits on them with select
+
+Count = Annotated[int, Field(ge=1, strict=True)]
+Seconds = Annotated[float, Field(gt=0)]
+Name = Annotated[str, Field(min_length=1)]
+StrategyName = Literal["auto", "single", "multi-worker"]
+
+
+class Distribution(Settings):
+    """How many processes train, and how they are joined."""
+
+    workers: Annotated[Count, Field(le=MAX_WORKERS)] = 1
+    strategy: StrategyName = "auto"
+    private_network: bool = True
+    """Keep the workers' unauthenticated ports in a network namespace of their own."""
+
+    @model_validator(mode="after")
+    def _check_strategy(self) -> Self:
+        if self.strategy == "single" and self.workers > 1:
+            raise InputError(
+                f"strategy single runs one worker, not {self.workers}; "
+                "use multi-worker, or lower --workers"
+            )
+        return self
+
+    @property
+    def chosen_strategy(self) -> StrategyName:
+        if self.strategy != "auto":
+            return self.strategy
+        return "single" if self.workers == 1 else "multi-worker"
+
+
+class Checkpoints(Settings):
+    """When state is saved, and how much of it is kept."""
+
+    every_steps: Count | None = None
+    """By default the interval follows from the measured cost of a save."""
+    keep: Count = 3
+
+
+class Recovery(Settings):
+    """When workers count as hung, and how often they are restarted."""
+
+    max_restarts: Annotated[int, Field(ge=0, strict=True)] = 5
+    """Restarts in a row with no new checkpoint between them."""
+    hang_timeout_seconds: Seconds = 60
+    startup_timeout_seconds: Seconds = 600
+
+
+class Recipe(Settings):
+    """The settings that shape the model, and so cannot change when a run resumes."""
+
+    label_key: Name | Annotated[dict[Name, Name], Field(min_length=1)]
+    """The label's feature, or `{model output: feature}`."""
+    sample_weight_key: Name | None = None
+    global_batch_size: Count
+    seed: Annotated[int, Field(ge=0, lt=2**32, strict=True)] = 0
+    custom_config: dict[str, JsonValue] = Field(default_factory=dict)
+    hyperparameters: dict[str, JsonValue] | None = None
+
+    @property
+    def target_keys(self) -> list[str]:
+        """The features that training reads and the model must not see."""
+        key = self.label_key
+        labels = [key] if isinstance(key, str) else list(key.values())
+        return [*labels, self.sample_weight_key] if self.sample_weight_key else labels
+
+
+def split_evenly(total: int, parts: int) -> list[range]:
+    """Cut `range(total)` into consecutive parts whose sizes differ by at most one."""
+    edges = [-(-total * part // parts) for part in range(parts + 1)]
+    return [range(edges[part], edges[part + 1]) for part in range(parts)]
+
+
+def check_batch_split(global_batch_size: int, replicas: int) -> None:
+    if global_batch_size < replicas:
+        raise InputError(
+            f"global batch size {global_batch_size} is smaller than the {replicas} replicas; "
+            "raise --global-batch-size or lower --workers"
+        )

@@ -1,0 +1,98 @@
+"""The job spec: all that a worker is told."""
+
+import hashlib
+import json
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from tfx_convoy.core import storage
+from tfx_convoy.core.errors import InputError
+from tfx_convoy.core.options import (
+    Checkpoints,
+    Count,
+    Distribution,
+    Recipe,
+    Recovery,
+    check_batch_split,
+    split_evenly,
+)
+from tfx_convoy.core.records import Document, Record, Settings
+from tfx_convoy.core.sources import ModuleSources
+
+Split = Literal["train", "eval"]
+
+
+class DataFile(Record):
+    url: str
+    size: int
+    stamp: str
+    """Changes when the file is written again."""
+
+
+class PinnedInput(Record):
+    """A small file or folder, with a digest of its content."""
+
+    url: str
+    digest: str
+
+    @classmethod
+    def of(cls, kind: str, url: str | None) -> Self | None:
+        if url is None:
+            return None
+        store = storage.Store(url)
+        if not store.exists(""):
+            raise InputError(f"the {kind} {url} does not exist; check its path")
+        digests = [(name, storage.file_digest(store.url(name))) for name in store.files("") or [""]]
+        return cls(url=store.root, digest=hashlib.sha256(json.dumps(digests).encode()).hexdigest())
+
+
+class JobSpec(Settings, Document):
+    run_dir: str
+    module: ModuleSources
+    train_files: list[DataFile] = Field(min_length=1)
+    eval_files: list[DataFile] = Field(default_factory=list)
+    schema_file: PinnedInput | None = None
+    transform_graph: PinnedInput | None = None
+    recipe: Recipe
+    steps: Count
+    eval_steps: Count | None = None
+    distribution: Distribution = Field(default_factory=Distribution)
+    checkpoints: Checkpoints = Field(default_factory=Checkpoints)
+    recovery: Recovery = Field(default_factory=Recovery)
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.eval_steps and not self.eval_files:
+            raise InputError("eval steps are set, but there is no eval data; give --eval too")
+        check_batch_split(self.recipe.global_batch_size, self.distribution.workers)
+        return self
+
+    @property
+    def splits(self) -> dict[Split, list[DataFile]]:
+        return {"train": self.train_files, "eval": self.eval_files}
+
+    @property
+    def replica_slots(self) -> list[range]:
+        """For each replica, its rows of the global batch."""
+        return split_evenly(self.recipe.global_batch_size, self.distribution.workers)
+
+    @property
+    def is_local(self) -> bool:
+        pinned = [item.url for item in (self.schema_file, self.transform_graph) if item]
+        files = [file.url for file in self.train_files + self.eval_files]
+        return all(map(storage.is_local, [self.run_dir, *pinned, *files]))
+
+
+def find_data_files(split: Split, patterns: list[str]) -> list[DataFile]:
+    """The files that the patterns match, each once, in the order of their names."""
+    found: dict[str, DataFile] = {}
+    for pattern in patterns:
+        matches = storage.find_files(pattern)
+        if not matches:
+            raise InputError(
+                f"no {split} files match {pattern}; give TFRecord files, their folder, "
+                "or a quoted pattern such as 'data/train-*'"
+            )
+        found |= {url: DataFile(url=url, size=size, stamp=stamp) for url, size, stamp in matches}
+    return [found[url] for url in sorted(found)]

@@ -1,0 +1,108 @@
+"""Where a run stands. The agent keeps it current; anyone may read it."""
+
+import time
+from typing import Literal
+
+from pydantic import Field, JsonValue
+
+from tfx_convoy.core import rundir
+from tfx_convoy.core.errors import InputError
+from tfx_convoy.core.events import Failure, Phase
+from tfx_convoy.core.linux import ProcessIdentity
+from tfx_convoy.core.records import Document, Record
+from tfx_convoy.core.rundir import CheckpointId, Metrics, RunDirectory
+
+RENEW_SECONDS = 2.0
+EXPIRY_SECONDS = 30.0
+
+State = Literal[
+    "starting",
+    "training",
+    "recovering",
+    "evaluating",
+    "exporting",
+    "finished",
+    "stopped",
+    "failed",
+    "interrupted",
+]
+FINAL_STATES = ("finished", "stopped", "failed", "interrupted")
+
+
+class WorkerStatus(Record):
+    rank: int
+    pid: int
+    batch_size: int
+    phase: Phase
+    exit_code: int | None = None
+
+
+class Restart(Record):
+    cause: str
+    step: int
+    """The last step that was reported before the fault."""
+    resumed_step: int | None = None
+    lost_steps: int | None = None
+    recovery_seconds: float | None = None
+
+
+class Status(Document):
+    state: State = "starting"
+    step: int = 0
+    total_steps: int
+    loss: float | None = None
+    metrics: Metrics = Field(default_factory=dict)
+    examples_per_second: float | None = None
+    elapsed_seconds: float = 0
+    lost_seconds: float = 0
+    workers: list[WorkerStatus] = Field(default_factory=list)
+    restart_log: list[Restart] = Field(default_factory=list)
+    saved: list[CheckpointId] = Field(default_factory=list)
+    """Remembered here so that a checkpoint whose manifest is lost counts as damaged."""
+    notices: list[str] = Field(default_factory=list)
+    failure: Failure | None = None
+    owner: ProcessIdentity = Field(default_factory=ProcessIdentity.own)
+    updated_at: float = Field(default_factory=time.time)
+
+    @property
+    def restarts(self) -> int:
+        return len(self.restart_log)
+
+    @property
+    def goodput(self) -> float:
+        """The share of the run's time that went neither to recovery nor to redone steps."""
+        return max(0, 1 - self.lost_seconds / self.elapsed_seconds) if self.elapsed_seconds else 1
+
+    def is_live(self) -> bool:
+        renewed = time.time() - self.updated_at < EXPIRY_SECONDS
+        return self.state not in FINAL_STATES and renewed and not self.owner.is_known_dead()
+
+
+def status_of_term(run: RunDirectory, term: int) -> Status | None:
+    return run.read_document(rundir.status_file(term), Status, replaceable=True)
+
+
+def newest_status(run: RunDirectory) -> Status | None:
+    statuses = (status_of_term(run, term) for term in reversed(run.terms(".json")))
+    return next(filter(None, statuses), None)
+
+
+def read_status(run: RunDirectory) -> Status:
+    """The status as it is now, allowing for an agent that died without a word."""
+    status = newest_status(run)
+    if status is None:
+        raise InputError(f"there is no run in {run.root}; give the folder named by --run-dir")
+    if status.state not in FINAL_STATES and not status.is_live():
+        status.state = "interrupted"
+    status.saved = run.checkpoints()
+    return status
+
+
+def public_fields(status: Status, run: RunDirectory) -> dict[str, JsonValue]:
+    """What `status --json` prints."""
+    return status.model_dump(mode="json", exclude={"saved", "owner", "failure"}) | {
+        "restarts": status.restarts,
+        "goodput": status.goodput,
+        "checkpoints": [{"step": c.step, "path": run.url(c.folder)} for c in status.saved],
+        "error": status.failure.message if status.failure else None,
+    }

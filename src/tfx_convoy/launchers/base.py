@@ -1,0 +1,25 @@
+"""What the supervisor needs from any platform."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from tfx_convoy.core.spec import JobSpec
+from tfx_convoy.core.status import Status
+
+
+class SubmittedJob(Protocol):
+    def follow(self) -> Iterator[Status]:
+        """Yield the status as it changes. If the last one is not final, the agent died."""
+
+    def stop(self) -> None:
+        """Ask the workers to save and stop. Idempotent, and safe in a signal handler."""
+
+    def kill(self) -> None:
+        """End the job at once. Idempotent, and safe in a signal handler."""
+
+    def describe_end(self) -> str:
+        """Why the agent died, once `follow` has ended."""
+
+
+class Launcher(Protocol):
+    def submit(self, job: JobSpec) -> SubmittedJob: ...

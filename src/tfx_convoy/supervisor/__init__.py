@@ -1,0 +1,1 @@
+"""Submits a job, follows it to its end, and shows its progress."""

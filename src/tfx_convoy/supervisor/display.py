@@ -1,0 +1,95 @@
+"""A progress bar on a terminal, and plain lines anywhere else."""
+
+import time
+from typing import Self
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from tfx_convoy.core import rundir
+from tfx_convoy.core.spec import JobSpec
+from tfx_convoy.core.status import FINAL_STATES, Status
+from tfx_convoy.supervisor import terminal, wording
+
+_LINE_SECONDS = 10.0
+
+
+class Display:
+    def __init__(self, job: JobSpec) -> None:
+        self._job = job
+        self._console = terminal.console()
+        self._said: set[str] = set()
+        self._restarts_seen: int | None = None
+        self._last_line = ("", 0.0)
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=None),
+            TextColumn("{task.fields[figures]}", markup=False),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=5,
+        )
+        self._task = self._bar.add_task("starting", total=job.steps, figures="")
+
+    def __enter__(self) -> Self:
+        distribution = self._job.distribution
+        workers = f"{distribution.workers} worker{'s' if distribution.workers > 1 else ''}"
+        shares = " + ".join(str(len(slots)) for slots in self._job.replica_slots)
+        self._console.print(
+            f"Training to step {self._job.steps} on {workers} ({distribution.chosen_strategy}); "
+            f"global batch {self._job.recipe.global_batch_size} = {shares} per replica"
+        )
+        if self._console.is_interactive:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_interactive:
+            self._bar.stop()
+
+    def show(self, status: Status, *, stopping: bool) -> None:
+        news = list(status.notices)
+        if status.workers and self._restarts_seen is None:
+            self._restarts_seen = status.restarts if status.state == "starting" else 0
+        if self._restarts_seen is not None:
+            numbered = list(enumerate(status.restart_log, 1))[self._restarts_seen :]
+            news += [f"Restart {n} at step {r.step}: {r.cause}" for n, r in numbered]
+        if stopping:
+            news.append("Saving, then stopping. Ctrl-C again stops without saving.")
+        for text in news:
+            if text not in self._said:
+                self._said.add(text)
+                self._console.print(text)
+        if status.state in FINAL_STATES:
+            return
+
+        packing = any(worker.phase == "packing" for worker in status.workers)
+        activity = "reading data" if packing else status.state
+        figures = self._figures(status)
+        self._bar.update(self._task, description=activity, completed=status.step, figures=figures)
+        last_activity, last_time = self._last_line
+        due = activity != last_activity or time.monotonic() - last_time > _LINE_SECONDS
+        if (
+            due
+            and not (activity == "starting" and last_activity)
+            and not self._console.is_interactive
+        ):
+            self._last_line = (activity, time.monotonic())
+            self._console.print(f"{activity}: {figures}")
+
+    def summarize(self, status: Status, *, show_paths: bool) -> None:
+        folders = (rundir.MODEL, rundir.LOGS) if show_paths else ()
+        places = [(name, f"{self._job.run_dir}/{name}") for name in folders]
+        self._console.print(f"Finished at step {status.step}.")
+        self._console.print(wording.aligned(wording.summary_rows(status) + places))
+
+    def _figures(self, status: Status) -> str:
+        figures = [f"step {status.step}/{status.total_steps}"]
+        if status.loss is not None:
+            figures.append(f"loss {status.loss:.4g}")
+        if status.examples_per_second and status.state == "training":
+            examples_left = (status.total_steps - status.step) * self._job.recipe.global_batch_size
+            figures.append(f"{status.examples_per_second:,.0f} examples/s")
+            figures.append(f"{wording.duration(examples_left / status.examples_per_second)} left")
+        return ", ".join(figures)

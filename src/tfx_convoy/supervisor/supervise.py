@@ -1,0 +1,77 @@
+"""Runs a job to its end, for the CLI and the Trainer alike."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+from tfx_convoy.core.errors import ConvoyError, StoppedError
+from tfx_convoy.core.linux import STOP_SIGNALS
+from tfx_convoy.core.spec import JobSpec
+from tfx_convoy.core.status import FINAL_STATES, Status
+from tfx_convoy.launchers.base import Launcher, SubmittedJob
+from tfx_convoy.launchers.local import LocalLauncher
+from tfx_convoy.supervisor.display import Display
+
+
+def supervise(job: JobSpec, launcher: Launcher | None = None, *, show_paths: bool = True) -> Status:
+    """Return the finished run's status, or raise the `ConvoyError` that ended it.
+
+    SIGTERM or Ctrl-C makes the workers save and stop; a second Ctrl-C does not wait for that.
+    """
+    launcher = launcher or LocalLauncher()
+    submitted: SubmittedJob | None = None
+    stopping = False
+
+    def on_signal(number: int) -> None:
+        nonlocal stopping
+        if submitted and stopping and number == signal.SIGINT:
+            submitted.kill()
+        elif submitted:
+            submitted.stop()
+        stopping = True
+
+    status = Status(total_steps=job.steps)
+    deaths = 0
+    with _catching_stop_signals(on_signal), Display(job) as display:
+        while not stopping:
+            newest_before = status.saved[-1:]
+            submitted = launcher.submit(job)
+            if stopping:
+                submitted.stop()
+            for status in submitted.follow():
+                display.show(status, stopping=stopping)
+            if stopping or status.state in FINAL_STATES:
+                break
+            deaths = deaths + 1 if status.saved[-1:] == newest_before else 1
+            if deaths > job.recovery.max_restarts:
+                raise ConvoyError(submitted.describe_end())
+
+    if status.state == "finished":
+        display.summarize(status, show_paths=show_paths)
+        return status
+    if status.state == "failed":
+        assert status.failure
+        raise status.failure.as_error()
+    raise _stopped(job, status)
+
+
+def _stopped(job: JobSpec, status: Status) -> StoppedError:
+    cause = f" ({status.failure.message})" if status.failure else ""
+    saved = f"step {status.saved[-1].step} is saved" if status.saved else "nothing was saved yet"
+    return StoppedError(
+        f"stopped at step {status.step}{cause}; {saved} in {job.run_dir}. "
+        "Run the same command again to resume."
+    )
+
+
+@contextlib.contextmanager
+def _catching_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = STOP_SIGNALS if in_main_thread else ()
+    before = {n: signal.signal(n, lambda number, _: handle(number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

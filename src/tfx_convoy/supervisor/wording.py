@@ -1,0 +1,43 @@
+"""A status in words, for the progress display and for `tfx-convoy status`."""
+
+from datetime import timedelta
+
+from tfx_convoy.core.rundir import Metrics
+from tfx_convoy.core.status import Restart, Status
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def metrics_line(metrics: Metrics) -> str:
+    def number(value: float | list[float | None] | None) -> str:
+        if isinstance(value, list):
+            return f"[{', '.join(map(number, value))}]"
+        return "nan" if value is None else f"{value:.4g}"
+
+    return ", ".join(f"{name} {number(value)}" for name, value in metrics.items())
+
+
+def restart_line(restart: Restart) -> str:
+    text = f"at step {restart.step}: {restart.cause}"
+    if restart.resumed_step is not None:
+        text += f"; resumed from step {restart.resumed_step}, {restart.lost_steps} steps lost"
+    return text
+
+
+def summary_rows(status: Status) -> list[tuple[str, str]]:
+    rows = []
+    if status.loss is not None:
+        rows.append(("training loss", f"{status.loss:.4g}"))
+    if status.metrics:
+        rows.append(("evaluation", metrics_line(status.metrics)))
+    if status.examples_per_second:
+        rows.append(("speed", f"{status.examples_per_second:,.0f} examples/s"))
+    rows.append(("time", f"{duration(status.elapsed_seconds)}, goodput {status.goodput:.0%}"))
+    rows.append(("restarts", str(status.restarts)))
+    return rows + [("", restart_line(restart)) for restart in status.restart_log]
+
+
+def aligned(rows: list[tuple[str, str]]) -> str:
+    return "\n".join(f"  {name:<15}{value}" for name, value in rows)
