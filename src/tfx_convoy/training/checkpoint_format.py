@@ -1,0 +1,97 @@
+"""A checkpoint on disk: the variables as one .npz file, then a manifest that commits it."""
+
+import hashlib
+import io
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfx_convoy.core.records import Document, NewerFormatError, Record
+from tfx_convoy.core.rundir import CheckpointId, RunDirectory
+from tfx_convoy.core.storage import MissingFileError
+
+STATE = "state.npz"
+
+
+class DamagedCheckpointError(Exception):
+    """The message says what is wrong with it."""
+
+
+class VariableInfo(Record):
+    path: str
+    shape: list[int]
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.dtype}, shape {self.shape})"
+
+
+class Manifest(Document):
+    step: int
+    variables: list[VariableInfo]
+    """In the order of the file's arrays, which are named arr_0, arr_1 and so on."""
+    state_bytes: int
+    state_sha256: str
+    sha256: str = ""
+    """Of this manifest, with this field left out."""
+
+    def own_digest(self) -> str:
+        return hashlib.sha256(self.model_dump_json(exclude={"sha256"}).encode()).hexdigest()
+
+
+class _Hashing(io.RawIOBase):
+    """Not seekable, so the zip writer streams and never goes back over hashed bytes."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.digest = hashlib.sha256()
+        self.size = 0
+
+    def write(self, data: Any) -> int:
+        self.digest.update(data)
+        self._stream.write(data)
+        self.size += len(data)
+        return len(data)
+
+
+def write_checkpoint(
+    run: RunDirectory,
+    checkpoint: CheckpointId,
+    variables: list[VariableInfo],
+    arrays: list[NDArray[Any]],
+) -> None:
+    with run.writer(f"{checkpoint.folder}/{STATE}") as stream:
+        hashing = _Hashing(stream)
+        np.savez(hashing, *arrays, allow_pickle=False)
+    manifest = Manifest(
+        step=checkpoint.step,
+        variables=variables,
+        state_bytes=hashing.size,
+        state_sha256=hashing.digest.hexdigest(),
+    )
+    manifest.sha256 = manifest.own_digest()
+    run.write(checkpoint.manifest, manifest.to_bytes())
+
+
+def read_checkpoint(run: RunDirectory, checkpoint: CheckpointId) -> tuple[Manifest, Any]:
+    """Return the manifest and the arrays by name, both verified."""
+    try:
+        text = run.read(checkpoint.manifest)
+        manifest = Manifest.from_bytes(text, run.url(checkpoint.manifest))
+    except MissingFileError:
+        raise DamagedCheckpointError("its manifest is missing") from None
+    except (ValueError, NewerFormatError):
+        # A later release would have been refused at job.json, so a higher version here is damage.
+        raise DamagedCheckpointError("its manifest is unreadable") from None
+    if manifest.sha256 != manifest.own_digest() or manifest.step != checkpoint.step:
+        raise DamagedCheckpointError("its manifest has a wrong checksum")
+    try:
+        state = run.read(f"{checkpoint.folder}/{STATE}")
+    except MissingFileError:
+        raise DamagedCheckpointError(f"{STATE} is missing") from None
+    if len(state) != manifest.state_bytes:
+        raise DamagedCheckpointError(f"{STATE} has {len(state)} of {manifest.state_bytes} bytes")
+    if hashlib.sha256(state).hexdigest() != manifest.state_sha256:
+        raise DamagedCheckpointError(f"{STATE} has a wrong checksum")
+    return manifest, np.load(io.BytesIO(state), allow_pickle=False)

@@ -1,0 +1,1 @@
+"""From TFRecord files to the batches of one replica."""

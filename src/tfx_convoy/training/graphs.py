@@ -1,0 +1,45 @@
+"""Questions about a traced function that only its graph can answer."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+
+
+def op_types(function: Any) -> set[str]:
+    graph = function.graph.as_graph_def()
+    bodies = [graph.node, *(inner.node_def for inner in graph.library.function)]
+    return {node.op for body in bodies for node in body}
+
+
+def possibly_written(function: Any, variables: list[Any]) -> list[Any]:
+    """Those of the Keras variables that the function does more with than read."""
+    written = {
+        id(outside)
+        for outside, inside in function.graph.captures
+        if any(op.type not in _READS for op in inside.consumers())
+    }
+    return [variable for variable in variables if id(variable.value.handle) in written]
+
+
+def inputs_behind(function: Any, output_keys: Iterable[str]) -> set[str]:
+    """For a function from one dict to another, the input keys that some outputs depend on."""
+    graph = function.graph
+    (specs,), _ = function.structured_input_signature
+    count = len(tf.nest.flatten(specs, expand_composites=True))
+    keys = [key for key in sorted(specs) for _ in tf.nest.flatten(specs[key], True)]
+    key_of_op = {t.op.name: key for t, key in zip(graph.inputs[:count], keys, strict=True)}
+    structure = graph.structured_outputs
+    keys = [key for key in sorted(structure) for _ in tf.nest.flatten(structure[key], True)]
+    wanted = set(output_keys)
+    pending = [t.op for t, key in zip(graph.outputs, keys, strict=False) if key in wanted]
+    seen = set()
+    while pending:
+        op = pending.pop()
+        if op.name not in seen:
+            seen.add(op.name)
+            # Control inputs are left out: they order side effects, and carry no values.
+            pending += [tensor.op for tensor in op.inputs]
+    return {key for name, key in key_of_op.items() if name in seen}

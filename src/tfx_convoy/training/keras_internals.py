@@ -1,0 +1,52 @@
+"""Every use of a private Keras API. tests/training/test_keras_internals.py pins each one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras.src.random import seed_generator
+
+
+def wrap_compiled_losses(model: keras.Model, wrap: Callable[[Any, str, float], Any]) -> None:
+    """Replace each output's loss by `wrap(loss, name, weight)`. The loss must have run once."""
+    if compiled := model._compile_loss:
+        compiled._flat_losses = [
+            term._replace(loss=wrap(term.loss, term.name, _or_one(term.loss_weights)))
+            for term in compiled._flat_losses
+        ]
+
+
+def _or_one(weight: float | None) -> float:
+    return 1.0 if weight is None else weight
+
+
+def call_model(model: keras.Model, inputs: Any, *, training: bool) -> Any:
+    return model(inputs, training=training) if model._call_has_training_arg else model(inputs)
+
+
+def compute_loss(
+    model: keras.Model, x: Any, y: Any, y_pred: Any, weight: Any, *, training: bool
+) -> Any:
+    """`model.compute_loss`, also where an override lacks the `training` argument."""
+    return model._compute_loss(x, y, y_pred, weight, training=training)
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def layers_of(model: keras.Model) -> list[keras.Layer]:
+    """Also those nested inside other layers."""
+    return list(model._flatten_layers())
+
+
+def replace_moments(layer: keras.layers.BatchNormalization, moments: Callable[..., Any]) -> None:
+    """Have the layer take its batch mean and variance from `moments(inputs, mask, axes)`."""
+    layer._moments = lambda inputs, mask: moments(inputs, mask, list(layer._reduction_axes))
+
+
+def seed_states(model: keras.Model) -> list[keras.Variable]:
+    """The state of each of the model's seed generators, and of the one that has no owner."""
+    weights = {id(weight) for weight in model.weights}
+    states = [variable for variable in model.variables if id(variable) not in weights]
+    return [*states, seed_generator.global_seed_generator().state]

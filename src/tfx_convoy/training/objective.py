@@ -1,0 +1,132 @@
+"""The model's loss, made independent of how the global batch is split."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfx_convoy.training import keras_internals
+from tfx_convoy.training.strategy import Strategy
+
+Batch = tuple[Any, Any, Any]
+"""Inputs, labels, and sample weights or None."""
+
+
+@dataclass
+class _Pass:
+    """The batch that is being traced."""
+
+    training: bool
+    rows: Any
+    terms: list[Any]
+
+
+class Objective:
+    """A replica's loss counts by its share of the rows, which is right for a mean over rows.
+
+    The compiled losses that are something else (sums, and means over a mask or over weights) are
+    rescaled so that the same rule holds for them.
+    """
+
+    def __init__(self, model: keras.Model, strategy: Strategy, rows: int, global_rows: int) -> None:
+        self.share = rows / global_rows
+        self.terms: list[tuple[str, float]] = []
+        """The name and weight of each compiled loss."""
+        self._model = model
+        self._strategy = strategy
+        self._rows = rows
+        self._global_rows = global_rows
+        self._pass = _Pass(training=False, rows=rows, terms=[])
+        keras_internals.wrap_compiled_losses(model, self._wrap)
+        for layer in keras_internals.layers_of(model) if strategy.replicas > 1 else ():
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized:
+                keras_internals.replace_moments(layer, self._global_moments)
+
+    def training_loss(self, batch: Batch) -> Any:
+        """This replica's part of the global batch's loss."""
+        loss, _ = self._run(batch, _Pass(training=True, rows=self._rows, terms=[]))
+        return loss * self.share
+
+    def evaluate(self, batch: Batch, rows: Any) -> Any:
+        """Update the model's metrics, and return a (total, count) row for each loss term.
+
+        A last row holds the rest of the loss, such as regularizers.
+        """
+        rows = tf.cast(rows, tf.float64)
+        this_pass = _Pass(training=False, rows=rows, terms=[])
+        loss, outputs = self._run(batch, this_pass)
+        self._model.compute_metrics(batch[0], batch[1], outputs, batch[2])
+        rest = tf.cast(loss, tf.float64)
+        # A compute_loss of the user's may never call the compiled losses.
+        terms = this_pass.terms[: len(self.terms)]
+        for (value, _), (_, weight) in zip(terms, self.terms, strict=False):
+            rest -= value * weight
+        return tf.convert_to_tensor([[value * n, n] for value, n in [*terms, (rest, rows)]])
+
+    def _run(self, batch: Batch, this_pass: _Pass) -> tuple[Any, Any]:
+        self._pass = this_pass
+        inputs, labels, weights = batch
+        model, training = self._model, this_pass.training
+        outputs = keras_internals.call_model(model, inputs, training=training)
+        loss = keras_internals.compute_loss(
+            model, inputs, labels, outputs, weights, training=training
+        )
+        return tf.reduce_mean(loss), outputs
+
+    def _wrap(self, loss: keras.Loss, name: str, loss_weight: float) -> Any:
+        self.terms.append((name, loss_weight))
+
+        def rescaled(labels: Any, outputs: Any, weights: Any = None) -> Any:
+            value = tf.reduce_sum(loss(labels, outputs, weights))
+            this_pass = self._pass
+            divisor = None
+            if loss.reduction in ("sum", "none", None):
+                value *= tf.cast(self._global_rows / this_pass.rows, value.dtype)
+            else:
+                divisor = _divisor(loss, labels, outputs, weights)
+            if not this_pass.training:
+                count = this_pass.rows if divisor is None else tf.cast(divisor, tf.float64)
+                this_pass.terms.append((tf.cast(value, tf.float64), count))
+            elif divisor is not None and self._strategy.replicas > 1:
+                part = tf.math.divide_no_nan(divisor, self._strategy.sum(divisor))
+                value *= tf.cast(part / self.share, value.dtype)
+            return value
+
+        return rescaled
+
+    def _global_moments(self, inputs: Any, mask: Any, axes: list[int]) -> tuple[Any, Any]:
+        @tf.custom_gradient  # type: ignore[untyped-decorator]
+        def total(local: Any) -> tuple[Any, Any]:
+            return self._strategy.sum(local), self._strategy.sum
+
+        counted = tf.ones_like(inputs)
+        if mask is not None:
+            counted *= tf.cast(mask, inputs.dtype)[..., None]
+        local = [tf.reduce_sum(x, axes, keepdims=True) for x in (inputs * counted, counted)]
+        sums, count = tf.unstack(total(tf.stack(local)))
+        mean = tf.math.divide_no_nan(sums, count)
+        squares = tf.reduce_sum(tf.square(inputs - mean) * counted, axes, keepdims=True)
+        variance = tf.math.divide_no_nan(total(squares), count)
+        return tf.squeeze(mean, axes), tf.squeeze(variance, axes)
+
+
+def _divisor(loss: keras.Loss, labels: Any, outputs: Any, weights: Any) -> Any:
+    """What Keras divided this mean by; None if that is in proportion to the rows."""
+    converted = keras.tree.map_structure(
+        lambda tensor: keras.ops.convert_to_tensor(tensor, loss.dtype), (labels, outputs)
+    )
+    values = loss.call(*converted)  # only its shape and mask are used, so it is never computed
+    masks = [keras_internals.mask_of(tensor) for tensor in (outputs, values)]
+    factors = [tf.cast(mask, tf.float32) for mask in masks if mask is not None]
+    if loss.reduction == "mean_with_sample_weight" and weights is not None:
+        factors.append(tf.cast(weights, tf.float32))
+    if not values.shape.rank:
+        return None
+    if not factors:
+        return None if values.shape[1:].is_fully_defined() else tf.size(values, tf.float32)
+    rank = max(factor.shape.rank for factor in factors)
+    product = 1.0
+    for factor in factors:
+        product *= factor[(..., *[None] * (rank - factor.shape.rank))]
+    return tf.stop_gradient(tf.reduce_sum(product))

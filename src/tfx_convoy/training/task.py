@@ -1,0 +1,148 @@
+"""Builds what the model module describes, and checks it against the data."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfx_convoy.core.errors import InputError, require_extra
+from tfx_convoy.core.spec import JobSpec
+from tfx_convoy.training import features, keras_internals
+from tfx_convoy.training.features import Features, FeatureSpec
+from tfx_convoy.training.module import import_model_module
+
+
+@dataclass(frozen=True)
+class ModelContext:
+    """What `model_fn` is given."""
+
+    custom_config: dict[str, Any]
+    hyperparameters: dict[str, Any] | None
+    feature_spec: FeatureSpec
+    """How the training records parse, label included."""
+    transform_output: Any
+    """A `tft.TFTransformOutput`, or None without Transform."""
+    global_batch_size: int
+    replica_batch_size: int
+    replica_count: int
+
+
+@dataclass(frozen=True)
+class Task:
+    module: ModuleType
+    model: keras.Model
+    features: Features
+    transform_output: Any
+
+
+def build_task(job: JobSpec, rank: int, notice: Callable[[str], None]) -> Task:
+    """Return a model whose weights, loss, metrics and optimizer are all built."""
+    recipe = job.recipe
+    keras.utils.set_random_seed(recipe.seed)
+    module = import_model_module(job.module)
+    transform_output = _transform_output(job)
+    spec = _feature_spec(job, module, transform_output, notice)
+    sample, sample_url = features.first_records(job.train_files)
+    in_data = set().union(*(features.keys_in(record) or () for record in sample))
+    features.check_targets(spec, recipe, in_data)
+
+    context = ModelContext(
+        custom_config=copy.deepcopy(recipe.custom_config),
+        hyperparameters=copy.deepcopy(recipe.hyperparameters),
+        feature_spec=dict(spec),
+        transform_output=transform_output,
+        global_batch_size=recipe.global_batch_size,
+        replica_batch_size=len(job.replica_slots[rank]),
+        replica_count=job.distribution.workers,
+    )
+    model = _checked(module.model_fn(context))
+    matched = Features(spec, recipe, model, getattr(module, "inputs_fn", None))
+    matched.check_records(sample, sample_url, 0)
+    if absent := matched.absent_from(in_data):
+        notice(f"The first records have no {features.listed(absent)}; defaults stand in for them.")
+
+    inputs, labels, weights = matched.parse(tf.constant(sample[:2]))
+    outputs = keras_internals.call_model(model, inputs, training=False)
+    keras_internals.compute_loss(model, inputs, labels, outputs, weights, training=False)
+    model.compute_metrics(inputs, labels, outputs, weights)
+    if not model.trainable_weights:
+        raise InputError("the model has no trainable weights; unfreeze at least one layer")
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_weights)
+    return Task(module, model, matched, transform_output)
+
+
+def _transform_output(job: JobSpec) -> Any:
+    if job.transform_graph is None:
+        return None
+    require_extra("tfx", "tensorflow_transform", purpose="a transform graph")
+    import tensorflow_transform as tft
+
+    return tft.TFTransformOutput(job.transform_graph.url)
+
+
+def _feature_spec(
+    job: JobSpec, module: ModuleType, transform_output: Any, notice: Callable[[str], None]
+) -> FeatureSpec:
+    if hasattr(module, "feature_spec_fn"):
+        spec = module.feature_spec_fn()
+        if not isinstance(spec, dict):
+            raise InputError(
+                f"feature_spec_fn returned {type(spec).__name__}; "
+                "return a dict of tf.io.FixedLenFeature and the like"
+            )
+        if job.schema_file and not transform_output:
+            notice("The records are parsed by feature_spec_fn, not by the schema.")
+        return spec
+    if transform_output:
+        return dict(transform_output.transformed_feature_spec())
+    if job.schema_file:
+        return _read_schema(job.schema_file.url)
+    raise InputError(
+        "nothing says how to parse the records; "
+        "define feature_spec_fn() in the model module, or give a schema"
+    )
+
+
+def _read_schema(url: str) -> FeatureSpec:
+    require_extra("tfx", "tensorflow_transform", purpose="a schema")
+    from google.protobuf import text_format
+    from tensorflow_metadata.proto.v0 import schema_pb2
+    from tensorflow_transform.tf_metadata import schema_utils
+
+    from tfx_convoy.core.storage import Store
+
+    try:
+        schema = text_format.Parse(Store(url).read("").decode("utf-8-sig"), schema_pb2.Schema())
+    except (text_format.ParseError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"{url} is not a schema in text form, as SchemaGen writes: {error}"
+        ) from None
+    return dict(schema_utils.schema_as_feature_spec(schema).feature_spec)
+
+
+def _checked(model: Any) -> keras.Model:
+    if any(kind.__module__.startswith("tf_keras.") for kind in type(model).__mro__):
+        raise InputError(
+            "model_fn returned a Keras 2 (tf_keras) model; build it with `import keras` instead"
+        )
+    if not isinstance(model, keras.Model):
+        raise InputError(f"model_fn returned {type(model).__name__}; return a keras.Model")
+    if not model.compiled or model.optimizer is None:
+        raise InputError(
+            "model_fn returned a model that is not compiled; "
+            "call model.compile(optimizer=..., loss=...) before returning it"
+        )
+    for method in ("train_step", "test_step"):
+        if getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method):
+            raise InputError(
+                f"the model has its own {method}, which tfx-convoy's step would bypass; "
+                "move that logic into compute_loss or compute_metrics"
+            )
+    if model.run_eagerly:
+        raise InputError("the step always runs as a graph; remove run_eagerly from model.compile")
+    return model
