@@ -1,0 +1,1 @@
+"""The `tfx-convoy` command. Its start-up imports neither TensorFlow nor Keras."""

@@ -1,0 +1,3 @@
+from tfx_convoy.cli.main import main
+
+main()

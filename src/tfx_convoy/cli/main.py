@@ -1,0 +1,28 @@
+"""Joins the commands, and turns errors into a message and an exit status."""
+
+import sys
+
+import typer
+
+from tfx_convoy.cli import run, status, train
+from tfx_convoy.core.errors import ConvoyError, StoppedError
+
+app = typer.Typer(
+    help="Train Keras 3 models on several workers, alone or in a TFX pipeline.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command(context_settings={"allow_extra_args": True})(train.train)
+app.command()(status.status)
+app.command()(run.run)
+
+
+def main() -> None:
+    try:
+        app(prog_name="tfx-convoy")
+    except ConvoyError as error:
+        label = "" if isinstance(error, StoppedError) else "error: "
+        print(f"tfx-convoy: {label}{error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,31 @@
+"""`tfx-convoy status`."""
+
+import json
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tfx_convoy.core.rundir import RunDirectory
+from tfx_convoy.core.status import FINAL_STATES, public_fields, read_status
+from tfx_convoy.supervisor import wording
+
+
+def status(
+    run_dir: Annotated[str, Argument(metavar="DIR", help="The run directory.")],
+    *,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, for programs.")] = False,
+) -> None:
+    """Show where a run stands, during it or afterwards."""
+    run = RunDirectory(run_dir)
+    current = read_status(run)
+    if as_json:
+        print(json.dumps(public_fields(current, run), indent=2))
+        return
+    rows = wording.summary_rows(current)
+    rows.append(("checkpoints", ", ".join(f"step {c.step}" for c in current.saved) or "none"))
+    if current.state not in FINAL_STATES:
+        rows += [(f"rank {w.rank}", f"{w.phase}, process {w.pid}") for w in current.workers]
+    if current.failure:
+        rows.append(("cause", current.failure.message))
+    print(f"{current.state} at step {current.step} of {current.total_steps}")
+    print(wording.aligned(rows))

@@ -1,0 +1,130 @@
+"""`tfx-convoy train`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Context, Option
+
+from tfx_convoy.core import storage
+from tfx_convoy.core.errors import InputError
+from tfx_convoy.core.options import Checkpoints, Distribution, Recipe, Recovery, StrategyName
+from tfx_convoy.core.sources import read_module_file
+from tfx_convoy.core.spec import JobSpec, PinnedInput, find_data_files
+
+_FILES = "TFRecord files, GZIP or plain: a file, a folder or a quoted pattern. Repeatable."
+
+
+def _default(settings: type[Checkpoints | Recovery], name: str) -> Any:
+    return settings.model_fields[name].default
+
+
+def train(
+    context: Context,
+    *,
+    module: Annotated[Path, Option(metavar="FILE", help="The Python file with model_fn.")],
+    train_files: Annotated[list[str], Option("--train", metavar="GLOB", help=_FILES)],
+    eval_files: Annotated[
+        list[str] | None, Option("--eval", metavar="GLOB", help="Files to evaluate on at the end.")
+    ] = None,
+    label_key: Annotated[
+        list[str],
+        Option(
+            metavar="KEY", help="The label's feature. Repeat as OUTPUT=KEY for several outputs."
+        ),
+    ],
+    run_dir: Annotated[str, Option(metavar="DIR", help="A folder, s3:// or gs:// URL.")],
+    steps: Annotated[int, Option(help="The step to train to.")],
+    global_batch_size: Annotated[int, Option(help="Examples in a step, over all workers.")],
+    seed: Annotated[int, Option(help="Fixes initial weights, data order and dropout.")] = 0,
+    workers: Annotated[int, Option(help="Worker processes.")] = 1,
+    strategy: Annotated[StrategyName, Option(case_sensitive=False)] = "auto",
+    sample_weight_key: Annotated[
+        str | None, Option(metavar="KEY", help="The feature that weighs each example.")
+    ] = None,
+    eval_steps: Annotated[
+        int | None, Option(help="Evaluate at most this many global batches. Default: every row.")
+    ] = None,
+    schema: Annotated[
+        str | None, Option(metavar="FILE", help="A TFX schema, in place of feature_spec_fn.")
+    ] = None,
+    transform_graph: Annotated[
+        str | None, Option(metavar="DIR", help="Transform's output, which made the data.")
+    ] = None,
+    custom_config: Annotated[
+        str, Option(metavar="JSON", help="An object that model_fn gets as context.custom_config.")
+    ] = "{}",
+    checkpoint_every_steps: Annotated[
+        int | None, Option(help="Default: chosen from the measured cost of a save.")
+    ] = None,
+    keep_checkpoints: Annotated[int, Option(help="How many of the newest to keep.")] = _default(
+        Checkpoints, "keep"
+    ),
+    max_restarts: Annotated[
+        int, Option(help="Restarts in a row with no new checkpoint between them.")
+    ] = _default(Recovery, "max_restarts"),
+    hang_timeout: Annotated[
+        float, Option(metavar="SECONDS", help="Restart after this long without a step.")
+    ] = _default(Recovery, "hang_timeout_seconds"),
+    startup_timeout: Annotated[
+        float, Option(metavar="SECONDS", help="How long workers wait for a late peer.")
+    ] = _default(Recovery, "startup_timeout_seconds"),
+    private_network: Annotated[
+        bool, Option(help="Hide the workers' ports from other hosts. They then have no network.")
+    ] = True,
+) -> None:
+    """Train a model and export it to DIR/model. The same command again resumes."""
+    from tfx_convoy.supervisor.supervise import supervise
+
+    if context.args:
+        raise InputError(
+            f"unexpected argument {context.args[0]}; if the shell expanded a pattern, "
+            "quote it, as in --train 'data/train-*'"
+        )
+    if not run_dir:
+        raise InputError("--run-dir is empty; name a folder")
+    job = JobSpec(
+        run_dir=storage.absolute(run_dir),
+        module=read_module_file(module),
+        train_files=find_data_files("train", train_files),
+        eval_files=find_data_files("eval", eval_files or []),
+        schema_file=PinnedInput.of("schema", schema),
+        transform_graph=PinnedInput.of("transform graph", transform_graph),
+        recipe=Recipe(
+            label_key=_labels(label_key),
+            sample_weight_key=sample_weight_key,
+            global_batch_size=global_batch_size,
+            seed=seed,
+            custom_config=_json(custom_config),
+        ),
+        steps=steps,
+        eval_steps=eval_steps,
+        distribution=Distribution(
+            workers=workers, strategy=strategy, private_network=private_network
+        ),
+        checkpoints=Checkpoints(every_steps=checkpoint_every_steps, keep=keep_checkpoints),
+        recovery=Recovery(
+            max_restarts=max_restarts,
+            hang_timeout_seconds=hang_timeout,
+            startup_timeout_seconds=startup_timeout,
+        ),
+    )
+    supervise(job)
+
+
+def _labels(keys: list[str]) -> str | dict[str, str]:
+    if len(keys) == 1 and "=" not in keys[0]:
+        return keys[0]
+    pairs = [key.partition("=") for key in keys]
+    labels = {output: feature or output for output, _, feature in pairs}
+    if len(labels) < len(keys):
+        raise InputError(f"--label-key names an output twice in {', '.join(keys)}; give each once")
+    return labels
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        example = """'{"units": 64}'"""
+        raise InputError(f"--custom-config is not JSON ({error}); write it as {example}") from None

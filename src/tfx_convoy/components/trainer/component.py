@@ -1,0 +1,106 @@
+"""TFX's Trainer, with workers and recovery."""
+
+import os
+from typing import Any
+
+from tfx import types
+from tfx.components.trainer import component as stock
+from tfx.components.util import udf_utils
+from tfx.dsl.components.base import base_component, executor_spec
+from tfx.proto import trainer_pb2
+from tfx.types import component_spec, standard_artifacts, standard_component_specs
+from tfx.utils import json_utils
+
+from tfx_convoy.components.trainer.executor import Executor
+from tfx_convoy.components.trainer.options import OPTIONS_KEY, RunStorage, TrainerOptions
+from tfx_convoy.core import storage
+from tfx_convoy.core.errors import InputError
+from tfx_convoy.core.options import Checkpoints, Distribution, Recipe, Recovery, check_batch_split
+from tfx_convoy.core.sources import read_module_file
+
+
+class TrainerSpec(standard_component_specs.TrainerSpec):  # type: ignore[misc]
+    PARAMETERS = standard_component_specs.TrainerSpec.PARAMETERS | {
+        OPTIONS_KEY: component_spec.ExecutionParameter(type=str)
+    }
+
+
+class Trainer(stock.Trainer):  # type: ignore[misc]
+    """Trains the model of a module's `model_fn`; components/trainer/README.md has the arguments.
+
+    Mistakes raise `InputError` here, before any component has run.
+    """
+
+    SPEC_CLASS = TrainerSpec
+    EXECUTOR_SPEC = executor_spec.ExecutorClassSpec(Executor)
+
+    def __init__(
+        self,
+        *,
+        examples: types.BaseChannel,
+        module_file: Any,
+        train_args: Any,
+        label_key: str | dict[str, str],
+        global_batch_size: int,
+        transform_graph: types.BaseChannel | None = None,
+        schema: types.BaseChannel | None = None,
+        statistics: types.BaseChannel | None = None,
+        base_model: types.BaseChannel | None = None,
+        hyperparameters: types.BaseChannel | None = None,
+        eval_args: Any = None,
+        custom_config: Any = None,
+        sample_weight_key: str | None = None,
+        seed: int = 0,
+        distribution: Distribution | None = None,
+        checkpoints: Checkpoints | None = None,
+        recovery: Recovery | None = None,
+        run_storage: RunStorage | None = None,
+    ) -> None:
+        options = TrainerOptions(
+            recipe=Recipe(
+                label_key=label_key,
+                sample_weight_key=sample_weight_key,
+                global_batch_size=global_batch_size,
+                seed=seed,
+            ),
+            distribution=distribution or Distribution(),
+            checkpoints=checkpoints or Checkpoints(),
+            recovery=recovery or Recovery(),
+            run_storage=run_storage or RunStorage(),
+        )
+        check_batch_split(global_batch_size, options.distribution.workers)
+        if base_model is not None:
+            raise InputError("this release cannot warm-start from base_model; leave it out")
+        if isinstance(train_args, trainer_pb2.TrainArgs) and train_args.num_steps < 1:
+            raise InputError("train_args has no num_steps; give TrainArgs(num_steps=...)")
+        if transform_graph is not None and getattr(examples, "output_key", None) == "examples":
+            raise InputError(
+                "with a transform_graph the Trainer needs transformed examples, and these are "
+                "raw; pass examples=transform.outputs['transformed_examples']"
+            )
+        if isinstance(module_file, os.PathLike):
+            module_file = os.fspath(module_file)
+        if isinstance(module_file, str) and storage.is_local(module_file):
+            read_module_file(module_file)
+        if custom_config is None or isinstance(custom_config, dict):
+            Recipe(**options.recipe.model_dump() | {"custom_config": custom_config or {}})
+            custom_config = json_utils.dumps(custom_config)
+
+        spec = TrainerSpec(
+            examples=examples,
+            transform_graph=transform_graph,
+            schema=schema,
+            statistics=statistics,
+            hyperparameters=hyperparameters,
+            module_file=module_file,
+            train_args=train_args,
+            eval_args=eval_args or trainer_pb2.EvalArgs(),
+            custom_config=custom_config,
+            model=types.Channel(type=standard_artifacts.Model),
+            model_run=types.Channel(type=standard_artifacts.ModelRun),
+            **{OPTIONS_KEY: options.model_dump_json()},
+        )
+        # The stock constructor can only build the stock spec.
+        base_component.BaseComponent.__init__(self, spec=spec)
+        if udf_utils.should_package_user_modules():
+            udf_utils.add_user_module_dependency(self, "module_file", "module_path")

@@ -1,0 +1,101 @@
+"""Turns the Trainer's artifacts into a job, runs it, and publishes the result."""
+
+import json
+import posixpath
+from typing import Any
+
+from tfx import types
+from tfx.components.trainer import fn_args_utils
+from tfx.components.util import udf_utils
+from tfx.dsl.components.base import base_executor
+from tfx.types import artifact_utils
+from tfx.utils import io_utils, path_utils
+
+from tfx_convoy.components.trainer.options import OPTIONS_KEY, TrainerOptions
+from tfx_convoy.core import identity, rundir, storage
+from tfx_convoy.core.options import Recipe
+from tfx_convoy.core.sources import ModuleSources, read_module_file, read_module_wheel
+from tfx_convoy.core.spec import JobSpec, PinnedInput, find_data_files
+from tfx_convoy.core.status import Status
+from tfx_convoy.core.storage import Store
+from tfx_convoy.supervisor.supervise import supervise
+
+Artifacts = dict[str, list[types.Artifact]]
+
+
+class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
+    """This class's path is stored in compiled pipelines, so it must not move."""
+
+    def Do(  # noqa: N802
+        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]
+    ) -> None:
+        options = TrainerOptions.from_bytes(exec_properties[OPTIONS_KEY].encode(), OPTIONS_KEY)
+        model = artifact_utils.get_single_instance(output_dict["model"])
+        model_run = Store(artifact_utils.get_single_uri(output_dict["model_run"]))
+        # A model's URI is <pipeline root>/<component>/model/<execution>.
+        beside_outputs = posixpath.dirname(posixpath.dirname(model.uri.rstrip("/")))
+        root = options.run_storage.root or f"{beside_outputs}/runs"
+        job = _job(input_dict, exec_properties, options, root)
+        job = job.model_copy(update={"run_dir": f"{job.run_dir}/{identity.run_key(job)}"})
+
+        status = supervise(job, show_paths=False)
+
+        run = Store(job.run_dir)
+        parent, folder = posixpath.split(path_utils.serving_model_dir(model.uri))
+        rundir.publish_model(run, rundir.MODEL, Store(parent), folder)
+        for name in run.files(rundir.TENSORBOARD):
+            model_run.copy_from(run, f"{rundir.TENSORBOARD}/{name}", name)
+        for name in run.files(rundir.LOGS):
+            model_run.copy_from(run, f"{rundir.LOGS}/{name}", f"{rundir.LOGS}/{name}")
+        _record(model, job, status)
+        if options.run_storage.after_success == "delete":
+            rundir.delete_run(run)
+
+
+def _job(
+    input_dict: Artifacts, exec_properties: dict[str, Any], options: TrainerOptions, root: str
+) -> JobSpec:
+    arguments = fn_args_utils.get_common_fn_args(input_dict, exec_properties)
+    hyperparameters = None
+    if tuned := input_dict.get("hyperparameters"):
+        file = io_utils.get_only_uri_in_dir(artifact_utils.get_single_uri(tuned))
+        hyperparameters = json.loads(io_utils.read_string_file(file))
+    late = {"custom_config": arguments.custom_config or {}, "hyperparameters": hyperparameters}
+    # As folders rather than patterns, since a pipeline root may have brackets in its name.
+    train, evaluation = (
+        [pattern.removesuffix("/*") for pattern in patterns]
+        for patterns in (arguments.train_files, arguments.eval_files)
+    )
+    return JobSpec(
+        run_dir=storage.absolute(root),
+        module=_module(exec_properties),
+        train_files=find_data_files("train", train),
+        eval_files=find_data_files("eval", evaluation),
+        schema_file=PinnedInput.of("schema", arguments.schema_path),
+        transform_graph=PinnedInput.of("transform graph", arguments.transform_graph_path),
+        recipe=Recipe(**options.recipe.model_dump() | late),
+        steps=arguments.train_steps,
+        eval_steps=arguments.eval_steps,
+        distribution=options.distribution,
+        checkpoints=options.checkpoints,
+        recovery=options.recovery,
+    )
+
+
+def _module(exec_properties: dict[str, Any]) -> ModuleSources:
+    if packaged := exec_properties.get("module_path"):
+        name, (wheel,) = udf_utils.decode_user_module_key(packaged)
+        return read_module_wheel(name, wheel)
+    return read_module_file(io_utils.ensure_local(exec_properties["module_file"]))
+
+
+def _record(model: types.Artifact, job: JobSpec, status: Status) -> None:
+    model.set_int_custom_property("steps", status.step)
+    model.set_int_custom_property("restarts", status.restarts)
+    model.set_int_custom_property("workers", job.distribution.workers)
+    model.set_int_custom_property("global_batch_size", job.recipe.global_batch_size)
+    for name, value in status.metrics.items():
+        if isinstance(value, float):
+            model.set_float_custom_property(f"eval_{name}", value)
+        else:
+            model.set_string_custom_property(f"eval_{name}", json.dumps(value))

@@ -1,0 +1,24 @@
+"""What the component hands to its executor, beyond the stock Trainer's parameters."""
+
+from typing import Literal
+
+from tfx_convoy.core.options import Checkpoints, Distribution, Name, Recipe, Recovery
+from tfx_convoy.core.records import Document, Settings
+
+OPTIONS_KEY = "convoy_options"
+
+
+class RunStorage(Settings):
+    """Where run directories live. No folder that TFX provides survives a retry."""
+
+    root: Name | None = None
+    """By default `runs`, beside the Trainer's outputs in the pipeline root."""
+    after_success: Literal["delete", "keep"] = "delete"
+
+
+class TrainerOptions(Settings, Document):
+    recipe: Recipe
+    distribution: Distribution
+    checkpoints: Checkpoints
+    recovery: Recovery
+    run_storage: RunStorage

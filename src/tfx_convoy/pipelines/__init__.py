@@ -1,0 +1,10 @@
+"""Builders for complete pipelines."""
+
+from tfx_convoy.core.errors import require_extra
+
+require_extra("tfx", "tfx", purpose="tfx_convoy.pipelines")
+
+from tfx_convoy.pipelines.standard import standard_pipeline  # noqa: E402
+from tfx_convoy.pipelines.thresholds import Threshold  # noqa: E402
+
+__all__ = ["Threshold", "standard_pipeline"]

@@ -1,0 +1,93 @@
+"""Runs a pipeline file on this machine, with a line for each component."""
+
+import copy
+import os
+import runpy
+import sys
+import sysconfig
+import time
+import traceback
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from tfx import v1 as tfx
+from tfx.dsl.compiler import constants
+from tfx.orchestration.portable import runtime_parameter_utils
+
+from tfx_convoy.core import storage
+from tfx_convoy.core.errors import ConvoyError, InputError
+from tfx_convoy.core.sources import describe_user_error
+from tfx_convoy.pipelines.outcome import report_outcome
+from tfx_convoy.supervisor import terminal, wording
+
+
+def load_pipeline(file: Path) -> tfx.dsl.Pipeline:
+    file = file.absolute()
+    sys.path.insert(0, str(file.parent))
+    try:
+        create = runpy.run_path(str(file)).get("create_pipeline")
+        pipeline = create() if callable(create) else None
+    except ConvoyError:
+        raise
+    except Exception as error:
+        details = describe_user_error(error, {str(file)})
+        details = details or "".join(traceback.format_exception_only(error)).rstrip()
+        raise InputError(f"the pipeline file raised an error:\n{details}") from error
+    finally:
+        sys.path.remove(str(file.parent))  # or it would shadow the modules that TFX packages
+    if not isinstance(pipeline, tfx.dsl.Pipeline):
+        raise InputError(f"{file} must define create_pipeline(), which returns a tfx.dsl.Pipeline")
+    if pipeline.metadata_connection_config is None:
+        raise InputError(f"the pipeline in {file} has no metadata_connection_config; give it one")
+    return pipeline
+
+
+def log_path(pipeline: tfx.dsl.Pipeline) -> Path:
+    root = pipeline.pipeline_info.pipeline_root
+    folder = Path(storage.absolute(root)) if storage.is_local(root) else Path.cwd()
+    return folder / "logs" / time.strftime("pipeline-%Y%m%d-%H%M%S.log")
+
+
+class _AnnouncingRunner(tfx.orchestration.LocalDagRunner):  # type: ignore[misc]
+    """The stock runner has no hooks, so it is handed one node at a time."""
+
+    current = "the pipeline's set-up"
+
+    def run_with_ir(self, pipeline: Any, run_options: Any = None) -> None:
+        run_id = {constants.PIPELINE_RUN_ID_PARAMETER_NAME: datetime.now().isoformat()}
+        runtime_parameter_utils.substitute_runtime_parameter(pipeline, run_id)
+        for node in pipeline.nodes:
+            alone = copy.deepcopy(pipeline)
+            del alone.nodes[:]
+            alone.nodes.append(node)
+            self.current, started = node.pipeline_node.node_info.id, time.monotonic()
+            super().run_with_ir(alone, run_options)
+            seconds = time.monotonic() - started
+            terminal.console().print(f"{self.current:<20}done in {wording.duration(seconds)}")
+
+
+def run_locally(pipeline: tfx.dsl.Pipeline, file: Path, log: Path) -> None:
+    # TFX installs each user module with pip, which would also ask an index for its own news.
+    os.environ.setdefault("PIP_DISABLE_PIP_VERSION_CHECK", "1")
+    terminal.console().print(f"Running {pipeline.pipeline_info.pipeline_name}; the log is {log}")
+    runner = _AnnouncingRunner()
+    try:
+        runner.run(pipeline)
+    except ConvoyError:
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        if details := describe_user_error(error, _user_files(error, file)):
+            raise InputError(f"{runner.current} failed in your code:\n{details}") from error
+        cause = f"{type(error).__name__}: {str(error).strip()[-1500:]}"
+        raise ConvoyError(f"{runner.current} failed: {cause}\nThe log is {log}") from error
+    report_outcome(pipeline)
+
+
+def _user_files(error: Exception, pipeline_file: Path) -> set[str]:
+    """TFX runs copies of the user's modules from a temporary folder, so they go by name."""
+    names = {sibling.name for sibling in pipeline_file.parent.glob("*.py")}
+    installed = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib"))
+    files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
+    return {f for f in files if Path(f).name in names and not f.startswith(installed)}
