@@ -90,9 +90,14 @@ class Gang:
             worker.channel.send(command)
 
     def log_stacks(self, ranks: list[int]) -> None:
-        for rank in ranks:
-            self.workers[rank].signal(signal.SIGUSR1)
-            self.workers[rank].signal(signal.SIGCONT)  # a stopped process handles no signal
+        """Also kills the other ranks, so that a thawed worker cannot carry on training."""
+        for worker in self.workers:
+            if worker.rank in ranks:
+                worker.signal(signal.SIGUSR1)
+                worker.signal(signal.SIGCONT)  # a stopped process handles no signal
+        for worker in self.workers:
+            if worker.rank not in ranks:
+                worker.signal(signal.SIGKILL)
         time.sleep(_STACK_SECONDS)
 
     def dismiss(self) -> None:

@@ -102,16 +102,22 @@ class Watchdog:
         return None
 
     def _stuck(self) -> Hang | None:
-        limit = self._recovery.startup_timeout_seconds
         for worker in self._workers:
+            # While compiling, tracing is over, so the module's code can only be running in a step.
+            in_a_step = worker.phase == "compiling"
+            limit = self._step_limit if in_a_step else self._recovery.startup_timeout_seconds
             slow_phase = worker.phase not in _PACED_PHASES
             if slow_phase and worker.beat.in_user_code and worker.still > limit:
-                where = f"on one line of the model module for {limit:g} s while {worker.phase}"
-                return Hang([worker.rank], f"hung {where}")
+                where = f"on one line of the model module for {limit:.0f} s while {worker.phase}"
+                return Hang([worker.rank], f"hung: {where}")
         return None
 
+    @property
+    def _step_limit(self) -> float:
+        return max(self._recovery.hang_timeout_seconds, _STEPS_OF_PATIENCE * self._step_seconds)
+
     def _stall(self) -> Hang | None:
-        limit = max(self._recovery.hang_timeout_seconds, _STEPS_OF_PATIENCE * self._step_seconds)
+        limit = self._step_limit
         if self._stalled <= limit or any(w.phase not in _PACED_PHASES for w in self._workers):
             return None
         # The others have entered an exchange that the culprit has not reached.

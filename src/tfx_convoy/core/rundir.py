@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from tfx_convoy.core.errors import SupersededError
 from tfx_convoy.core.records import Document, Record
 from tfx_convoy.core.spec import JobSpec, Split
-from tfx_convoy.core.storage import Store
+from tfx_convoy.core.storage import MissingFileError, Store
 
 JOB = "job.json"
 RESULT = "result.json"
@@ -84,11 +84,16 @@ class RunDirectory(Store):
         self.term = term
 
     def check_term(self) -> None:
-        if self.term is not None and self.exists(claim_file(self.term + 1)):
-            raise SupersededError(
-                f"another run took over {self.root} while this one was silent; "
-                "this one has stopped, and the other goes on"
-            )
+        if self.term is None:
+            return
+        try:
+            self.read(claim_file(self.term + 1))  # one request, where `exists` takes up to three
+        except MissingFileError:
+            return
+        raise SupersededError(
+            f"another run took over {self.root} while this one was silent; "
+            "this one has stopped, and the other goes on"
+        )
 
     def terms(self, suffix: str) -> list[int]:
         stems = (name.removesuffix(suffix) for name in self.files(TERMS))

@@ -23,6 +23,7 @@ from tfx_convoy.core.records import Document
 
 _OBJECT_STORES = {"s3": ("s3", "s3fs"), "gs": ("gcs", "gcsfs")}  # scheme: (extra, module)
 _BUFFER_BYTES = 8 << 20
+_CHEAPER_THAN_A_REQUEST = 16 << 10  # bytes of a gap between two ranges
 _PARTIAL = ".partial-"
 
 DocumentT = TypeVar("DocumentT", bound=Document)
@@ -180,13 +181,25 @@ class Store:
                 with reporting("read", self.url(name)), open(self._path(name), "rb", 0) as file:
                     pieces += [os.pread(file.fileno(), b - a, a) for _, a, b in group]
             return pieces
-        names, starts, stops = map(list, zip(*ranges, strict=True))
-        pieces = self._fs.cat_ranges([self._path(name) for name in names], starts, stops)
-        for name, piece in zip(names, pieces, strict=True):
-            if isinstance(piece, Exception):
+        requests: list[tuple[str, int, int]] = []
+        served_by = []
+        for name, start, stop in ranges:
+            last_name, first, last_stop = requests[-1] if requests else ("", 0, 0)
+            if name == last_name and 0 <= start - last_stop <= _CHEAPER_THAN_A_REQUEST:
+                requests[-1] = (name, first, stop)
+            else:
+                requests.append((name, start, stop))
+            served_by.append(len(requests) - 1)
+        names, starts, stops = map(list, zip(*requests, strict=True))
+        answers = self._fs.cat_ranges([self._path(name) for name in names], starts, stops)
+        for name, answer in zip(names, answers, strict=True):
+            if isinstance(answer, Exception):
                 with reporting("read", self.url(name)):
-                    raise piece
-        return list(pieces)
+                    raise answer
+        return [
+            answers[index][start - requests[index][1] : stop - requests[index][1]]
+            for index, (_, start, stop) in zip(served_by, ranges, strict=True)
+        ]
 
     @contextlib.contextmanager
     def writer(self, name: str) -> Iterator[BinaryIO]:

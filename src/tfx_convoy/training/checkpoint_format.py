@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import zipfile
 from typing import IO, Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from tfx_convoy.core.rundir import CheckpointId, RunDirectory
 from tfx_convoy.core.storage import MissingFileError
 
 STATE = "state.npz"
+_CHUNK_BYTES = 1 << 20
 
 
 class DamagedCheckpointError(Exception):
@@ -55,6 +57,18 @@ class _Hashing(io.RawIOBase):
         return len(data)
 
 
+def _write_npz(stream: _Hashing, arrays: list[NDArray[Any]]) -> None:
+    """What `np.savez` writes, without the 32 MB of buffers that it copies through."""
+    with zipfile.ZipFile(stream, "w") as archive:
+        for index, array in enumerate(arrays):
+            with archive.open(f"arr_{index}.npy", "w", force_zip64=True) as entry:
+                header = np.lib.format.header_data_from_array_1_0(array)
+                np.lib.format.write_array_header_1_0(entry, header)
+                content = array.reshape(-1).view(np.uint8).data
+                for start in range(0, len(content), _CHUNK_BYTES):
+                    entry.write(content[start : start + _CHUNK_BYTES])
+
+
 def write_checkpoint(
     run: RunDirectory,
     checkpoint: CheckpointId,
@@ -63,7 +77,7 @@ def write_checkpoint(
 ) -> None:
     with run.writer(f"{checkpoint.folder}/{STATE}") as stream:
         hashing = _Hashing(stream)
-        np.savez(hashing, *arrays, allow_pickle=False)
+        _write_npz(hashing, arrays)
     manifest = Manifest(
         step=checkpoint.step,
         variables=variables,

@@ -28,7 +28,7 @@ def evaluate(
     batch_size: int,
 ) -> Metrics:
     """Every replica must call this, and every replica gets the result."""
-    link.enter("compiling")
+    link.enter("building")
     model = task.model
     step = tf.function(
         lambda records: objective.evaluate(task.features.parse(records), tf.size(records)),
@@ -38,6 +38,7 @@ def evaluate(
     at_reset = [variable.numpy() for variable in model.metrics_variables]
     losses = np.zeros(step.structured_outputs.shape)
 
+    link.enter("compiling")
     own = split_evenly(rows, strategy.replicas)[strategy.rank]
     fitting = _READ_BYTES * data.records // max(1, data.record_bytes)
     read_size = max(1, fitting // batch_size) * batch_size

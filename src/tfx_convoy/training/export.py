@@ -34,7 +34,7 @@ def export(task: Task, run: RunDirectory, assignment: Assignment, metrics: Metri
 
 def _archive(task: Task) -> keras.export.ExportArchive:
     # tf.saved_model.save on the model itself gives variables that the session loader cannot find.
-    archive = keras.export.ExportArchive()
+    archive = keras_internals.repeatable_archive()
     archive.track(task.model)
     for value in vars(task.module).values():  # lookup tables that inputs_fn may use
         is_table = isinstance(value, tf.saved_model.experimental.TrackableResource)

@@ -97,7 +97,8 @@ class Features:
         labels = keras.tree.map_structure(features.__getitem__, self._label_keys)
         weight_key = self._recipe.sample_weight_key
         weights = tf.cast(features[weight_key], keras.config.floatx()) if weight_key else None
-        return self.inputs(features), labels, weights
+        # tf.data takes a list for one tensor; Keras's own fit makes the same change.
+        return *keras.tree.lists_to_tuples((self.inputs(features), labels)), weights
 
     def absent_from(self, in_data: set[str]) -> set[str]:
         """Features that would parse to their defaults; refuses a label among them."""
@@ -112,7 +113,8 @@ class Features:
         """Parse now, while the file and the record's place in it are still known."""
         try:
             tf.io.parse_example(tf.constant(records), self._spec)
-        except tf.errors.InvalidArgumentError as error:
+        # TensorFlow's message quotes the bad record, which may not be text.
+        except (tf.errors.InvalidArgumentError, UnicodeDecodeError) as error:
             if len(records) > 1:
                 half = len(records) // 2
                 self.check_records(records[:half], url, records_before)
@@ -130,7 +132,7 @@ class Features:
                     f"{place} has no {key}, only {listed(present)}; "
                     "check the name, or give the feature a default value"
                 )
-        cause = error.message.rpartition("}} ")[2].partition(" [Op:")[0].strip()
+        cause = str(error).rpartition("}} ")[2].partition(" [Op:")[0].strip()
         return InputError(f"{place} does not fit the feature spec: {cause}")
 
 

@@ -50,3 +50,22 @@ def seed_states(model: keras.Model) -> list[keras.Variable]:
     weights = {id(weight) for weight in model.weights}
     states = [variable for variable in model.variables if id(variable) not in weights]
     return [*states, seed_generator.global_seed_generator().state]
+
+
+def repeatable_archive() -> keras.export.ExportArchive:
+    """An archive that writes equal variable files for equal weights.
+
+    Keras lists the variables that the endpoints use in the order of their addresses in memory.
+    """
+    archive = keras.export.ExportArchive()
+    track_resources = archive._filter_and_track_resources
+
+    def track_in_order() -> None:
+        track_resources()
+        places = {id(variable): place for place, variable in enumerate(archive.variables)}
+        archive._tf_trackable._all_variables = sorted(
+            archive._tf_trackable._all_variables, key=lambda v: (places.get(id(v), -1), v.name)
+        )
+
+    archive._filter_and_track_resources = track_in_order
+    return archive

@@ -116,10 +116,10 @@ def _work(assignment: Assignment, link: Link) -> None:
         finished = loop.train(job, model, train_step, iterator, step, link, chief)
     except tf.errors.OpError as error:
         raise feed.error or error from None
-    # A peer that failed in evaluation would otherwise end the chief's last save.
-    _wait_for_peers(strategy, link)
     if not finished:
         return
+    # A peer that failed in evaluation would otherwise end the chief's last save.
+    _wait_for_peers(strategy, link)
 
     # After the last save, so that more steps later go on from the weights that were trained.
     model.optimizer.finalize_variable_values(model.trainable_weights)
@@ -172,7 +172,7 @@ def _failure(error: Exception, assignment: Assignment) -> Failure:
     if not isinstance(error, tf.errors.OpError):
         return Failure(message=f"{who} raised {type(error).__name__}: {error}; see {log}")
     # TensorFlow puts a stack of the op's creation before the cause, and node names after it.
-    cause = error.message.rpartition("\n\n")[2].partition("\n\t [[")[0].strip()
+    cause = error.message.partition("\n\t [[")[0].strip().rpartition("\n")[2].strip()
     if isinstance(error, _PEER_ERRORS) or "Collective ops is aborted" in error.message:
         return Failure(message=f"{who} lost contact with a peer; see {log}", collateral=True)
     if isinstance(error, tf.errors.InvalidArgumentError):

@@ -1,0 +1,89 @@
+import itertools
+
+import pytest
+
+from tfx_convoy.agent.watchdog import Watchdog
+from tfx_convoy.core.events import Heartbeat, PhaseChanged, Progress
+from tfx_convoy.core.linux import ProcessStat
+from tfx_convoy.core.options import Recovery
+
+
+def watch(phases, seconds, beat=lambda rank, now: {}, busy=lambda rank: True, step_seconds=0.1):
+    """Return the first verdict within `seconds`, as text."""
+    clock = itertools.count()
+    dog = Watchdog(
+        list(range(len(phases))),
+        Recovery(hang_timeout_seconds=60, startup_timeout_seconds=600),
+        stat=lambda pid: ProcessStat("S", next(clock) if busy(pid) else 0, 0),
+    )
+    for rank, phase in enumerate(phases):
+        dog.observe(rank, PhaseChanged(phase=phase))
+    dog.observe(0, Progress(step=1, loss=0, steps=1, seconds=step_seconds))
+    for now in range(seconds):
+        for rank in range(len(phases)):
+            if (fields := beat(rank, now)) is not None:
+                quiet = {"exchanges": 0, "batches": 0, "stacks": 0, "in_user_code": False}
+                dog.observe(rank, Heartbeat(**quiet | fields))
+        if hang := dog.check(1):
+            return str(hang)
+    return None
+
+
+def test_the_rank_that_has_not_reached_the_exchange_is_named():
+    verdict = watch(["training"] * 3, 70, lambda rank, _: {"exchanges": 8 if rank == 1 else 9})
+    assert verdict == "rank 1 hung: no progress for 60 s"
+
+
+def test_steps_inside_one_long_call_count_as_progress():
+    assert watch(["training"] * 2, 5000, lambda _, now: {"exchanges": now // 50}) is None
+
+
+def test_slow_steps_raise_the_limit():
+    assert watch(["training"], 450, step_seconds=50) is None
+    assert watch(["training"], 550, step_seconds=50) == "rank 0 hung: no progress for 500 s"
+
+
+def test_a_rank_stuck_in_evaluation_is_named():
+    verdict = watch(["waiting", "evaluating"], 70, lambda rank, _: {"exchanges": 1 - rank})
+    assert verdict.startswith("rank 1 hung")
+
+
+@pytest.mark.parametrize(
+    "phases",
+    [
+        ["building", "building"],
+        ["compiling", "compiling"],
+        ["packing", "waiting"],
+        ["saving", "training"],
+        ["exporting", "done"],
+    ],
+)
+def test_hours_of_tracing_saving_or_exporting_are_no_hang(phases):
+    assert watch(phases, 10_000) is None
+    assert watch(phases, 10_000, lambda _, now: {"in_user_code": True, "stacks": now}) is None
+
+
+def test_one_line_of_user_code_cannot_take_forever():
+    verdict = watch(["exporting", "done"], 700, lambda rank, _: {"in_user_code": rank == 0})
+    assert verdict == "rank 0 hung: on one line of the model module for 600 s while exporting"
+
+
+def test_the_first_step_is_held_to_the_step_limit_once_it_reaches_user_code():
+    verdict = watch(["compiling"] * 2, 70, lambda rank, _: {"in_user_code": rank == 1})
+    assert verdict.startswith("rank 1 hung")
+
+
+def test_silence_is_a_freeze_only_without_cpu_time():
+    def beat(rank, _):
+        return None if rank else {}
+
+    assert watch(["building"] * 2, 100, beat) is None
+    assert watch(["building"] * 2, 10, beat, busy=lambda rank: rank == 0).startswith("rank 1 froze")
+
+
+@pytest.mark.parametrize(
+    "phases", [["joining", "joining", "starting"], ["waiting"] * 2 + ["building"]]
+)
+def test_a_late_peer_is_named(phases):
+    assert watch(phases, 590) is None
+    assert watch(phases, 610) == "rank 2 did not arrive within the start-up deadline of 600 s"

@@ -1,0 +1,43 @@
+import os
+import warnings
+
+import hypothesis
+import pytest
+
+from tfx_convoy.core.linux import enter_private_network
+
+# Only loopback exists from here on, for these tests and every process that they start.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    try:
+        enter_private_network()
+    except OSError as error:
+        warnings.warn(f"the tests run without a private network: {error}", stacklevel=1)
+
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    "PIP_NO_INDEX": "1",
+}
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    from tests.support.data import write_table
+
+    return write_table(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def undisturbed(data, tmp_path_factory):
+    """The run that every disturbed run must equal."""
+    from tests.support.runs import Run
+
+    run = Run(tmp_path_factory.mktemp("undisturbed"), data)
+    run.train()
+    return run

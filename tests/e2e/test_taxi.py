@@ -1,0 +1,71 @@
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.pipelines import artifacts
+from tests.support.runs import CHECKOUT, cli
+
+
+@pytest.fixture(scope="module")
+def taxi(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("taxi")
+    shutil.copytree(CHECKOUT / "pipelines/taxi", folder / "taxi")
+    return folder, cli("run", "taxi/pipeline.py", cwd=folder)
+
+
+def test_the_model_is_trained_on_two_workers_blessed_and_pushed(taxi):
+    folder, output = taxi
+    assert "on 2 workers (multi-worker)" in output
+    assert "The model is blessed." in output
+    evaluator_auc = float(re.search(r"Evaluator +auc ([\d.]+)", output)[1])
+    assert evaluator_auc >= 0.92
+    (version,) = (folder / "runs/taxi/serving").iterdir()
+    assert f"pushed to      {version}" in output
+    assert (version / "assets/payment_type").exists()
+
+    model = artifacts(folder / "runs/taxi", "Model")[0].custom_properties
+    assert [model[key].int_value for key in ("steps", "restarts", "workers")] == [600, 0, 2]
+    assert model["eval_auc"].double_value == pytest.approx(evaluator_auc, abs=0.002)
+
+
+def test_each_component_gets_one_line_and_the_noise_goes_to_a_log(taxi):
+    folder, output = taxi
+    assert len(re.findall(r"^\w+ +done in ", output, re.MULTILINE)) == 9
+    assert not re.search(r"WARNING|absl|cuda|\x1b", output)
+    assert "cuda" in min(folder.glob("runs/taxi/artifacts/logs/*.log")).read_text()
+
+
+def test_summaries_are_in_model_run_and_the_run_directory_is_gone(taxi):
+    root = taxi[0] / "runs/taxi"
+    model_run = Path(artifacts(root, "ModelRun")[0].uri)
+    assert list(model_run.glob("train/events.out.tfevents.*"))
+    assert list(model_run.glob("validation/events.out.tfevents.*"))
+    assert list((root / "artifacts/Trainer/runs").iterdir()) == []
+
+
+def test_the_pushed_model_scores_raw_trips_without_a_label(taxi, tmp_path):
+    # Away from the pipeline's root, so a vocabulary that the model lacks cannot be found.
+    shutil.copytree(taxi[0] / "runs/taxi/serving", tmp_path / "serving")
+    hidden = (taxi[0] / "runs").rename(taxi[0] / "hidden")
+    try:
+        command = [sys.executable, CHECKOUT / "serving/score_trips.py", tmp_path / "serving"]
+        output = subprocess.check_output(command, text=True)
+    finally:
+        hidden.rename(taxi[0] / "runs")
+    by_card, by_cash = map(float, re.findall(r"big tip ([\d.]+)", output))
+    assert by_card > 0.3
+    assert by_cash < 0.05  # tips in cash are not recorded
+
+
+def test_a_model_that_is_worse_than_the_baseline_is_not_pushed(taxi):
+    folder, _ = taxi
+    pipeline = folder / "taxi/pipeline.py"
+    text = pipeline.read_text().replace("steps=600", "steps=3").replace("0.92", "0.1")
+    pipeline.write_text(text)
+    output = cli("run", pipeline, cwd=folder, expect=3)
+    assert re.search(r"not pushed: auc moved by -0\.\d+ from the last blessed", output)
+    assert len(list((folder / "runs/taxi/serving").iterdir())) == 1

@@ -1,0 +1,121 @@
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import fsspec
+import pytest
+
+from tests.support.runs import Run, wait_for
+from tfx_convoy.core.errors import StorageError, SupersededError
+from tfx_convoy.core.rundir import RunDirectory
+from tfx_convoy.core.storage import Store, find_files
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def accepts(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture(scope="module", params=["s3", "gs"])
+def bucket(request, tmp_path_factory):
+    scheme, port = request.param, free_port()
+    tools = Path(sys.executable).parent
+    settings = {"endpoint_url": f"http://127.0.0.1:{port}"}
+    if scheme == "s3":
+        command = [tools / "moto_server", "-H", "127.0.0.1", "-p", str(port)]
+        settings |= {"key": "test", "secret": "test"}
+    else:
+        command = [tools / "gcp-storage-emulator", "start", "--host", "127.0.0.1"]
+        command += ["--port", str(port), "--in-memory", "--default-bucket", "runs"]
+        settings |= {"token": "anon"}
+    folder = tmp_path_factory.mktemp(scheme)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        open(folder / "server.log", "w") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as server,
+    ):
+        try:
+            patch.setenv(f"FSSPEC_{scheme.upper()}", json.dumps(settings))
+            patch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+            patch.setitem(fsspec.config.conf, scheme, settings)
+            wait_for(lambda: accepts(port))
+            if scheme == "s3":
+                fsspec.filesystem("s3").mkdir("runs")
+            yield f"{scheme}://runs"
+        finally:
+            server.kill()
+
+
+def test_a_run_on_an_object_store_survives_kills(bucket, undisturbed, data, tmp_path):
+    inputs = Store(f"{bucket}/inputs")
+    for file in data.folder.iterdir():
+        inputs.write(file.name, file.read_bytes())
+    faults = [
+        {"at": "commit", "step": 80, "do": "kill"},
+        {"at": "step", "step": 150, "rank": 1, "do": "SIGKILL supervisor"},
+        {"at": "export", "do": "kill"},
+    ]
+    run = Run(tmp_path, data, faults, run_dir=f"{bucket}/run", train=inputs.url("train-*"))
+    first = run.train(expect=-9)
+    run.train()
+
+    assert first.count("ports are open to other hosts") == 1
+    assert run.faults_fired() == 3
+    assert run.model_bits() == undisturbed.model_bits()
+    status = run.status()
+    assert status["restart_log"][-1]["resumed_step"] == 200
+    assert [checkpoint["step"] for checkpoint in status["checkpoints"]] == [160, 180, 200]
+    assert status["checkpoints"][0]["path"].startswith(f"{bucket}/run/checkpoints/")
+    assert {"term-2-rank-1.log", "term-2-events.jsonl"} <= set(Store(run.dir).files("logs"))
+    assert Store(run.dir).files("tensorboard/train")
+    assert "had already finished" in run.train()
+
+
+def test_a_write_that_fails_or_is_superseded_leaves_the_old_object(bucket):
+    run = RunDirectory(f"{bucket}/fenced", term=1)
+    run.write("file", b"old")
+
+    def write_half():
+        with run.writer("file") as stream:
+            stream.write(b"half")
+            raise OSError("the source broke")
+
+    with pytest.raises(StorageError, match="the source broke"):
+        write_half()
+    assert run.create("terms/000002.claim")
+    with pytest.raises(SupersededError):
+        run.write("file", b"new")
+    assert run.read("file") == b"old"
+
+
+def test_large_objects_stream_in_parts(bucket):
+    content = bytes(range(256)) * 80_000
+    store = Store(f"{bucket}/large")
+    with store.writer("file") as stream:
+        for start in range(0, len(content), 1 << 20):
+            stream.write(content[start : start + (1 << 20)])
+    assert store.read("file") == content
+    assert store.read_ranges([("file", 3, 5), ("file", 256, 258)]) == [b"\3\4", b"\0\1"]
+    assert [size for _, size, _ in find_files(store.root)] == [len(content)]
+
+
+def test_only_one_claim_wins(bucket):
+    if bucket.startswith("gs"):
+        pytest.xfail("the emulator ignores create-only preconditions")
+    store = Store(f"{bucket}/claims")
+    assert [store.create("claim"), store.create("claim")] == [True, False]
+
+
+def test_a_missing_bucket_is_named(bucket, data, tmp_path):
+    run = Run(tmp_path, data, run_dir=f"{bucket}-absent/run")
+    output = run.train(expect=1)
+    assert f"{bucket}-absent/run" in output.splitlines()[-1]
+    assert "Traceback" not in output

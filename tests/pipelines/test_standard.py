@@ -1,0 +1,64 @@
+import pytest
+import tensorflow_model_analysis as tfma
+
+from tests.support.runs import CHECKOUT
+from tfx_convoy.core.errors import InputError
+from tfx_convoy.pipelines import Threshold, standard_pipeline
+from tfx_convoy.pipelines.runner import load_pipeline
+
+
+def pipeline(**changes):
+    arguments = {
+        "name": "test",
+        "root": "unused",
+        "data_dir": CHECKOUT / "pipelines/taxi",
+        "module_file": CHECKOUT / "pipelines/taxi/model.py",
+        "label_key": "label",
+        "steps": 1,
+        "global_batch_size": 8,
+        "thresholds": [Threshold(metric="AUC", at_least=0.5)],
+    }
+    return standard_pipeline(**arguments | changes)
+
+
+def test_beam_runs_in_process_unless_a_runner_is_named():
+    assert "--runner=FnApiRunner" in pipeline(beam_pipeline_args=["--a=1"]).beam_pipeline_args
+    for own in (["--runner=DataflowRunner", "--region=x"], ["--runner", "FlinkRunner"]):
+        assert pipeline(beam_pipeline_args=own).beam_pipeline_args == own
+
+
+def test_an_upper_bound_means_that_lower_is_better():
+    config = Threshold(metric="MeanSquaredError", at_most=0, max_regression=0.5).metric_config()
+    assert config.threshold.value_threshold.HasField("upper_bound")
+    assert config.threshold.change_threshold.direction == tfma.MetricDirection.LOWER_IS_BETTER
+    assert config.threshold.change_threshold.absolute.value == 0.5
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Threshold(metric="AUC"), "needs either at_least or at_most"),
+        (lambda: Threshold(metric="auc", at_least=0.5), "has no metric auc"),
+        (lambda: pipeline(thresholds=[]), "no model is ever blessed"),
+        (lambda: pipeline(data_dir="absent"), "absent is not a folder with files"),
+        (lambda: pipeline(preprocessing_file="absent.py"), "absent.py does not exist"),
+        (lambda: pipeline(root="gs://bucket/x"), "give a metadata_connection_config"),
+    ],
+)
+def test_mistakes_are_named(build, message):
+    with pytest.raises(InputError, match=message):
+        build()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("pipeline = None", "must define create_pipeline"),
+        ("def create_pipeline():\n    return missing", "return missing"),
+        ("def create_pipeline(:", "SyntaxError"),
+    ],
+)
+def test_a_wrong_pipeline_file(tmp_path, text, message):
+    (tmp_path / "pipeline.py").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_pipeline(tmp_path / "pipeline.py")

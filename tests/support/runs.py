@@ -1,0 +1,138 @@
+"""Drives the real CLI in real processes."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from tfx_convoy.core.rundir import RunDirectory
+from tfx_convoy.core.status import newest_status
+
+CHECKOUT = Path(__file__).parents[2]
+MODELS = Path(__file__).with_name("models")
+CLI = [sys.executable, "-m", "tfx_convoy.cli"]
+STEPS = 200
+STOPPED = 75
+
+
+def flags(**options):
+    words = []
+    for name, value in options.items():
+        for item in value if isinstance(value, list) else [value]:
+            flag = f"--{name.replace('_', '-')}"
+            words += [] if item is None else [flag] if item is True else [flag, str(item)]
+    return words
+
+
+def cli(*arguments, expect=0, **options):
+    """Return everything that the command printed."""
+    result = subprocess.run(
+        [*CLI, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=400,
+        **options,
+    )
+    assert result.returncode == expect, result.stdout
+    return result.stdout
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Run:
+    """By default two workers train support/models/fragile.py, with the given faults."""
+
+    def __init__(self, folder, data, faults=(), **options):
+        self.folder = folder
+        self.options = {
+            "module": MODELS / "fragile.py",
+            "train": data.folder / "train-*",
+            "eval": data.folder / "eval.gz",
+            "label_key": "label",
+            "run_dir": folder / "run",
+            "steps": STEPS,
+            "global_batch_size": 15,
+            "workers": 2,
+            "checkpoint_every_steps": 20,
+        } | options
+        self.dir = self.options["run_dir"]
+        self.plan = folder / "faults"
+        self.plan.mkdir(parents=True)
+        (self.plan / "plan.json").write_text(json.dumps(list(faults)))
+
+    @property
+    def environment(self):
+        return os.environ | {"FAULT_PLAN": str(self.plan)}
+
+    def arguments(self, **changes):
+        return ["train", *flags(**self.options | changes)]
+
+    def train(self, expect=0, **changes):
+        self.output = cli(*self.arguments(**changes), expect=expect, env=self.environment)
+        return self.output
+
+    def start(self, **changes):
+        return subprocess.Popen(
+            [*CLI, *self.arguments(**changes)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            env=self.environment,
+            start_new_session=True,
+        )
+
+    def status(self):
+        return json.loads(cli("status", self.dir, "--json"))
+
+    def wait_for_status(self, condition):
+        run = RunDirectory(str(self.dir))
+        return wait_for(lambda: (status := newest_status(run)) and condition(status) and status)
+
+    def faults_fired(self):
+        return len(list(self.plan.glob("fired-*")))
+
+    def wait_at_gate(self):
+        """Until a worker has reached a fault whose action is "gate"."""
+        wait_for((self.plan / "at-gate").exists)
+
+    def open_gate(self):
+        (self.plan / "open").touch()
+
+    def model_bits(self):
+        return RunDirectory(str(self.dir)).read("model/variables/variables.data-00000-of-00001")
+
+    def last_state(self):
+        """The newest checkpoint's arrays, as (variable path, value)."""
+        folder = Path(self.status()["checkpoints"][-1]["path"])
+        variables = json.loads((folder / "manifest.json").read_text())["variables"]
+        with np.load(folder / "state.npz") as arrays:
+            return [(item["path"], arrays[f"arr_{i}"]) for i, item in enumerate(variables)]
+
+    def events(self, kind):
+        logs = sorted(self.dir.glob("logs/*-events.jsonl"))
+        entries = [json.loads(line) for log in logs for line in log.read_text().splitlines()]
+        return [entry for entry in entries if entry["kind"] == kind]
+
+
+def assert_close_states(actual, expected):
+    for (path, left), (_, right) in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(left, right, rtol=1e-4, atol=1e-5, err_msg=path)

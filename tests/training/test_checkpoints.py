@@ -1,0 +1,105 @@
+import threading
+from types import SimpleNamespace
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tfx_convoy.core.errors import DivergedError, InputError
+from tfx_convoy.core.options import Checkpoints
+from tfx_convoy.core.rundir import RunDirectory
+from tfx_convoy.training import state
+from tfx_convoy.training.checkpoint_format import DamagedCheckpointError, read_checkpoint
+from tfx_convoy.training.checkpointer import Checkpointer, save_interval
+from tfx_convoy.training.strategy import Single
+
+
+def make_model(units=3, dtype="float32"):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(units, dtype=dtype)])
+    model.compile("adam", "mse")
+    model.optimizer.build(model.trainable_weights)
+    return model
+
+
+def checkpointer(model, run):
+    job = SimpleNamespace(checkpoints=Checkpoints())
+    assignment = SimpleNamespace(job=job, term=1, attempt=1, seconds_between_faults=None)
+    return Checkpointer(model, run, assignment, None, lambda _: None)
+
+
+def save(model, folder):
+    run = RunDirectory(str(folder))
+    saver = checkpointer(model, run)
+    saver.save(7)
+    saver.wait()
+    return run
+
+
+def restore(model, run):
+    state.restore_newest_good(model, Single(), run, run.checkpoints(), print)
+    return [variable.numpy().tobytes() for variable in state.state_variables(model)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+def test_every_variable_comes_back(tmp_path, dtype):
+    model = make_model(dtype=dtype)
+    for number, variable in enumerate(state.state_variables(model)):
+        variable.assign_add(np.full(variable.shape, number + 1))
+    expected = [variable.numpy().tobytes() for variable in state.state_variables(model)]
+    assert restore(make_model(dtype=dtype), save(model, tmp_path)) == expected
+
+
+def test_training_goes_on_while_a_save_is_written(tmp_path):
+    model, run, release = make_model(), RunDirectory(str(tmp_path)), threading.Event()
+    writer = run.writer
+    run.writer = lambda name: release.wait() and writer(name)
+    kernel = model.weights[0].numpy().tobytes()
+    saver = checkpointer(model, run)
+    saver.save(7)
+    model.weights[0].assign_add(np.ones((2, 3)))
+    assert run.checkpoints() == []
+    release.set()
+    saver.wait()
+    assert restore(model, run)[0] == kernel
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    return save(make_model(), folder), folder
+
+
+@given(st.sampled_from(["manifest.json", "state.npz"]), st.data())
+def test_any_flipped_bit_is_caught(saved, name, draws):
+    run, folder = saved
+    (file,) = folder.glob(f"checkpoints/*/{name}")
+    good = file.read_bytes()
+    bad = bytearray(good)
+    bad[draws.draw(st.integers(0, len(good) - 1))] ^= 1 << draws.draw(st.integers(0, 7))
+    file.write_bytes(bad)
+    try:
+        with pytest.raises(DamagedCheckpointError):
+            read_checkpoint(run, run.checkpoints()[0])
+    finally:
+        file.write_bytes(good)
+
+
+def test_another_model_is_refused_with_both_shapes(saved):
+    with pytest.raises(InputError, match=r"shape \[2, 3\].* now builds .*shape \[2, 4\]"):
+        restore(make_model(units=4), saved[0])
+
+
+def test_weights_that_are_not_finite_are_not_saved(tmp_path):
+    model = make_model()
+    model.weights[1].assign([0, np.inf, 0])
+    with pytest.raises(DivergedError, match="bias is NaN or infinite at step 7"):
+        save(model, tmp_path)
+    assert RunDirectory(str(tmp_path)).checkpoints() == []
+
+
+def test_the_interval_grows_with_the_cost_and_shrinks_with_faults():
+    assert save_interval(0.0001, None) == 1
+    assert save_interval(3, None) == pytest.approx(60)
+    assert save_interval(0.3, 60) == pytest.approx(6)

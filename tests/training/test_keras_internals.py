@@ -1,0 +1,76 @@
+"""Fails if Keras changes a private API that keras_internals.py leans on."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfx_convoy.training import graphs, keras_internals
+
+
+def test_wrapped_losses_are_the_ones_that_compute_loss_calls():
+    x = keras.Input((1,))
+    model = keras.Model(x, {"a": x + 1, "b": x + 2})
+    model.compile(loss={"a": "mse", "b": "mae"}, loss_weights={"a": 2.0, "b": 3.0})
+    both = {"a": tf.ones((1, 1)), "b": tf.ones((1, 1))}
+    model.compute_loss(None, both, both)
+    seen = []
+
+    def wrap(loss, name, weight):
+        seen.append((loss.reduction, name, weight))
+        return lambda *_: tf.constant(10.0)
+
+    keras_internals.wrap_compiled_losses(model, wrap)
+    assert seen == [("sum_over_batch_size", "a", 2.0), ("sum_over_batch_size", "b", 3.0)]
+    assert keras_internals.compute_loss(model, None, both, both, None, training=True) == 50
+
+
+def test_masks_are_found_on_tensors():
+    embedded = keras.layers.Embedding(3, 2, mask_zero=True)(np.array([[1, 0]]))
+    assert keras_internals.mask_of(embedded).numpy().tolist() == [[True, False]]
+    assert keras_internals.mask_of(tf.ones(1)) is None
+
+
+def test_replaced_moments_reach_a_nested_layer():
+    inner = keras.Sequential([keras.layers.BatchNormalization(epsilon=0)])
+    model = keras.Sequential([keras.Input((2,)), inner])
+    layers = keras_internals.layers_of(model)
+    (norm,) = (layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization))
+    keras_internals.replace_moments(
+        norm, lambda x, mask, axes: (tf.fill([2], 1.0 + axes[0]), tf.fill([2], 4.0))
+    )
+    result = keras_internals.call_model(model, tf.constant([[3.0, 5.0]]), training=True)
+    assert result.numpy().tolist() == [[1, 2]]
+
+
+def test_seed_states_cover_layers_and_the_global_generator():
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2), keras.layers.Dropout(0.5)])
+    model.compile("adam", "mse", metrics=["mae"])
+    layer_state, global_state = keras_internals.seed_states(model)
+    assert layer_state is model.layers[-1].seed_generator.state
+    draws = []
+    for _ in range(2):
+        global_state.assign([5, 5])
+        draws.append(float(keras.random.normal(())))
+    assert draws[0] == draws[1]
+
+
+def test_only_state_that_the_forward_pass_writes_is_exchanged():
+    layers = [keras.layers.Embedding(9, 2, trainable=False), keras.layers.BatchNormalization()]
+    model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
+    forward = tf.function(lambda x: model(x, training=True))
+    traced = forward.get_concrete_function(tf.TensorSpec([3], tf.int32))
+    written = graphs.possibly_written(traced, model.non_trainable_weights)
+    assert [variable.name for variable in written] == ["moving_mean", "moving_variance"]
+
+
+def test_equal_weights_export_to_equal_files(tmp_path):
+    files = set()
+    for number in range(4):
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.Dense(2, name=f"dense{depth}") for depth in range(5)]
+        model = keras.Sequential([keras.Input((2,)), *layers], name="model")
+        archive = keras_internals.repeatable_archive()
+        archive.track_and_add_endpoint("serve", model, [tf.TensorSpec([None, 2])])
+        archive.write_out(str(tmp_path / str(number)), verbose=False)
+        files.add((tmp_path / f"{number}/variables/variables.data-00000-of-00001").read_bytes())
+    assert len(files) == 1
