@@ -19,6 +19,12 @@ lint: setup
 test: lint
 	$(BIN)/pytest --numprocesses 2
 
+chaos: setup
+	$(BIN)/python -m tests.faults.chaos
+
+bench: setup
+	$(BIN)/python -m benchmarks.main
+
 lock: setup
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --universal \
 		--python-version 3.11 --no-header --no-annotate --output-file requirements.txt

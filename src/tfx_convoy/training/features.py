@@ -98,7 +98,8 @@ class Features:
         weight_key = self._recipe.sample_weight_key
         weights = tf.cast(features[weight_key], keras.config.floatx()) if weight_key else None
         # tf.data takes a list for one tensor; Keras's own fit makes the same change.
-        return *keras.tree.lists_to_tuples((self.inputs(features), labels)), weights
+        inputs, labels = keras.tree.lists_to_tuples((self.inputs(features), labels))
+        return inputs, labels, weights
 
     def absent_from(self, in_data: set[str]) -> set[str]:
         """Features that would parse to their defaults; refuses a label among them."""

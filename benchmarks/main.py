@@ -1,0 +1,102 @@
+"""Prints the benchmark table. Name some of its parts to run only those."""
+
+import argparse
+import contextlib
+import os
+import statistics
+import tempfile
+from pathlib import Path
+
+from tfx_convoy.core.linux import enter_private_network
+
+RECORDS = 100_000
+GOODPUT_SECONDS = 200
+PARTS = ("save", "memory", "kill", "goodput")
+
+
+def row(measure, ours, other, ratio, target):
+    print(f"| {measure} | {ours} | {other} | {ratio} | {target} |", flush=True)
+
+
+def spread(seconds):
+    return f"{statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
+
+
+def save_rows(folder):
+    from benchmarks import saving
+
+    save = saving.measure(folder / "save")
+    title, stall = f"Stall of a {save.size / 1e6:.0f} MB save", f"{save.stall * 1e3:.0f} ms"
+    for name, seconds in (("the same, synchronous", save.whole), ("stock's save", save.stock)):
+        row(title, stall, f"{name}: {seconds * 1e3:.0f} ms", f"{save.stall / seconds:.2f}", "≤ 0.2")
+    row("Extra memory for saving", f"{save.copies:.2f} copies of the state", "", "", "one copy")
+
+
+def memory_row(folder, data):
+    from benchmarks import recovery, workload
+
+    large = workload.write_data(folder / "large", 10 * RECORDS)
+    steps = 11 * RECORDS // workload.GLOBAL_BATCH
+    less, more = (
+        recovery.peak_worker_megabytes(files, folder / f"memory-{files.name}", steps)
+        for files in (data, large)
+    )
+    title = f"A worker's peak memory, {10 * RECORDS:,} records"
+    row(title, f"{more:.0f} MB", f"{RECORDS:,}: {less:.0f} MB", f"{more / less:.2f}", "< 1.2")
+
+
+def kill_rows(folder, data, *, goodput):
+    from benchmarks import recovery
+    from benchmarks.contenders import Convoy, Stock
+
+    ours, our_speed = recovery.kill_times(Convoy, data, folder / "kill-ours")
+    stock, stock_speed = recovery.kill_times(Stock, data, folder / "kill-stock")
+    ratio = statistics.median(stock) / statistics.median(ours)
+    row("Kill to next step", spread(ours), f"stock: {spread(stock)}", f"{ratio:.1f}", "≥ 4")
+    if not goodput:
+        return
+
+    shares = []
+    for contender, speed in ((Convoy, our_speed), (Stock, stock_speed)):
+        steps, name = int(speed * GOODPUT_SECONDS), contender.__name__
+        calm, _ = recovery.run_time(contender, data, folder / name, steps, disturbed=False)
+        rough, kills = recovery.run_time(
+            contender, data, folder / f"{name}2", steps, disturbed=True
+        )
+        shares.append(f"{calm / rough:.0%} ({calm:.0f} s ÷ {rough:.0f} s, {kills} kills)")
+    row("Goodput, a kill every 60 s", shares[0], f"stock: {shares[1]}", "", "≥ 90%")
+
+    recovery.run_time(Convoy, data, folder / "short", 100, disturbed=False)
+    (early, first), (late, last) = (
+        recovery.resume_time(data, folder / name) for name in ("short", "Convoy")
+    )
+    other = f"at step {early:,}: {first:.1f} s"
+    row(f"Resume at step {late:,}", f"{last:.1f} s", other, f"{last / first:.2f}", "about 1")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="|".join(PARTS), default=PARTS)
+    parts = parser.parse_args().parts
+    if unknown := set(parts) - set(PARTS):
+        parser.error(f"no part is named {', '.join(unknown)}")
+    with contextlib.suppress(OSError):  # the stock workers listen on every interface
+        enter_private_network()
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    from benchmarks import workload  # imports TensorFlow, whose threads would bar the namespace
+
+    row("Measure", "tfx-convoy", "Compared with", "Ratio", "Target")
+    row(*["---"] * 5)
+    with tempfile.TemporaryDirectory(prefix="bench-") as name:
+        folder = Path(name)
+        data = workload.write_data(folder / "data", RECORDS)
+        if "save" in parts:
+            save_rows(folder)
+        if "memory" in parts:
+            memory_row(folder, data)
+        if "kill" in parts or "goodput" in parts:
+            kill_rows(folder, data, goodput="goodput" in parts)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""What a kill costs, and whether that grows with the step or the data."""
+
+import contextlib
+import os
+import signal
+import statistics
+import time
+from pathlib import Path
+
+from benchmarks.contenders import Convoy
+
+KILL_EVERY_SECONDS = 60
+ENDLESS = 10**9
+
+
+def _wait(job, condition, poll_seconds=0.05):
+    """Return the condition's value, or None if the job ends first."""
+    while job.is_running():
+        if value := condition():
+            return value
+        time.sleep(poll_seconds)
+    return None
+
+
+def _sleep(job, seconds):
+    until = time.monotonic() + seconds
+    return _wait(job, lambda: time.monotonic() > until)
+
+
+def _kill_to_next_step(job, rank):
+    killed = time.time()
+    os.kill(job.pids()[rank], signal.SIGKILL)
+    _wait(job, lambda: job.last_start() > killed)
+    started = job.last_start()
+    return _wait(job, lambda: [t for t, _ in job.steps() if t > started], 0.2)[0] - killed
+
+
+def kill_times(contender, data, folder, kills=5):
+    """The seconds from each SIGKILL to the next step, and the steps a second before the first."""
+    with contextlib.closing(contender(data, folder, ENDLESS)) as job:
+        _wait(job, job.steps)
+        _sleep(job, 15)
+        (early, first), *_, (late, last) = job.steps()[10:]
+        seconds = []
+        for number in range(kills):
+            seconds.append(_kill_to_next_step(job, rank=number % 2))
+            _sleep(job, 3)
+    return seconds, (last - first) / (late - early)
+
+
+def run_time(contender, data, folder, steps, *, disturbed):
+    """The seconds from the command to its end, and the number of kills."""
+    started, kills = time.monotonic(), 0
+    with contextlib.closing(contender(data, folder, steps)) as job:
+        while _sleep(job, KILL_EVERY_SECONDS):
+            if disturbed:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(job.pids()[kills % 2], signal.SIGKILL)
+                    kills += 1
+    return time.monotonic() - started, kills
+
+
+def resume_time(data, folder):
+    """For a run that has trained before: its step, and the median seconds to recover there."""
+    with contextlib.closing(Convoy(data, folder, ENDLESS)) as job:
+        began = time.time()
+        _wait(job, lambda: job.steps() and job.steps()[-1][0] > began, 0.2)
+        seconds = [_kill_to_next_step(job, rank=1) for _ in range(3)]
+        return job.events("restored")[-1]["step"], statistics.median(seconds)
+
+
+def peak_worker_megabytes(data, folder, steps):
+    """Through packing and `steps` steps."""
+    with contextlib.closing(Convoy(data, folder, ENDLESS)) as job:
+        _wait(job, lambda: job.steps() and job.steps()[-1][1] >= steps, 0.2)
+        reports = [Path(f"/proc/{pid}/status").read_text() for pid in job.pids()]
+    return max(int(report.split("VmHWM:")[1].split()[0]) for report in reports) / 1024

@@ -1,0 +1,53 @@
+"""How long a save of 100 MB holds up training, and the memory that it takes."""
+
+import statistics
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import keras
+import tensorflow as tf
+
+from tfx_convoy.core.options import Checkpoints
+from tfx_convoy.core.rundir import RunDirectory
+from tfx_convoy.training.checkpointer import Checkpointer
+from tfx_convoy.training.state import state_variables
+
+SAVES = 9
+
+
+def _bytes(field):
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
+
+
+def measure(folder):
+    """On idle cores, where a synchronous save is at its quickest."""
+    model = keras.Sequential([keras.Input((1024,)), *(keras.layers.Dense(1024) for _ in range(8))])
+    model.compile("adam", "mse")
+    model.optimizer.build(model.trainable_weights)
+    variables = state_variables(model)
+    size = sum(variable.numpy().nbytes for variable in variables)
+    job = SimpleNamespace(checkpoints=Checkpoints())
+    assignment = SimpleNamespace(job=job, term=1, attempt=1, seconds_between_faults=None)
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _bytes("VmRSS")
+    saver = Checkpointer(model, RunDirectory(str(folder), 1), assignment, None, lambda _: None)
+    stalls, wholes, stocks = [], [], []
+    for step in range(SAVES):
+        started = time.perf_counter()
+        saver.save(step)
+        stalls.append(time.perf_counter() - started)
+        saver.wait()
+        wholes.append(time.perf_counter() - started)
+    copies = (_bytes("VmHWM") - before) / size
+
+    # What BackupAndRestore calls.
+    checkpoint = tf.train.Checkpoint(state=[variable.value for variable in variables])
+    manager = tf.train.CheckpointManager(checkpoint, folder / "stock", max_to_keep=1)
+    for _ in range(SAVES):
+        started = time.perf_counter()
+        manager.save()
+        stocks.append(time.perf_counter() - started)
+    stall, whole, stock = map(statistics.median, (stalls, wholes, stocks))
+    return SimpleNamespace(size=size, stall=stall, whole=whole, stock=stock, copies=copies)

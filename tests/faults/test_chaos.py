@@ -1,0 +1,10 @@
+from tests.faults import chaos
+from tests.support.runs import Run
+
+
+def test_a_sample_of_random_faults(data, tmp_path):
+    reference = Run(tmp_path / "undisturbed", data, steps=chaos.STEPS)
+    reference.train()
+    for seed in (100, 101):
+        run = chaos.survive(tmp_path / str(seed), data, seed)
+        assert chaos.verdict(run, reference.model_bits()) is None, chaos.draw_faults(seed)
