@@ -1,9 +1,15 @@
+import json
+import shutil
+from pathlib import Path
+
 import pytest
 from tfx import v1 as tfx
 
 from tests.support.pipelines import artifacts
 from tests.support.runs import CHECKOUT, cli
+from tests.support.tasks import write_module
 from tfx_convoy.components import Distribution, Trainer
+from tfx_convoy.components.trainer.executor import Executor
 from tfx_convoy.core.errors import InputError
 
 EXAMPLE = CHECKOUT / "components/trainer"
@@ -64,3 +70,36 @@ def test_the_example_runs(tmp_path):
     assert "The pipeline has finished." in cli("run", EXAMPLE / "example.py", cwd=tmp_path)
     (model,) = artifacts(tmp_path / "runs/trainer-example", "Model")
     assert model.custom_properties["eval_mae"].double_value < 0.05
+
+
+def test_the_executor_passes_on_splits_hyperparameters_and_eval_steps(data, tmp_path):
+    def artifact(kind):
+        made = getattr(tfx.types.standard_artifacts, kind)()
+        made.uri = str(tmp_path / "root [1]/Trainer" / kind / "1")
+        Path(made.uri).mkdir(parents=True)
+        return made
+
+    examples, tuned, model, model_run = map(
+        artifact, ["Examples", "HyperParameters", "Model", "ModelRun"]
+    )
+    examples.split_names = json.dumps(["fit", "eval"])
+    for split, file in (("fit", "train-1"), ("eval", "eval.gz")):
+        Path(examples.uri, f"Split-{split}").mkdir()
+        shutil.copy(data.folder / file, f"{examples.uri}/Split-{split}")
+    Path(tuned.uri, "best_hyperparameters.txt").write_text('{"values": {"rate": 0.5}}')
+    changes = """
+        def model_fn(context):
+            assert context.hyperparameters == {"values": {"rate": 0.5}}
+            counts = [keras.metrics.TruePositives, keras.metrics.FalsePositives]
+            return compiled(network(), metrics=[count(0.0) for count in counts])
+    """
+    component = trainer(
+        module_file=write_module(tmp_path, changes),
+        label_key="label",
+        train_args=tfx.proto.TrainArgs(num_steps=5, splits=["fit"]),
+        eval_args=tfx.proto.EvalArgs(num_steps=3),
+    )
+    inputs = {"examples": [examples], "hyperparameters": [tuned]}
+    Executor().Do(inputs, {"model": [model], "model_run": [model_run]}, component.exec_properties)
+    rows = [model.get_float_custom_property(f"eval_{kind}_positives") for kind in ("true", "false")]
+    assert sum(rows) == 3 * 4

@@ -57,3 +57,9 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path):
 def test_an_unknown_store_is_refused():
     with pytest.raises(InputError, match="use a path, s3:// or gs://"):
         Store("ftp://host/run")
+
+
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(tmp_path):
+    (tmp_path / "checkpoints").symlink_to("checkpoints")
+    with pytest.raises(StorageError, match="cannot list"):
+        Store(str(tmp_path)).files("checkpoints")

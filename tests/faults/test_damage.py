@@ -28,7 +28,7 @@ def test_damaged_checkpoints_are_passed_over_and_the_user_is_told(undisturbed, d
         "step 60 (state.npz has a wrong checksum)",
         "step 80 (state.npz is missing)",
         "step 100 (its manifest is missing)",
-        "Resuming from step 20",
+        "Going back to step 20",
     ):
         assert told in output
     assert run.model_bits() == undisturbed.model_bits()

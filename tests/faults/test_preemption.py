@@ -2,6 +2,7 @@ import os
 import signal
 
 from tests.support.runs import STOPPED, Run
+from tests.support.tasks import write_module
 
 
 def test_each_kind_of_stop_saves_and_loses_no_step(undisturbed, data, tmp_path):
@@ -40,7 +41,7 @@ def test_ctrl_c_saves_and_says_how_to_resume(data, tmp_path):
 def test_a_stop_before_or_after_training_does_not_wait(undisturbed, data, tmp_path):
     faults = [{"at": "build", "rank": 1, "do": "gate"}, {"at": "export", "do": "gate"}]
     run = Run(tmp_path, data, faults)
-    for expected in ("nothing was saved yet", "step 200 is saved"):
+    for expected in ("this command saved nothing", "step 200 is saved"):
         process = run.start()
         run.wait_at_gate()
         process.terminate()
@@ -49,3 +50,17 @@ def test_a_stop_before_or_after_training_does_not_wait(undisturbed, data, tmp_pa
         (run.plan / "at-gate").unlink()
     run.train()
     assert run.model_bits() == undisturbed.model_bits()
+
+
+def test_the_modules_own_child_processes_can_be_terminated(data, tmp_path):
+    changes = """
+        import multiprocessing, subprocess, time
+        forked = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+        forked.start()
+        started = subprocess.Popen(["sleep", "20"])
+        time.sleep(0.5)
+        forked.terminate(), started.terminate(), forked.join()
+        assert forked.exitcode == started.wait() == -15
+    """
+    run = Run(tmp_path, data, module=write_module(tmp_path, changes), steps=2)
+    assert "Finished at step 2" in run.train()

@@ -8,7 +8,7 @@ import tempfile
 from tfx_convoy.agent.admission import admit
 from tfx_convoy.agent.ledger import Ledger
 from tfx_convoy.agent.publisher import LatestOnly, Publisher
-from tfx_convoy.agent.restarts import StopRequest, run_until_final
+from tfx_convoy.agent.restarts import RestartLoop, StopRequest
 from tfx_convoy.core import linux, rundir
 from tfx_convoy.core.errors import ConvoyError, StoppedError
 from tfx_convoy.core.events import Failure
@@ -32,10 +32,13 @@ def _run(job: JobSpec, stop: StopRequest, supervisor: LatestOnly[Status]) -> Non
         local_folder = run.root if run.is_local else scratch
         ledger = Ledger(job, status, f"{local_folder}/{rundir.LOGS}/term-{run.term}-events.jsonl")
         with Publisher(run, ledger, local_folder, supervisor) as publisher:
+            loop = RestartLoop(job, run, ledger, publisher, stop, local_folder, scratch)
             try:
-                run_until_final(job, run, ledger, publisher, stop, local_folder, scratch)
+                loop.run()
             except ConvoyError as error:
                 ledger.end_with(error)
+            finally:
+                loop.close()
 
 
 def main() -> None:

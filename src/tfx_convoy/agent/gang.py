@@ -114,5 +114,6 @@ class Gang:
             worker.reap(wait=True)
 
     def close(self) -> None:
+        self.kill()
         for worker in self.workers:
             worker.channel.connection.close()

@@ -26,6 +26,7 @@ class Ledger:
         self._steady_steps = 0
         self._steady_seconds = 0.0
         self._warm = False
+        self._has_restored = False
 
     @property
     def saved_step(self) -> int:
@@ -93,6 +94,9 @@ class Ledger:
 
     def _restored(self, event: events.Restored) -> None:
         status = self.status
+        if event.step and not self._has_restored:
+            self.notice(f"Resuming from step {event.step}.")
+        self._has_restored = True
         lost_steps = max(0, status.step - event.step)
         if status.examples_per_second:
             lost_examples = lost_steps * self._job.recipe.global_batch_size

@@ -3,6 +3,7 @@
 An error on one worker poisons the collectives of every other, so recovery means new processes.
 """
 
+import contextlib
 import signal
 import time
 from pathlib import Path
@@ -13,7 +14,7 @@ from tfx_convoy.agent.publisher import Publisher
 from tfx_convoy.agent.standby import Standby, StandbyError
 from tfx_convoy.agent.watchdog import Watchdog
 from tfx_convoy.core import rundir
-from tfx_convoy.core.errors import ConvoyError, StoppedError, error_named
+from tfx_convoy.core.errors import StoppedError, StorageError, error_named
 from tfx_convoy.core.events import Assignment, Command, Failure, Preempted
 from tfx_convoy.core.linux import describe_exit
 from tfx_convoy.core.rundir import RunDirectory
@@ -22,6 +23,7 @@ from tfx_convoy.core.spec import JobSpec
 _TICK_SECONDS = 0.05
 _LONGEST_TICK_SECONDS = 1.0  # a longer one means that the agent itself was paused
 _ROOT_CAUSE_SECONDS = 2.0
+_LONGEST_PAUSE_SECONDS = 30
 
 
 class StopRequest:
@@ -38,42 +40,7 @@ class StopRequest:
             raise StoppedError(self.cause)
 
 
-def run_until_final(
-    job: JobSpec,
-    run: RunDirectory,
-    ledger: Ledger,
-    publisher: Publisher,
-    stop: StopRequest,
-    local_folder: str,
-    scratch_folder: str,
-) -> None:
-    """Return once the model is exported; raise if the run stops or fails."""
-    attempts = _Attempts(job, run, ledger, publisher, stop, local_folder, scratch_folder)
-    fruitless = 0
-    try:
-        while True:
-            milestones = ledger.milestones
-            failure = attempts.run_next()
-            if failure and not failure.restartable:
-                raise failure.as_error()
-            if failure is None and (result := run.finished_result(job)):
-                ledger.status.state, ledger.status.metrics = "finished", result.metrics
-                return
-            stop.raise_if_made()
-            failure = failure or Failure(message="the exported model went missing")
-            fruitless = fruitless + 1 if ledger.milestones == milestones else 1
-            if fruitless > job.recovery.max_restarts:
-                raise error_named(
-                    failure.error,
-                    f"gave up after {fruitless - 1} restarts in a row with no new checkpoint "
-                    f"(see --max-restarts): {failure.message}",
-                )
-            ledger.restart(failure.message.splitlines()[0])
-    finally:
-        attempts.close()
-
-
-class _Attempts:
+class RestartLoop:
     def __init__(
         self,
         job: JobSpec,
@@ -95,27 +62,60 @@ class _Attempts:
         self._private_network = False
         self._count = 0
 
-    def run_next(self) -> Failure | None:
+    def run(self) -> None:
+        """Return once the model is exported; raise if the run stops or fails."""
+        ledger = self._ledger
+        fruitless = 0
+        while True:
+            milestones = ledger.milestones
+            failure = self._attempt()
+            if failure and not failure.restartable:
+                raise failure.as_error()
+            if failure is None and (result := self._run.finished_result(self._job)):
+                ledger.status.state, ledger.status.metrics = "finished", result.metrics
+                return
+            self._stop.raise_if_made()
+            failure = failure or Failure(message="the exported model went missing")
+            fruitless = fruitless + 1 if ledger.milestones == milestones else 1
+            if fruitless > self._job.recovery.max_restarts:
+                raise error_named(
+                    failure.error,
+                    f"gave up after {fruitless - 1} restarts in a row with no new checkpoint "
+                    f"(see --max-restarts): {failure.message}",
+                )
+            ledger.restart(failure.message.splitlines()[0])
+            if failure.error == StorageError.__name__:  # an outage needs time, not new processes
+                self._pause(min(2**fruitless - 2, _LONGEST_PAUSE_SECONDS))
+
+    def _attempt(self) -> Failure | None:
         """Run one gang of workers to its end. None means that no fault ended it."""
         self._count += 1
         gang = Gang()
         try:
-            self._start(gang)
-        except (StandbyError, ConvoyError) as error:
-            gang.kill()
-            gang.close()
-            if isinstance(error, StandbyError):
-                return Failure(message=str(error))
-            raise
-        self._ledger.begin_attempt([worker.pid for worker in gang.workers])
-        try:
-            return self._watch(gang)
-        finally:
-            gang.kill()
-            for rank, event in gang.receive(0):
-                self._ledger.record(rank, event)
-            self._ledger.end_attempt([worker.exit_code for worker in gang.workers])
-            gang.close()
+            with contextlib.closing(gang):
+                self._start(gang)
+                self._ledger.begin_attempt([worker.pid for worker in gang.workers])
+                try:
+                    return self._watch(gang)
+                finally:
+                    gang.kill()
+                    for rank, event in gang.receive(0):
+                        self._ledger.record(rank, event)
+                    self._ledger.end_attempt([worker.exit_code for worker in gang.workers])
+        except StandbyError as error:
+            return Failure(message=str(error))
+        except StorageError as error:
+            return Failure.of(error)
+
+    def _pause(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            self._idle()
+            time.sleep(_TICK_SECONDS)
+
+    def _idle(self) -> None:
+        self._stop.raise_if_made()
+        self._publisher.tick()
 
     def close(self) -> None:
         if self._standby:
@@ -127,11 +127,6 @@ class _Attempts:
     def _ready_standby(self) -> Standby:
         if self._standby and self._standby.is_running():
             return self._standby
-
-        def tick() -> None:
-            self._stop.raise_if_made()
-            self._publisher.tick()
-
         self.close()
         distribution = self._job.distribution
         listens = distribution.chosen_strategy == "multi-worker" and distribution.private_network
@@ -139,7 +134,7 @@ class _Attempts:
         self._standby = Standby(self._job, self._log("standby"), private_network=isolate)
         # The deadline is about peers, and a short one must not cut off TensorFlow's import.
         timeout = max(600, self._job.recovery.startup_timeout_seconds)
-        refusal = self._standby.wait_until_ready(timeout, tick)
+        refusal = self._standby.wait_until_ready(timeout, self._idle)
         self._private_network = isolate and not refusal
         if listens and not self._private_network:
             reason = f"the kernel refused a private network: {refusal}"

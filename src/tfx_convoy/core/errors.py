@@ -24,8 +24,8 @@ class StorageError(ConvoyError):
     """A file system or object store refused a request, perhaps only for now."""
 
 
-class StorageFullError(StorageError):
-    """There is no room left, which a restart would not change."""
+class LastingStorageError(StorageError):
+    """A refusal that a restart would not change, such as a full disk or a missing permission."""
 
 
 class SupersededError(ConvoyError):
@@ -46,7 +46,7 @@ class StoppedError(ConvoyError):
 
 def error_named(name: str, message: str) -> ConvoyError:
     """Rebuild an error that crossed a process boundary as text."""
-    known = (InputError, DivergedError, StorageError, StorageFullError, SupersededError)
+    known = (InputError, DivergedError, StorageError, LastingStorageError, SupersededError)
     return {error.__name__: error for error in known}.get(name, ConvoyError)(message)
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter
 
-from tfx_convoy.core.errors import ConvoyError, StorageError, StorageFullError, error_named
+from tfx_convoy.core.errors import ConvoyError, LastingStorageError, StorageError, error_named
 from tfx_convoy.core.records import Record
 from tfx_convoy.core.rundir import CheckpointId, Metrics
 from tfx_convoy.core.spec import JobSpec
@@ -120,7 +120,7 @@ class Failure(Record):
 
     @classmethod
     def of(cls, error: ConvoyError) -> Self:
-        passing = isinstance(error, StorageError) and not isinstance(error, StorageFullError)
+        passing = isinstance(error, StorageError) and not isinstance(error, LastingStorageError)
         return cls(message=str(error), error=type(error).__name__, restartable=passing)
 
     def as_error(self) -> ConvoyError:

@@ -15,8 +15,8 @@ from typing import Any, BinaryIO, TypeVar
 from tfx_convoy.core.errors import (
     ConvoyError,
     InputError,
+    LastingStorageError,
     StorageError,
-    StorageFullError,
     require_extra,
 )
 from tfx_convoy.core.records import Document
@@ -29,7 +29,7 @@ _PARTIAL = ".partial-"
 DocumentT = TypeVar("DocumentT", bound=Document)
 
 
-class MissingFileError(StorageError):
+class MissingFileError(LastingStorageError):
     """The store works, but does not hold the file."""
 
 
@@ -72,10 +72,14 @@ def reporting(action: str, url: str) -> Iterator[None]:
         cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
         message = f"cannot {action} {url}: {cause}"
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise StorageFullError(f"{message}; free some space, then run again") from error
+            raise LastingStorageError(f"{message}; free some space, then run again") from error
         if isinstance(error, FileNotFoundError | NotADirectoryError):
             raise MissingFileError(message) from error
-        raise StorageError(f"{message}; check the store and its permissions") from error
+        if isinstance(error, IsADirectoryError):
+            raise InputError(f"{message}; name a file") from error
+        if isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.EROFS:
+            raise LastingStorageError(f"{message}; check the permissions") from error
+        raise StorageError(f"{message}; check the store, then run again") from error
 
 
 def find_files(pattern: str) -> list[tuple[str, int, str]]:
@@ -116,6 +120,11 @@ def file_digest(url: str) -> str:
     return digest.hexdigest()
 
 
+def _raise_unless_missing(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
+
+
 class Store:
     """A folder whose files are named by relative paths.
 
@@ -145,8 +154,10 @@ class Store:
     def files(self, folder: str) -> dict[str, int]:
         """The size of each file below a folder, by its path from there."""
         path = self._path(folder)
+        # By default fsspec takes a local folder that it cannot list for an empty one.
+        options = {"on_error": _raise_unless_missing} if self.is_local else {}
         with reporting("list", self.url(folder)):
-            found = self._fs.find(path, detail=True)
+            found = self._fs.find(path, detail=True, **options)
         return {
             name.removeprefix(f"{path}/"): int(info["size"])
             for name, info in sorted(found.items())

@@ -58,11 +58,11 @@ def supervise(job: JobSpec, launcher: Launcher | None = None, *, show_paths: boo
 
 def _stopped(job: JobSpec, status: Status) -> StoppedError:
     cause = f" ({status.failure.message})" if status.failure else ""
-    saved = f"step {status.saved[-1].step} is saved" if status.saved else "nothing was saved yet"
-    return StoppedError(
-        f"stopped at step {status.step}{cause}; {saved} in {job.run_dir}. "
-        "Run the same command again to resume."
-    )
+    if status.saved:
+        where = f"at step {status.step}{cause}; step {status.saved[-1].step} is saved"
+    else:
+        where = f"early{cause}; this command saved nothing"
+    return StoppedError(f"stopped {where} in {job.run_dir}. Run the same command again to resume.")
 
 
 @contextlib.contextmanager

@@ -1,14 +1,20 @@
 """A worker's line to its agent: reports and heartbeats out, commands and signals in."""
 
+import os
 import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 from tfx_convoy.core import events
 from tfx_convoy.core.linux import STOP_SIGNALS
+
+
+def _in_background(target: Callable[[], None]) -> None:
+    threading.Thread(target=target, name=f"convoy {target.__name__}", daemon=True).start()
 
 
 class Link:
@@ -24,8 +30,33 @@ class Link:
         self._user_files = user_files
         self._phase: events.Phase = "starting"
         self._obey(early)
-        for target in (self._listen, self._beat, self._await_signal):
-            threading.Thread(target=target, name=f"convoy{target.__name__}", daemon=True).start()
+        _in_background(self._listen)
+        _in_background(self._beat)
+
+    def catch_stop_signals(self) -> None:
+        """Call after joining the cluster, which installs a SIGTERM handler of TensorFlow's.
+
+        A Python handler would wait for the main thread, so a pipe wakes another one.
+        """
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+
+        def handle_by(handler: Any, pipe: int) -> None:
+            signal.set_wakeup_fd(pipe)
+            for number in STOP_SIGNALS:
+                signal.signal(number, handler)
+
+        def await_signal() -> None:
+            while os.read(reader, 1)[0] not in STOP_SIGNALS:
+                pass
+            self.send(events.Preempted())
+            self.stop_requested.set()
+
+        handle_by(lambda *_: None, writer)
+        # A process pool of the user's ends its members with SIGTERM, which is no preemption.
+        os.register_at_fork(after_in_child=lambda: handle_by(signal.SIG_DFL, -1))
+        _in_background(await_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def enter(self, phase: events.Phase) -> None:
         if phase != self._phase:
@@ -43,11 +74,6 @@ class Link:
         while (commands := self._channel.receive()) is not None:
             self._obey(commands)
 
-    def _await_signal(self) -> None:
-        signal.sigwait(STOP_SIGNALS)
-        self.send(events.Preempted())
-        self.stop_requested.set()
-
     def _beat(self) -> None:
         while True:
             self.send(self._heartbeat())
@@ -58,7 +84,9 @@ class Link:
         in_user_code = False
         for thread, top in sys._current_frames().items():
             stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(top)]
-            theirs = any(file in self._user_files for file, _ in stack)
+            # A step runs on the main thread and TensorFlow's; one that Python started may idle.
+            files = {file for file, _ in stack}
+            theirs = stack[-1][0] != threading.__file__ and not files.isdisjoint(self._user_files)
             in_user_code |= theirs
             if theirs or thread == threading.main_thread().ident:
                 watched += stack

@@ -40,8 +40,7 @@ def main() -> None:
         except OSError as error:
             refusal = error.strerror or str(error)
     linux.die_with_parent(arguments.agent_pid)
-    # Every later thread inherits the mask, so a worker can wait for these signals in one place,
-    # whatever handlers TensorFlow installs.
+    # A new worker holds these back until its own handler is in place.
     signal.pthread_sigmask(signal.SIG_BLOCK, linux.STOP_SIGNALS)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)

@@ -54,7 +54,7 @@ def restore_newest_good(
             _assign(run, state_variables(model), *loaded)
             if problems and strategy.is_chief:
                 damaged = "; ".join(problems)
-                notice(f"Damaged checkpoint: {damaged}. Resuming from step {checkpoint.step}.")
+                notice(f"Damaged checkpoint: {damaged}. Going back to step {checkpoint.step}.")
             return checkpoint
         problems.append(f"step {checkpoint.step} ({problem})")
     raise ConvoyError(

@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -91,12 +92,13 @@ def _wait_until_listening(address: str) -> None:
         time.sleep(0.01)
 
 
-def join(assignment: Assignment) -> Strategy:
+def join(assignment: Assignment, notice: Callable[[str], None]) -> Strategy:
     """Must run before any TensorFlow op. Returns once every peer has arrived."""
     # With more, the order in which TensorFlow adds up a gradient's parts can depend on timing.
     tf.config.threading.set_inter_op_parallelism_threads(1)
     if assignment.job.distribution.chosen_strategy == "single":
         return Single()
-    # Local workers would all claim the same GPUs.
-    tf.config.set_visible_devices([], "GPU")
+    if tf.config.list_physical_devices("GPU"):  # which local workers would all claim
+        notice("Several workers train on the CPU only; one worker would use a GPU.")
+        tf.config.set_visible_devices([], "GPU")
     return MultiWorker(assignment.rank, assignment.addresses)

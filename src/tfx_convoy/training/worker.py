@@ -71,8 +71,9 @@ def _work(assignment: Assignment, link: Link) -> None:
     run = RunDirectory(job.run_dir, assignment.term)
 
     link.enter("joining")
-    strategy = join(assignment)
+    strategy = join(assignment, link.notice)
     link.count_exchanges = strategy.count_exchanges
+    link.catch_stop_signals()
 
     link.enter("building")
     note = _OFFLINE_NOTE if assignment.private_network else ""
