@@ -8,9 +8,11 @@ import tempfile
 from pathlib import Path
 
 from tfx_convoy.core.linux import enter_private_network
+from tfx_convoy.core.rundir import RunDirectory
+from tfx_convoy.core.status import read_status
 
 RECORDS = 100_000
-GOODPUT_SECONDS = 200
+GOODPUT_SECONDS = 175  # with start-up, long enough for three kills
 PARTS = ("save", "memory", "kill", "goodput")
 
 
@@ -61,10 +63,12 @@ def kill_rows(folder, data, *, goodput):
         steps, name = int(speed * GOODPUT_SECONDS), contender.__name__
         calm, _ = recovery.run_time(contender, data, folder / name, steps, disturbed=False)
         rough, kills = recovery.run_time(
-            contender, data, folder / f"{name}2", steps, disturbed=True
+            contender, data, folder / f"{name}-killed", steps, disturbed=True
         )
         shares.append(f"{calm / rough:.0%} ({calm:.0f} s ÷ {rough:.0f} s, {kills} kills)")
     row("Goodput, a kill every 60 s", shares[0], f"stock: {shares[1]}", "", "≥ 90%")
+    counted = read_status(RunDirectory(str(folder / "Convoy-killed"))).goodput
+    row("The same, by the run's own count", f"{counted:.0%}", "", "", "≥ 90%")
 
     recovery.run_time(Convoy, data, folder / "short", 100, disturbed=False)
     (early, first), (late, last) = (
