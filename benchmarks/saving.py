@@ -1,5 +1,6 @@
 """How long a save of 100 MB holds up training, and the memory that it takes."""
 
+import ctypes
 import statistics
 import time
 from pathlib import Path
@@ -8,10 +9,11 @@ from types import SimpleNamespace
 import keras
 import tensorflow as tf
 
-from tfx_convoy.core.options import Checkpoints
+from tfx_convoy.core.options import Checkpoints, Recipe
 from tfx_convoy.core.rundir import RunDirectory
 from tfx_convoy.training.checkpointer import Checkpointer
-from tfx_convoy.training.state import state_variables
+from tfx_convoy.training.plain_data import encode
+from tfx_convoy.training.state import RunState
 
 SAVES = 9
 
@@ -25,18 +27,20 @@ def measure(folder):
     model = keras.Sequential([keras.Input((1024,)), *(keras.layers.Dense(1024) for _ in range(8))])
     model.compile("adam", "mse")
     model.optimizer.build(model.trainable_weights)
-    variables = state_variables(model)
+    state = RunState(model, Recipe(label_key="y", global_batch_size=1), replicas=1)
+    variables = state.variables
     size = sum(variable.numpy().nbytes for variable in variables)
     job = SimpleNamespace(checkpoints=Checkpoints())
     assignment = SimpleNamespace(job=job, term=1, attempt=1, seconds_between_faults=None)
 
+    ctypes.CDLL(None).malloc_trim(0)  # or the copy would partly hide in memory freed earlier
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _bytes("VmRSS")
-    saver = Checkpointer(model, RunDirectory(str(folder), 1), assignment, None, lambda _: None)
+    saver = Checkpointer(state, RunDirectory(str(folder), 1), assignment, None, lambda _: None)
     stalls, wholes, stocks = [], [], []
     for step in range(SAVES):
         started = time.perf_counter()
-        saver.save(step)
+        saver.save(step, encode([]))
         stalls.append(time.perf_counter() - started)
         saver.wait()
         wholes.append(time.perf_counter() - started)

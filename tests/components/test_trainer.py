@@ -49,9 +49,10 @@ def test_the_executors_class_path_is_fixed():
         ({"distribution": 2}, "distribution is 2"),
         ({"global_batch_size": "64"}, "global_batch_size is '64'"),
         ({"module_file": "absent.py"}, "absent.py does not exist"),
-        ({"train_args": tfx.proto.TrainArgs()}, "no num_steps"),
+        ({"train_args": tfx.proto.TrainArgs()}, "either steps or epochs"),
         ({"custom_config": {"layer": object()}}, "custom_config.layer"),
-        ({"base_model": channel("Model")}, "cannot warm-start"),
+        ({"epochs": 2}, "either steps or epochs"),
+        ({"rate_scaling": "square"}, "rate_scaling is 'square'"),
         (
             {
                 "examples": tfx.components.CsvExampleGen("data").outputs["examples"],
@@ -72,10 +73,10 @@ def test_the_example_runs(tmp_path):
     assert model.custom_properties["eval_mae"].double_value < 0.05
 
 
-def test_the_executor_passes_on_splits_hyperparameters_and_eval_steps(data, tmp_path):
-    def artifact(kind):
+def test_the_executor_passes_on_its_inputs_and_arguments(data, tmp_path, capsys):
+    def artifact(kind, execution=1):
         made = getattr(tfx.types.standard_artifacts, kind)()
-        made.uri = str(tmp_path / "root [1]/Trainer" / kind / "1")
+        made.uri = str(tmp_path / "root [1]/Trainer" / kind / str(execution))
         Path(made.uri).mkdir(parents=True)
         return made
 
@@ -103,3 +104,16 @@ def test_the_executor_passes_on_splits_hyperparameters_and_eval_steps(data, tmp_
     Executor().Do(inputs, {"model": [model], "model_run": [model_run]}, component.exec_properties)
     rows = [model.get_float_custom_property(f"eval_{kind}_positives") for kind in ("true", "false")]
     assert sum(rows) == 3 * 4
+    assert Path(model.uri, "Format-Keras/model.keras").exists()
+
+    component = trainer(
+        module_file=write_module(tmp_path),
+        label_key="label",
+        train_args=tfx.proto.TrainArgs(splits=["fit"]),
+        epochs=2,
+    )
+    base, model = model, artifact("Model", 2)
+    inputs = {"examples": [examples], "base_model": [base]}
+    Executor().Do(inputs, {"model": [model], "model_run": [model_run]}, component.exec_properties)
+    assert model.get_int_custom_property("steps") == 2 * 60 // 4
+    assert "Warm start: loaded 2 of 2 weights" in capsys.readouterr().out

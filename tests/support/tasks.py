@@ -1,14 +1,21 @@
 """Builds a model module in this process, which is far quicker than starting a worker."""
 
+import contextlib
 import sys
 import textwrap
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tfx_convoy.core.options import Recipe
+from tfx_convoy.core.rundir import RunDirectory
 from tfx_convoy.core.sources import read_module_file
 from tfx_convoy.core.spec import JobSpec, find_data_files
+from tfx_convoy.training.export import export
 from tfx_convoy.training.module import blaming_module
+from tfx_convoy.training.replica import Replica
+from tfx_convoy.training.strategy import Single
 from tfx_convoy.training.task import build_task
 
 MODULE = """
@@ -53,8 +60,35 @@ def make_job(folder, data, changes="", train=None, **recipe):
     )
 
 
-def build(job, notices=None):
-    with pytest.MonkeyPatch.context() as patch, blaming_module(job.module, "cannot train"):
+@contextlib.contextmanager
+def imports_undone():
+    with pytest.MonkeyPatch.context() as patch:
         for name in ("path", "meta_path"):
             patch.setattr(sys, name, list(getattr(sys, name)))
+        yield
+
+
+def build(job, notices=None):
+    with imports_undone(), blaming_module(job.module, "cannot train"):
         return build_task(job, 0, (notices if notices is not None else []).append)
+
+
+class Stepper:
+    """One replica that trains on the same batch over and over."""
+
+    def __init__(self, job, records, notices):
+        recipe = job.recipe.model_copy(update={"global_batch_size": len(records)})
+        job = job.model_copy(update={"recipe": recipe})
+        self._assignment = SimpleNamespace(job=job, private_network=False, scratch_folder=None)
+        link = SimpleNamespace(enter=lambda _: None, notice=notices.append)
+        with imports_undone():
+            self.replica = Replica(self._assignment, Single(), link)
+        self.task = self.replica.task
+        self._iterator = self.replica.feed.start(np.array([records], object) for _ in range(1000))
+
+    def run(self, first, last, stop=False):
+        return self.replica.step(self._iterator, first, last, stop=stop)
+
+    def export(self):
+        run = RunDirectory(self._assignment.job.run_dir)
+        export(self.task, run, self._assignment, 0, {}, self.replica.link.notice)

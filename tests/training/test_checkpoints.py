@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfx_convoy.core.errors import DivergedError, InputError
-from tfx_convoy.core.options import Checkpoints
+from tfx_convoy.core.options import Checkpoints, Recipe
 from tfx_convoy.core.rundir import RunDirectory
-from tfx_convoy.training import state
+from tfx_convoy.training import plain_data, state
 from tfx_convoy.training.checkpoint_format import DamagedCheckpointError, read_checkpoint
 from tfx_convoy.training.checkpointer import Checkpointer, save_interval
 from tfx_convoy.training.strategy import Single
@@ -23,31 +23,37 @@ def make_model(units=3, dtype="float32"):
     return model
 
 
+def state_of(model):
+    return state.RunState(model, Recipe(label_key="y", global_batch_size=1), replicas=1)
+
+
 def checkpointer(model, run):
     job = SimpleNamespace(checkpoints=Checkpoints())
     assignment = SimpleNamespace(job=job, term=1, attempt=1, seconds_between_faults=None)
-    return Checkpointer(model, run, assignment, None, lambda _: None)
+    return Checkpointer(state_of(model), run, assignment, None, lambda _: None)
 
 
-def save(model, folder):
+def save(model, folder, callbacks=()):
     run = RunDirectory(str(folder))
     saver = checkpointer(model, run)
-    saver.save(7)
+    saver.save(7, plain_data.encode(callbacks))
     saver.wait()
     return run
 
 
 def restore(model, run):
-    state.restore_newest_good(model, Single(), run, run.checkpoints(), print)
-    return [variable.numpy().tobytes() for variable in state.state_variables(model)]
+    state.restore_newest_good(state_of(model), Single(), run, run.checkpoints(), print)
+    return [variable.numpy().tobytes() for variable in model.weights + model.optimizer.variables]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
 def test_every_variable_comes_back(tmp_path, dtype):
     model = make_model(dtype=dtype)
-    for number, variable in enumerate(state.state_variables(model)):
+    for number, variable in enumerate(model.weights + model.optimizer.variables):
         variable.assign_add(np.full(variable.shape, number + 1))
-    expected = [variable.numpy().tobytes() for variable in state.state_variables(model)]
+    expected = [
+        variable.numpy().tobytes() for variable in model.weights + model.optimizer.variables
+    ]
     assert restore(make_model(dtype=dtype), save(model, tmp_path)) == expected
 
 
@@ -57,7 +63,7 @@ def test_training_goes_on_while_a_save_is_written(tmp_path):
     run.writer = lambda name: release.wait() and writer(name)
     kernel = model.weights[0].numpy().tobytes()
     saver = checkpointer(model, run)
-    saver.save(7)
+    saver.save(7, plain_data.encode([]))
     model.weights[0].assign_add(np.ones((2, 3)))
     assert run.checkpoints() == []
     release.set()
@@ -103,3 +109,15 @@ def test_the_interval_grows_with_the_cost_and_shrinks_with_faults():
     assert save_interval(0.0001, None) == 1
     assert save_interval(3, None) == pytest.approx(60)
     assert save_interval(0.3, 60) == pytest.approx(6)
+
+
+def test_what_callbacks_remember_comes_back_exactly(tmp_path):
+    values = [{"best": np.float32(0.1), "bounds": (-np.inf, 0.1), 3: None, "names": ["a", True]}]
+    values.append({"weights": [np.arange(6.0).reshape(2, 3).T, np.ones(2, "bfloat16")]})
+    assert plain_data.is_plain(values)
+    assert not plain_data.is_plain([{"file": print}])
+    run = save(make_model(), tmp_path, values)
+    _, saved = state.restore_newest_good(
+        state_of(make_model()), Single(), run, run.checkpoints(), print
+    )
+    assert repr(plain_data.decode(saved)) == repr(values)

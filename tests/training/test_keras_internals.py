@@ -74,3 +74,30 @@ def test_equal_weights_export_to_equal_files(tmp_path):
         archive.write_out(str(tmp_path / str(number)), verbose=False)
         files.add((tmp_path / f"{number}/variables/variables.data-00000-of-00001").read_bytes())
     assert len(files) == 1
+
+
+def test_the_learning_rate_is_scaled_only_inside_the_block():
+    weight = keras.Variable(0.0)
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1.0), initial_scale=1.0)
+    with keras_internals.learning_rate_times(optimizer, 3.0):
+        optimizer.apply([tf.constant(1.0)], [weight])
+    optimizer.apply([tf.constant(1.0)], [weight])
+    assert float(weight) == -4
+
+
+def test_a_settled_monitor_keeps_its_min_delta():
+    callback = keras.callbacks.EarlyStopping(min_delta=0.5)
+    callback.set_model(keras.Sequential())
+    keras_internals.settle_monitor_direction(callback)
+    settled = callback.min_delta
+    callback.on_epoch_end(0, {"val_loss": 1.0})
+    assert callback.min_delta == settled == -0.5
+
+
+def test_saved_variables_are_found_by_their_keras_paths(tmp_path):
+    x = keras.Input((2,))
+    model = keras.Model(x, keras.layers.Dense(3, name="only")(x))
+    model.export(tmp_path, verbose=False)
+    reader = tf.train.load_checkpoint(f"{tmp_path}/variables/variables")
+    keys = dict(keras_internals.saved_variable_keys(reader))
+    assert reader.get_tensor(keys["only/kernel"]).shape == (2, 3)

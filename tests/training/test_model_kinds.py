@@ -1,22 +1,14 @@
 """Each way of writing a model trains, and its export answers as the trained model does."""
 
-from types import SimpleNamespace
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from tests.support.data import example
-from tests.support.tasks import build, make_job
-from tfx_convoy.core.rundir import RunDirectory
+from tests.support.tasks import Stepper, make_job
 from tfx_convoy.serving.session import SessionModel
-from tfx_convoy.training.data.feed import Feed
-from tfx_convoy.training.export import export
-from tfx_convoy.training.objective import Objective
 from tfx_convoy.training.seeds import Seeds
-from tfx_convoy.training.step import TrainStep
-from tfx_convoy.training.strategy import Single
 
 KINDS = {
     "sequential": """
@@ -80,22 +72,6 @@ KINDS = {
 }
 
 
-class Stepper:
-    def __init__(self, job, records, notices):
-        self.task = task = build(job, notices)
-        strategy, rows = Single(), len(records)
-        feed = Feed(task.features.parse, rows)
-        objective = Objective(task.model, strategy, rows, rows)
-        seeds = Seeds(task.model, 0, 0)
-        self._step = TrainStep(
-            task.model, objective, seeds, strategy, feed.batch_spec, notices.append
-        )
-        self._iterator = feed.start(np.array([records], object) for _ in range(1000))
-
-    def run(self, first, last, stop=False):
-        return self._step(self._iterator, first, last, stop=stop)
-
-
 @pytest.fixture
 def records(data):
     return [example(**row) for row in data.train[:32]]
@@ -110,7 +86,7 @@ def test_trains_and_exports(tmp_path, data, records, kind):
     assert late.mean_loss < early.mean_loss
 
     task = stepper.task
-    export(task, RunDirectory(job.run_dir), SimpleNamespace(job=job, scratch_folder=tmp_path), {})
+    stepper.export()
     unlabelled = [
         example(**{k: v for k, v in row.items() if k != "label"}) for row in data.train[:32]
     ]
@@ -158,3 +134,16 @@ def test_masks_follow_from_seed_step_and_replica():
     drawn = [mask for choice in choices for step in (0, 1) for mask in masks(choice, step)]
     assert len(set(drawn)) == 12
     assert masks((0, 0), 0) == drawn[:2]
+
+
+def test_a_model_that_keras_cannot_save_is_still_exported(tmp_path, data, records):
+    changes = """
+        class Opaque(keras.layers.Dense):
+            def get_config(self):
+                raise NotImplementedError("no config")
+        model_fn = lambda context: compiled(keras.Sequential([keras.Input((4,)), Opaque(1)]))
+    """
+    notices = []
+    Stepper(make_job(tmp_path, data, changes), records, notices).export()
+    assert notices == ["No model.keras was written: NotImplementedError: no config"]
+    assert (tmp_path / "run/result.json").exists()

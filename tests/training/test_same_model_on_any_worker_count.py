@@ -69,7 +69,7 @@ def test_one_worker_gives_what_keras_itself_makes_of_the_same_batches(runs):
 
     assert np.abs(model.get_layer("hidden").kernel.numpy() - before).max() > 0.1
     expected = [(v.path, v.numpy()) for v in model.weights + model.optimizer.variables]
-    assert_close_states(runs[1].last_state(), expected)
+    assert_close_states(runs[1].last_state()[: len(expected)], expected)
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3])

@@ -25,7 +25,14 @@ model_fn = lambda context: compiled(tf_keras.Sequential([tf_keras.layers.Dense(1
     [
         ("del model_fn", "has no model_fn; define"),
         ("run_fn = model_fn; del model_fn", "run_fn modules are not supported"),
-        ("callbacks_fn = print", "defines callbacks_fn"),
+        ("layout_fn = print", "defines layout_fn"),
+        ("callbacks_fn = lambda _: keras.callbacks.History()", "returned History; return a list"),
+        ("callbacks_fn = lambda _: [keras.callbacks.TensorBoard()]", "the work of TensorBoard"),
+        ("callbacks_fn = lambda _: [keras.callbacks.ProgbarLogger()]", "has on_train_batch_end"),
+        (
+            "callbacks_fn = lambda _: [keras.callbacks.LambdaCallback(on_train_batch_end=print)]",
+            "has on_train_batch_end",
+        ),
         ("del feature_spec_fn", "define feature_spec_fn"),
         ("feature_spec_fn = list", "feature_spec_fn returned list"),
         ("model_fn = lambda context: None", "returned NoneType; return a keras.Model"),

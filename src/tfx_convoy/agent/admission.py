@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from tfx_convoy.core import identity, rundir
+from tfx_convoy.core import identity, rundir, schedule
 from tfx_convoy.core.errors import ConvoyError, InputError
 from tfx_convoy.core.rundir import RunDirectory
 from tfx_convoy.core.spec import JobSpec
@@ -17,7 +17,14 @@ from tfx_convoy.core.status import (
     status_of_term,
 )
 
-_REPLACED_BY_A_RUN = (rundir.JOB, rundir.RESULT, rundir.DATA, rundir.CHECKPOINTS, rundir.MODEL)
+_REPLACED_BY_A_RUN = (
+    rundir.JOB,
+    rundir.RESULT,
+    rundir.DATA,
+    rundir.CHECKPOINTS,
+    rundir.MODEL,
+    rundir.KERAS_FILE,
+)
 
 
 def admit(
@@ -39,13 +46,11 @@ def admit(
     if has_progress:
         _check_same_run(run, old_job, changes)
     if previous.state == "finished" and run.finished_result(job):
-        previous.notices = [f"This run had already finished at step {job.steps}."]
+        previous.notices = [f"This run had already finished at step {previous.step}."]
         return None, previous
-    if saved and saved[-1].step > job.steps:
-        raise InputError(
-            f"{run.root} is already at step {saved[-1].step}, past the {job.steps} asked for; "
-            "raise --steps, or use a new run directory"
-        )
+    last_step = schedule.known_last_step(job, run) if saved else None
+    if last_step and saved[-1].step > last_step:
+        raise InputError(schedule.overshoot(run, saved[-1].step, last_step))
 
     status = _carry_over(previous, job)
     status.saved = saved

@@ -59,6 +59,7 @@ class Worker:
 class Gang:
     def __init__(self) -> None:
         self.workers: list[Worker] = []
+        self.has_trained = False
 
     def add(self, standby: Standby, assignment: Assignment, log: Path) -> None:
         ours, theirs = socket.socketpair()
@@ -83,6 +84,7 @@ class Gang:
                 for event in received or ():
                     if isinstance(event, PhaseChanged):
                         worker.phase = event.phase
+                        self.has_trained |= event.phase == "training"
                     yield worker.rank, event
 
     def tell(self, command: Command) -> None:

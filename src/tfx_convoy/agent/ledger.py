@@ -105,7 +105,7 @@ class Ledger:
             if restart.resumed_step is None:
                 # A fault during a recovery loses nothing more than the fault before it.
                 restart.resumed_step, restart.lost_steps, lost_steps = event.step, lost_steps, 0
-        status.step, status.saved = event.step, event.kept
+        status.step, status.total_steps, status.saved = event.step, event.last_step, event.kept
 
     def _progressed(self, event: events.Progress) -> None:
         self._recovered()

@@ -214,6 +214,6 @@ class RestartLoop:
 
     def _nothing_to_save(self, gang: Gang) -> bool:
         phase = gang.workers[0].phase
-        if phase == "compiling":
-            return self._ledger.status.step <= self._ledger.saved_step
+        if self._ledger.status.step > self._ledger.saved_step and gang.has_trained:
+            return False
         return phase not in ("training", "saving", "done")

@@ -27,5 +27,5 @@ def status(
         rows += [(f"rank {w.rank}", f"{w.phase}, process {w.pid}") for w in current.workers]
     if current.failure:
         rows.append(("cause", current.failure.message))
-    print(f"{current.state} at step {current.step} of {current.total_steps}")
+    print(f"{current.state} at step {current.step} of {current.total_steps or '?'}")
     print(wording.aligned(rows))

@@ -8,7 +8,14 @@ from typer import Context, Option
 
 from tfx_convoy.core import storage
 from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.options import Checkpoints, Distribution, Recipe, Recovery, StrategyName
+from tfx_convoy.core.options import (
+    Checkpoints,
+    Distribution,
+    RateScaling,
+    Recipe,
+    Recovery,
+    StrategyName,
+)
 from tfx_convoy.core.sources import read_module_file
 from tfx_convoy.core.spec import JobSpec, PinnedInput, find_data_files
 
@@ -25,7 +32,7 @@ def train(
     module: Annotated[Path, Option(metavar="FILE", help="The Python file with model_fn.")],
     train_files: Annotated[list[str], Option("--train", metavar="GLOB", help=_FILES)],
     eval_files: Annotated[
-        list[str] | None, Option("--eval", metavar="GLOB", help="Files to evaluate on at the end.")
+        list[str] | None, Option("--eval", metavar="GLOB", help="Files to evaluate on.")
     ] = None,
     label_key: Annotated[
         list[str],
@@ -34,13 +41,28 @@ def train(
         ),
     ],
     run_dir: Annotated[str, Option(metavar="DIR", help="A folder, s3:// or gs:// URL.")],
-    steps: Annotated[int, Option(help="The step to train to.")],
+    steps: Annotated[int | None, Option(help="The step to train to.")] = None,
+    epochs: Annotated[int | None, Option(help="Passes over the data, in place of --steps.")] = None,
     global_batch_size: Annotated[int, Option(help="Examples in a step, over all workers.")],
     seed: Annotated[int, Option(help="Fixes initial weights, data order and dropout.")] = 0,
     workers: Annotated[int, Option(help="Worker processes.")] = 1,
     strategy: Annotated[StrategyName, Option(case_sensitive=False)] = "auto",
     sample_weight_key: Annotated[
         str | None, Option(metavar="KEY", help="The feature that weighs each example.")
+    ] = None,
+    class_weight: Annotated[
+        str | None, Option(metavar="JSON", help="""Training weights, as in '{"0": 1, "1": 5}'.""")
+    ] = None,
+    rate_scaling: Annotated[
+        RateScaling,
+        Option(case_sensitive=False, help="Scale the learning rate with the replica count."),
+    ] = "none",
+    warmup_steps: Annotated[int, Option(help="Raise the learning rate over this many steps.")] = 0,
+    base_model: Annotated[
+        str | None, Option(metavar="DIR", help="A SavedModel whose weights to start from.")
+    ] = None,
+    eval_every_steps: Annotated[
+        int | None, Option(help="Also evaluate, and run callbacks, this often.")
     ] = None,
     eval_steps: Annotated[
         int | None, Option(help="Evaluate at most this many global batches. Default: every row.")
@@ -90,14 +112,20 @@ def train(
         eval_files=find_data_files("eval", eval_files or []),
         schema_file=PinnedInput.of("schema", schema),
         transform_graph=PinnedInput.of("transform graph", transform_graph),
+        base_model=PinnedInput.of("base model", base_model),
         recipe=Recipe(
             label_key=_labels(label_key),
             sample_weight_key=sample_weight_key,
             global_batch_size=global_batch_size,
             seed=seed,
-            custom_config=_json(custom_config),
+            class_weight=_json("--class-weight", class_weight, '{"0": 1, "1": 5}'),
+            rate_scaling=rate_scaling,
+            warmup_steps=warmup_steps,
+            eval_every_steps=eval_every_steps,
+            custom_config=_json("--custom-config", custom_config, '{"units": 64}'),
         ),
         steps=steps,
+        epochs=epochs,
         eval_steps=eval_steps,
         distribution=Distribution(
             workers=workers, strategy=strategy, private_network=private_network
@@ -122,9 +150,8 @@ def _labels(keys: list[str]) -> str | dict[str, str]:
     return labels
 
 
-def _json(text: str) -> Any:
+def _json(flag: str, text: str | None, example: str) -> Any:
     try:
-        return json.loads(text)
+        return None if text is None else json.loads(text)
     except ValueError as error:
-        example = """'{"units": 64}'"""
-        raise InputError(f"--custom-config is not JSON ({error}); write it as {example}") from None
+        raise InputError(f"{flag} is not JSON ({error}); write it as '{example}'") from None

@@ -26,6 +26,7 @@ Phase = Literal[
     "training",
     "saving",
     "evaluating",
+    "callbacks",
     "exporting",
     "done",
 ]
@@ -77,6 +78,7 @@ class Packed(Record):
 class Restored(Record):
     kind: Literal["restored"] = "restored"
     step: int
+    last_step: int
     kept: list[CheckpointId]
 
 
@@ -98,6 +100,7 @@ class Saved(Record):
 
 class Evaluated(Record):
     kind: Literal["evaluated"] = "evaluated"
+    step: int
     metrics: Metrics
 
 

@@ -15,7 +15,7 @@ _DIFF_LINES = 20
 
 def _fixed_values(job: JobSpec) -> dict[str, object]:
     values: dict[str, object] = job.recipe.model_dump(mode="json")
-    for name, pinned in (("schema", job.schema_file), ("transform_graph", job.transform_graph)):
+    for name, pinned in job.pinned_inputs.items():
         values[f"{name}_digest"] = pinned and pinned.digest
     return values
 
@@ -23,7 +23,7 @@ def _fixed_values(job: JobSpec) -> dict[str, object]:
 def run_key(job: JobSpec) -> str:
     """A name for the run that follows from its inputs, code and settings, not its workers."""
     files = [[file.model_dump() for file in files] for files in job.splits.values()]
-    facts = [_fixed_values(job), job.module.code(), files, job.steps]
+    facts = [_fixed_values(job), job.module.code(), files, job.steps, job.epochs]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:20]
 
 

@@ -12,6 +12,7 @@ MAX_WORKERS = 256  # the agent holds a socket for each, and waits on them with s
 Count = Annotated[int, Field(ge=1, strict=True)]
 Seconds = Annotated[float, Field(gt=0)]
 Name = Annotated[str, Field(min_length=1)]
+RateScaling = Literal["none", "linear", "sqrt"]
 StrategyName = Literal["auto", "single", "multi-worker"]
 
 
@@ -64,6 +65,12 @@ class Recipe(Settings):
     sample_weight_key: Name | None = None
     global_batch_size: Count
     seed: Annotated[int, Field(ge=0, lt=2**32, strict=True)] = 0
+    class_weight: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=0)]] | None = None
+    rate_scaling: RateScaling = "none"
+    """Multiplies the learning rate by the run's first replica count, or by its square root."""
+    warmup_steps: Annotated[int, Field(ge=0, strict=True)] = 0
+    eval_every_steps: Count | None = None
+    """Part of the recipe because callbacks act on each evaluation."""
     custom_config: dict[str, JsonValue] = Field(default_factory=dict)
     hyperparameters: dict[str, JsonValue] | None = None
 
@@ -87,3 +94,8 @@ def check_batch_split(global_batch_size: int, replicas: int) -> None:
             f"global batch size {global_batch_size} is smaller than the {replicas} replicas; "
             "raise --global-batch-size or lower --workers"
         )
+
+
+def check_length(steps: int | None, epochs: int | None) -> None:
+    if (steps is None) == (epochs is None):
+        raise InputError("say how long to train with either steps or epochs, not both or neither")

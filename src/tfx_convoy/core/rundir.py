@@ -14,6 +14,7 @@ TERMS = "terms"
 DATA = "data"
 CHECKPOINTS = "checkpoints"
 MODEL = "model"
+KERAS_FILE = "model.keras"
 LOGS = "logs"
 TENSORBOARD = "tensorboard"
 MANIFEST = "manifest.json"
@@ -60,8 +61,13 @@ class Result(Document):
 
     step: int
     metrics: Metrics
-    eval_steps: int | None
+    asked_for: dict[str, int | None]
     files: dict[str, int]
+
+
+def asked_for(job: JobSpec) -> dict[str, int | None]:
+    """What may differ between two jobs of one run, and yet changes the result."""
+    return job.model_dump(include={"steps", "epochs", "eval_steps"})
 
 
 def claim_file(term: int) -> str:
@@ -118,7 +124,7 @@ class RunDirectory(Store):
     def finished_result(self, job: JobSpec) -> Result | None:
         """The result, if the exported model is whole and is the one that `job` asks for."""
         result = self.read_document(RESULT, Result, replaceable=True)
-        if not result or (result.step, result.eval_steps) != (job.steps, job.eval_steps):
+        if not result or result.asked_for != asked_for(job):
             return None
         return result if result.files.items() <= self.files(MODEL).items() else None
 
@@ -145,5 +151,6 @@ def delete_run(run: Store) -> None:
         run.delete_folder(folder)
     run.delete_file(RESULT)
     run.delete_folder(MODEL)
+    run.delete_file(KERAS_FILE)
     run.delete_file(JOB)
     run.delete_folder("")

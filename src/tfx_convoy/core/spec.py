@@ -15,6 +15,7 @@ from tfx_convoy.core.options import (
     Recipe,
     Recovery,
     check_batch_split,
+    check_length,
     split_evenly,
 )
 from tfx_convoy.core.records import Document, Record, Settings
@@ -31,7 +32,7 @@ class DataFile(Record):
 
 
 class PinnedInput(Record):
-    """A small file or folder, with a digest of its content."""
+    """A file or folder, with a digest of its content."""
 
     url: str
     digest: str
@@ -54,8 +55,10 @@ class JobSpec(Settings, Document):
     eval_files: list[DataFile] = Field(default_factory=list)
     schema_file: PinnedInput | None = None
     transform_graph: PinnedInput | None = None
+    base_model: PinnedInput | None = None
     recipe: Recipe
-    steps: Count
+    steps: Count | None = None
+    epochs: Count | None = None
     eval_steps: Count | None = None
     distribution: Distribution = Field(default_factory=Distribution)
     checkpoints: Checkpoints = Field(default_factory=Checkpoints)
@@ -63,10 +66,25 @@ class JobSpec(Settings, Document):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        check_length(self.steps, self.epochs)
         if self.eval_steps and not self.eval_files:
             raise InputError("eval steps are set, but there is no eval data; give --eval too")
         check_batch_split(self.recipe.global_batch_size, self.distribution.workers)
         return self
+
+    @property
+    def pinned_inputs(self) -> dict[str, PinnedInput | None]:
+        return {
+            "schema": self.schema_file,
+            "transform_graph": self.transform_graph,
+            "base_model": self.base_model,
+        }
+
+    @property
+    def goal(self) -> str:
+        """The length asked for, in words."""
+        plural = "s" if self.epochs != 1 else ""
+        return f"to step {self.steps}" if self.steps else f"for {self.epochs} epoch{plural}"
 
     @property
     def splits(self) -> dict[Split, list[DataFile]]:
@@ -79,7 +97,7 @@ class JobSpec(Settings, Document):
 
     @property
     def is_local(self) -> bool:
-        pinned = [item.url for item in (self.schema_file, self.transform_graph) if item]
+        pinned = [item.url for item in self.pinned_inputs.values() if item]
         files = [file.url for file in self.train_files + self.eval_files]
         return all(map(storage.is_local, [self.run_dir, *pinned, *files]))
 

@@ -49,7 +49,8 @@ class Restart(Record):
 class Status(Document):
     state: State = "starting"
     step: int = 0
-    total_steps: int
+    total_steps: int | None
+    """None until a run in epochs has counted its records."""
     loss: float | None = None
     metrics: Metrics = Field(default_factory=dict)
     examples_per_second: float | None = None

@@ -19,7 +19,7 @@ class Display:
         self._console = terminal.console()
         self._said: set[str] = set()
         self._restarts_seen: int | None = None
-        self._last_line = ("", 0.0)
+        self._last_line = 0.0
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=None),
@@ -37,7 +37,7 @@ class Display:
         workers = f"{distribution.workers} worker{'s' if distribution.workers > 1 else ''}"
         shares = " + ".join(str(len(slots)) for slots in self._job.replica_slots)
         self._console.print(
-            f"Training to step {self._job.steps} on {workers} ({distribution.chosen_strategy}); "
+            f"Training {self._job.goal} on {workers} ({distribution.chosen_strategy}); "
             f"global batch {self._job.recipe.global_batch_size} = {shares} per replica"
         )
         if self._console.is_interactive:
@@ -67,16 +67,19 @@ class Display:
         packing = any(worker.phase == "packing" for worker in status.workers)
         activity = "reading data" if packing else status.state
         figures = self._figures(status)
-        self._bar.update(self._task, description=activity, completed=status.step, figures=figures)
-        last_activity, last_time = self._last_line
-        due = activity != last_activity or time.monotonic() - last_time > _LINE_SECONDS
-        if (
-            due
-            and not (activity == "starting" and last_activity)
-            and not self._console.is_interactive
-        ):
-            self._last_line = (activity, time.monotonic())
-            self._console.print(f"{activity}: {figures}")
+        self._bar.update(
+            self._task,
+            description=activity,
+            completed=status.step,
+            total=status.total_steps,
+            figures=figures,
+        )
+        due = activity not in self._said or time.monotonic() - self._last_line > _LINE_SECONDS
+        if due and not self._console.is_interactive:
+            self._said.add(activity)
+            self._last_line = time.monotonic()
+            evaluation = f"; evaluation {wording.metrics_line(status.metrics)}"
+            self._console.print(f"{activity}: {figures}{evaluation if status.metrics else ''}")
 
     def summarize(self, status: Status, *, show_paths: bool) -> None:
         folders = (rundir.MODEL, rundir.LOGS) if show_paths else ()
@@ -85,10 +88,10 @@ class Display:
         self._console.print(wording.aligned(wording.summary_rows(status) + places))
 
     def _figures(self, status: Status) -> str:
-        figures = [f"step {status.step}/{status.total_steps}"]
+        figures = [f"step {status.step}/{status.total_steps or '?'}"]
         if status.loss is not None:
             figures.append(f"loss {status.loss:.4g}")
-        if status.examples_per_second and status.state == "training":
+        if status.examples_per_second and status.total_steps and status.state == "training":
             examples_left = (status.total_steps - status.step) * self._job.recipe.global_batch_size
             figures.append(f"{status.examples_per_second:,.0f} examples/s")
             figures.append(f"{wording.duration(examples_left / status.examples_per_second)} left")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tfx_convoy.core.records import Document, NewerFormatError, Record
 from tfx_convoy.core.rundir import CheckpointId, RunDirectory
 from tfx_convoy.core.storage import MissingFileError
+from tfx_convoy.training.plain_data import Encoded
 
 STATE = "state.npz"
 _CHUNK_BYTES = 1 << 20
@@ -33,6 +34,8 @@ class Manifest(Document):
     step: int
     variables: list[VariableInfo]
     """In the order of the file's arrays, which are named arr_0, arr_1 and so on."""
+    callbacks: Any
+    """Their attributes. Arrays among them follow the variables in the file."""
     state_bytes: int
     state_sha256: str
     sha256: str = ""
@@ -74,13 +77,15 @@ def write_checkpoint(
     checkpoint: CheckpointId,
     variables: list[VariableInfo],
     arrays: list[NDArray[Any]],
+    callbacks: Encoded,
 ) -> None:
     with run.writer(f"{checkpoint.folder}/{STATE}") as stream:
         hashing = _Hashing(stream)
-        _write_npz(hashing, arrays)
+        _write_npz(hashing, arrays + callbacks.arrays)
     manifest = Manifest(
         step=checkpoint.step,
         variables=variables,
+        callbacks=callbacks.tree,
         state_bytes=hashing.size,
         state_sha256=hashing.digest.hexdigest(),
     )

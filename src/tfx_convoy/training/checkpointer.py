@@ -6,7 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import keras
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,6 +14,7 @@ from tfx_convoy.core.events import Assignment, Saved
 from tfx_convoy.core.rundir import CheckpointId, RunDirectory
 from tfx_convoy.training import state
 from tfx_convoy.training.checkpoint_format import write_checkpoint
+from tfx_convoy.training.plain_data import Encoded
 
 _SHORTEST_INTERVAL = 1.0
 _FAULT_INTERVALS = (30.0, 600.0)  # the least and the most seconds that are assumed between faults
@@ -30,7 +30,7 @@ def save_interval(cost_seconds: float, seconds_between_faults: float | None) -> 
 class Checkpointer:
     def __init__(
         self,
-        model: keras.Model,
+        run_state: state.RunState,
         run: RunDirectory,
         assignment: Assignment,
         restored: CheckpointId | None,
@@ -40,8 +40,8 @@ class Checkpointer:
         self._assignment = assignment
         self._options = assignment.job.checkpoints
         self._report = report
-        self._variables = state.state_variables(model)
-        self._trainable = {id(weight) for weight in model.trainable_weights}
+        self._variables = run_state.variables
+        self._trainable = {id(weight) for weight in run_state.model.trainable_weights}
         # The one extra copy of the state. Reusing it saves faulting in new pages on every save.
         self._copies: list[NDArray[Any]] = [
             np.empty(v.shape, v.value.dtype.as_numpy_dtype) for v in self._variables
@@ -49,7 +49,6 @@ class Checkpointer:
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="convoy_save")
         self._writing: Future[None] | None = None
         self._due_at = time.monotonic() + _SHORTEST_INTERVAL
-        self.saved_step = restored.step if restored else 0
         committed = run.checkpoints()
         self.kept = committed[: committed.index(restored) + 1] if restored else []
         self._delete_others()
@@ -62,7 +61,7 @@ class Checkpointer:
             return step % self._options.every_steps == 0
         return self._writing is None and time.monotonic() >= self._due_at
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, callbacks: Encoded) -> None:
         """Return as soon as the state is copied."""
         started = time.monotonic()
         self.wait()
@@ -70,15 +69,16 @@ class Checkpointer:
             tensor = variable.value.read_value()
             shares_memory = "CPU" in tensor.device and copy.dtype.kind in "fiu"
             np.copyto(copy, np.asarray(memoryview(tensor)) if shares_memory else tensor.numpy())
-        self.saved_step = step
-        self._writing = self._writer.submit(self._write, step, time.monotonic() - started)
+        self._writing = self._writer.submit(
+            self._write, step, callbacks, time.monotonic() - started
+        )
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
 
-    def _write(self, step: int, stall_seconds: float) -> None:
+    def _write(self, step: int, callbacks: Encoded, stall_seconds: float) -> None:
         started = time.monotonic()
         for variable, copy in zip(self._variables, self._copies, strict=True):
             # The least and the greatest value show any NaN or infinity, and need no scratch array.
@@ -87,7 +87,8 @@ class Checkpointer:
                 raise diverged(step, f"{variable.path} is")
         assignment = self._assignment
         checkpoint = CheckpointId(step=step, term=assignment.term, attempt=assignment.attempt)
-        write_checkpoint(self._run, checkpoint, state.describe(self._variables), self._copies)
+        variables = state.describe(self._variables)
+        write_checkpoint(self._run, checkpoint, variables, self._copies, callbacks)
         self.kept = [*self.kept, checkpoint][-self._options.keep :]
         self._delete_others()
         seconds = time.monotonic() - started

@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from tfx_convoy.core.options import split_evenly
 from tfx_convoy.core.rundir import Metrics
+from tfx_convoy.core.spec import JobSpec
+from tfx_convoy.training import graphs
 from tfx_convoy.training.data.packed import PackedSplit
 from tfx_convoy.training.link import Link
 from tfx_convoy.training.objective import Objective
@@ -17,52 +19,67 @@ from tfx_convoy.training.task import Task
 _READ_BYTES = 4 << 20
 
 
-def evaluate(
-    task: Task,
-    objective: Objective,
-    strategy: Strategy,
-    link: Link,
-    data: PackedSplit,
-    *,
-    rows: int,
-    batch_size: int,
-) -> Metrics:
-    """Every replica must call this, and every replica gets the result."""
-    link.enter("building")
-    model = task.model
-    step = tf.function(
-        lambda records: objective.evaluate(task.features.parse(records), tf.size(records)),
-        autograph=False,
-    ).get_concrete_function(tf.TensorSpec([None], tf.string))
-    model.reset_metrics()
-    at_reset = [variable.numpy() for variable in model.metrics_variables]
-    losses = np.zeros(step.structured_outputs.shape)
+class Evaluation:
+    def __init__(
+        self,
+        job: JobSpec,
+        task: Task,
+        objective: Objective,
+        strategy: Strategy,
+        link: Link,
+        data: PackedSplit,
+    ) -> None:
+        self._task = task
+        self._objective = objective
+        self._strategy = strategy
+        self._link = link
+        self._data = data
+        self._batch_size = len(job.replica_slots[strategy.rank])
+        rows = min(data.records, (job.eval_steps or data.records) * job.recipe.global_batch_size)
+        self._own_rows = split_evenly(rows, strategy.replicas)[strategy.rank]
+        self._step: Any = None
 
-    link.enter("compiling")
-    own = split_evenly(rows, strategy.replicas)[strategy.rank]
-    fitting = _READ_BYTES * data.records // max(1, data.record_bytes)
-    read_size = max(1, fitting // batch_size) * batch_size
-    for start in own[::read_size]:
-        records = data.read(np.arange(start, min(start + read_size, own.stop)))
-        for offset in range(0, len(records), batch_size):
-            losses += step(tf.constant(records[offset : offset + batch_size])).numpy()
-            link.enter("evaluating")
-            link.batches_evaluated += 1
+    def run(self) -> Metrics:
+        """Every replica must call this, and every replica gets the result."""
+        model, strategy = self._task.model, self._strategy
+        model.reset_metrics()
+        at_reset = [variable.numpy() for variable in model.metrics_variables]
+        losses = self._run_own_rows()
 
-    link.enter("waiting")
-    for variable, initial in zip(model.metrics_variables, at_reset, strict=True):
-        gain = np.asarray(variable.numpy(), np.float64) - initial
-        variable.assign((strategy.sum_array(gain) + initial).astype(variable.dtype))
-    totals, counts = strategy.sum_array(losses).T
-    *means, rest = np.divide(totals, counts, out=np.zeros_like(totals), where=counts != 0)
+        self._link.enter("waiting")
+        for variable, initial in zip(model.metrics_variables, at_reset, strict=True):
+            gain = np.asarray(variable.numpy(), np.float64) - initial
+            variable.assign((strategy.sum_array(gain) + initial).astype(variable.dtype))
+        totals, counts = strategy.sum_array(losses).T
+        *means, rest = np.divide(totals, counts, out=np.zeros_like(totals), where=counts != 0)
 
-    results = dict(model.get_metrics_result())
-    results["loss"] = rest
-    for (name, weight), mean in zip(objective.terms, means, strict=False):
-        results["loss"] += weight * mean
-        if f"{name}_loss" in results:
-            results[f"{name}_loss"] = mean
-    return {name: _plain(value) for name, value in results.items()}
+        results = dict(model.get_metrics_result())
+        results["loss"] = rest
+        for (name, weight), mean in zip(self._objective.terms, means, strict=False):
+            results["loss"] += weight * mean
+            if f"{name}_loss" in results:
+                results[f"{name}_loss"] = mean
+        return {name: _plain(value) for name, value in results.items()}
+
+    def _run_own_rows(self) -> Any:
+        data, link, own, batch_size = self._data, self._link, self._own_rows, self._batch_size
+        if self._step is None:  # traced late, which keeps it out of a restart's way
+            link.enter("building")
+            self._step = graphs.trace(self._evaluate_batch, tf.TensorSpec([None], tf.string))
+            link.enter("compiling")
+        losses = np.zeros(self._step.structured_outputs.shape)
+        fitting = _READ_BYTES * data.records // max(1, data.record_bytes)
+        read_size = max(1, fitting // batch_size) * batch_size
+        for start in own[::read_size]:
+            records = data.read(np.arange(start, min(start + read_size, own.stop)))
+            for offset in range(0, len(records), batch_size):
+                losses += self._step(tf.constant(records[offset : offset + batch_size])).numpy()
+                link.enter("evaluating")
+                link.batches_evaluated += 1
+        return losses
+
+    def _evaluate_batch(self, records: Any) -> Any:
+        return self._objective.evaluate(self._task.features.parse(records), tf.size(records))
 
 
 def _plain(value: Any) -> float | list[float | None] | None:

@@ -1,6 +1,7 @@
 """Writes a SavedModel that the session loader, and so TF Serving, can run."""
 
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -15,7 +16,14 @@ from tfx_convoy.training.module import blaming_module
 from tfx_convoy.training.task import Task
 
 
-def export(task: Task, run: RunDirectory, assignment: Assignment, metrics: Metrics) -> None:
+def export(
+    task: Task,
+    run: RunDirectory,
+    assignment: Assignment,
+    step: int,
+    metrics: Metrics,
+    notice: Callable[[str], None],
+) -> None:
     """For the chief alone."""
     job = assignment.job
     with tempfile.TemporaryDirectory(dir=assignment.scratch_folder) as staging:
@@ -28,7 +36,15 @@ def export(task: Task, run: RunDirectory, assignment: Assignment, metrics: Metri
                     raise
         run.delete_file(rundir.RESULT)
         files = rundir.publish_model(Store(staging), rundir.MODEL, run, rundir.MODEL)
-    result = Result(step=job.steps, metrics=metrics, eval_steps=job.eval_steps, files=files)
+        run.delete_file(rundir.KERAS_FILE)
+        try:
+            task.model.save(f"{staging}/{rundir.KERAS_FILE}")
+        except Exception as error:  # the SavedModel is whole, and needs no get_config
+            reason = str(error).strip().partition("\n")[0]
+            notice(f"No {rundir.KERAS_FILE} was written: {type(error).__name__}: {reason}")
+        else:
+            run.copy_from(Store(staging), rundir.KERAS_FILE, rundir.KERAS_FILE)
+    result = Result(step=step, metrics=metrics, asked_for=rundir.asked_for(job), files=files)
     run.write(rundir.RESULT, result.to_bytes())
 
 

@@ -101,6 +101,14 @@ class Features:
         inputs, labels = keras.tree.lists_to_tuples((self.inputs(features), labels))
         return inputs, labels, weights
 
+    def parse_for_training(self, serialized: Any) -> tuple[Any, Any, Any]:
+        """As in Keras's own fit, class weights count in training and not in evaluation."""
+        inputs, labels, weights = self.parse(serialized)
+        if class_weight := self._recipe.class_weight:
+            by_class = _class_weights(class_weight, labels)
+            weights = by_class if weights is None else tf.reshape(weights, [-1]) * by_class
+        return inputs, labels, weights
+
     def absent_from(self, in_data: set[str]) -> set[str]:
         """Features that would parse to their defaults; refuses a label among them."""
         plain = tf.io.FixedLenFeature | tf.io.VarLenFeature | tf.io.FixedLenSequenceFeature
@@ -135,6 +143,19 @@ class Features:
                 )
         cause = str(error).rpartition("}} ")[2].partition(" [Op:")[0].strip()
         return InputError(f"{place} does not fit the feature spec: {cause}")
+
+
+def _class_weights(class_weight: dict[int, float], labels: Any) -> Any:
+    if keras.tree.is_nested(labels) or labels.shape.rank > 2:
+        raise InputError(
+            "class weights need one output with one class for each row; use a sample weight instead"
+        )
+    one_hot = labels.shape.rank == 2 and labels.shape[1] != 1
+    classes = tf.argmax(labels, 1) if one_hot else tf.cast(tf.round(labels), tf.int64)
+    matches = tf.reshape(classes, [-1, 1]) == tf.constant(list(class_weight), tf.int64)
+    values = tf.constant(list(class_weight.values()), keras.config.floatx())
+    named = tf.reduce_sum(tf.cast(matches, values.dtype) * values, 1)
+    return tf.where(tf.reduce_any(matches, 1), named, 1)
 
 
 def _match_inputs(model: keras.Model, available: FeatureSpec, recipe: Recipe) -> Any:

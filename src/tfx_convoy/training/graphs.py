@@ -1,11 +1,15 @@
-"""Questions about a traced function that only its graph can answer."""
+"""Tracing, and questions about a traced function that only its graph can answer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+
+
+def trace(function: Callable[..., Any], *specs: Any) -> Any:
+    return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
 def op_types(function: Any) -> set[str]:

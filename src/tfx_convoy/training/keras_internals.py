@@ -1,10 +1,12 @@
-"""Every use of a private Keras API. tests/training/test_keras_internals.py pins each one."""
+"""Every use of a private Keras or TensorFlow API. test_keras_internals.py pins each one."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 from keras.src.random import seed_generator
+from tensorflow.core.protobuf import trackable_object_graph_pb2
 
 
 def wrap_compiled_losses(model: keras.Model, wrap: Callable[[Any, str, float], Any]) -> None:
@@ -69,3 +71,35 @@ def repeatable_archive() -> keras.export.ExportArchive:
 
     archive._filter_and_track_resources = track_in_order
     return archive
+
+
+@contextlib.contextmanager
+def learning_rate_times(optimizer: keras.Optimizer, factor: Any) -> Iterator[None]:
+    """Scale the rate for what is traced in the block; callbacks still see the module's own."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    own_rate = inner._get_current_learning_rate
+
+    def scaled() -> Any:
+        rate = keras.ops.convert_to_tensor(own_rate())
+        return rate * keras.ops.cast(factor, rate.dtype)
+
+    inner._get_current_learning_rate = scaled
+    try:
+        yield
+    finally:
+        del inner._get_current_learning_rate
+
+
+def settle_monitor_direction(callback: keras.callbacks.Callback) -> None:
+    """Keras does this on first use, and flips `min_delta`'s sign, also that of a restored one."""
+    if hasattr(callback, "_set_monitor_op") and callback.monitor_op is None:
+        callback._set_monitor_op()
+
+
+def saved_variable_keys(reader: Any) -> list[tuple[str, str]]:
+    """For a SavedModel's checkpoint reader, each variable's name and its key."""
+    graph = trackable_object_graph_pb2.TrackableObjectGraph.FromString(
+        reader.get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH")
+    )
+    attributes = (attribute for node in graph.nodes for attribute in node.attributes)
+    return [(a.full_name, a.checkpoint_key) for a in attributes if a.name == "VARIABLE_VALUE"]

@@ -1,81 +1,90 @@
-"""The outer loop: trains to an absolute step, and reports and saves between calls."""
+"""The outer loop: trains to an absolute step, and reports, saves and evaluates between calls."""
 
 import math
 import time
-from dataclasses import dataclass
 from typing import Any
 
-import keras
-
 from tfx_convoy.core.events import Progress
-from tfx_convoy.core.spec import JobSpec
-from tfx_convoy.training.checkpointer import Checkpointer, diverged
-from tfx_convoy.training.link import Link
-from tfx_convoy.training.step import TrainStep
-from tfx_convoy.training.summaries import Summaries
+from tfx_convoy.training.checkpointer import diverged
+from tfx_convoy.training.replica import Chief, Replica
+from tfx_convoy.training.rounds import Rounds
+from tfx_convoy.training.step import Stretch
 
 # How steps are grouped into calls depends on timing, and has no effect on the result.
 _CALL_SECONDS = 0.2
 _SUMMARY_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
-class Chief:
-    """What only rank 0 has."""
+class Loop:
+    def __init__(
+        self, replica: Replica, rounds: Rounds, iterator: Any, last_step: int, chief: Chief | None
+    ) -> None:
+        self._replica = replica
+        self._rounds = rounds
+        self._iterator = iterator
+        self._last_step = last_step
+        self._chief = chief
+        self._call_length = 0
+        self._last_report = time.monotonic()
+        self._last_summary = -math.inf
 
-    checkpointer: Checkpointer
-    summaries: Summaries
+    def run(self, step: int) -> int | None:
+        """Return the step at which training ended, or None if told to stop. Either is saved."""
+        while True:
+            if step == self._last_step or self._rounds.is_end(step):
+                if step == self._last_step:
+                    # A peer that failed in evaluation would otherwise end the chief's last save.
+                    self._replica.wait_for_peers()
+                if self._rounds.end(step):
+                    return step
+                self._last_report = time.monotonic()
+            stretch = self._train_from(step)
+            if self._chief:
+                self._report(self._chief, stretch, stretch.step - step)
+                self._save_if_due(self._chief, stretch)
+            step = stretch.step
+            if stretch.stop and step < self._last_step:
+                return None
 
-
-def train(
-    job: JobSpec,
-    model: keras.Model,
-    train_step: TrainStep,
-    iterator: Any,
-    step: int,
-    link: Link,
-    chief: Chief | None,
-) -> bool:
-    """Return True at the job's last step, or False when told to stop; either way it is saved."""
-    link.enter("compiling")
-    every = job.checkpoints.every_steps or job.steps
-    fixed_length = model.steps_per_execution if model.steps_per_execution > 1 else None
-    length = 1
-    stopped = False
-    last_report, last_summary = time.monotonic(), -math.inf
-    while step < job.steps and not stopped:
-        pause_at = min(step + length, job.steps, (step // every + 1) * every)
+    def _train_from(self, step: int) -> Stretch:
+        replica, link = self._replica, self._replica.link
+        link.enter("training" if self._call_length else "compiling")
+        length = max(1, self._call_length)
+        every = replica.job.checkpoints.every_steps or self._last_step
+        next_save = (step // every + 1) * every
+        pause_at = min(step + length, self._last_step, next_save, self._rounds.next_end(step))
         started = time.monotonic()
-        stretch = train_step(iterator, step, pause_at, stop=link.stop_requested.is_set())
-        now = time.monotonic()
+        stretch = replica.step(self._iterator, step, pause_at, stop=link.stop_requested.is_set())
         if not stretch.finite:
-            if chief:
+            if self._chief:
                 link.enter("saving")
-                chief.checkpointer.wait()
-            train_step.strategy.barrier()  # a report from any rank ends the chief's last good save
+                self._chief.checkpointer.wait()
+            replica.wait_for_peers()  # a report from any rank ends the chief's last good save
             finite_loss = math.isfinite(stretch.mean_loss)
             raise diverged(stretch.step, "a gradient is" if finite_loss else "the loss is")
-        steps, step, stopped = stretch.step - step, stretch.step, stretch.stop
-        fitting = int(_CALL_SECONDS * steps / (now - started))
-        length = fixed_length or max(1, min(fitting, 4 * length))
+        fitting = int(_CALL_SECONDS * (stretch.step - step) / (time.monotonic() - started))
+        chosen = replica.task.model.steps_per_execution
+        self._call_length = chosen if chosen > 1 else max(1, min(fitting, 4 * length))
         link.enter("training")
-        if chief is None:
-            continue
+        return stretch
 
-        link.send(
-            Progress(step=step, loss=stretch.mean_loss, steps=steps, seconds=now - last_report)
-        )
-        last_report = now
-        if now - last_summary > _SUMMARY_SECONDS or step == job.steps:
-            last_summary = now
-            rate = float(keras.ops.convert_to_numpy(model.optimizer.learning_rate))
-            chief.summaries.write("train", step, {"loss": stretch.mean_loss, "learning_rate": rate})
-        last = stopped or step == job.steps
-        if chief.checkpointer.is_due(step) or last:
-            link.enter("saving")
-            chief.checkpointer.save(step)
-            if last:
-                chief.checkpointer.wait()
+    def _report(self, chief: Chief, stretch: Stretch, steps: int) -> None:
+        now, step, loss = time.monotonic(), stretch.step, stretch.mean_loss
+        seconds, self._last_report = now - self._last_report, now
+        self._replica.link.send(Progress(step=step, loss=loss, steps=steps, seconds=seconds))
+        if now - self._last_summary > _SUMMARY_SECONDS or step == self._last_step:
+            self._last_summary = now
+            rate = self._replica.state.learning_rate(step)
+            chief.summaries.write("train", step, {"loss": loss, "learning_rate": rate})
+
+    def _save_if_due(self, chief: Chief, stretch: Stretch) -> None:
+        step, checkpointer = stretch.step, chief.checkpointer
+        leaving = stretch.stop or step == self._last_step
+        # With a save before each evaluation, a stop request need not wait for its end.
+        if checkpointer.is_due(step) or leaving or self._rounds.is_end(step):
+            self._replica.link.enter("saving")
+            checkpointer.save(step, self._replica.task.callbacks.state())
+            if leaving:
+                checkpointer.wait()
             else:
-                link.enter("training")
-    return step == job.steps
+                self._replica.link.enter("training")

@@ -14,10 +14,6 @@ from types import ModuleType
 from tfx_convoy.core.errors import ConvoyError, InputError
 from tfx_convoy.core.sources import ModuleSources, describe_user_error
 
-_UNSUPPORTED = {
-    "callbacks_fn": "this release runs no callbacks",
-    "layout_fn": "this release has no model parallelism",
-}
 _TERMINAL_STYLE = re.compile(r"\x1b\[\d+m")
 
 
@@ -66,9 +62,8 @@ def import_model_module(sources: ModuleSources) -> ModuleType:
             f"{file} has no model_fn{stock}; "
             "define model_fn(context), which returns a compiled Keras 3 model"
         )
-    for function, reason in _UNSUPPORTED.items():
-        if hasattr(module, function):
-            raise InputError(f"{file} defines {function}, but {reason}; remove it")
+    if hasattr(module, "layout_fn"):
+        raise InputError(f"{file} defines layout_fn, but there is no model parallelism; remove it")
     return module
 
 

@@ -37,7 +37,7 @@ class Objective:
         self._strategy = strategy
         self._rows = rows
         self._global_rows = global_rows
-        self._pass = _Pass(training=False, rows=rows, terms=[])
+        self._pass: _Pass | None = None
         keras_internals.wrap_compiled_losses(model, self._wrap)
         for layer in keras_internals.layers_of(model) if strategy.replicas > 1 else ():
             if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized:
@@ -72,6 +72,7 @@ class Objective:
         loss = keras_internals.compute_loss(
             model, inputs, labels, outputs, weights, training=training
         )
+        self._pass = None
         return tf.reduce_mean(loss), outputs
 
     def _wrap(self, loss: keras.Loss, name: str, loss_weight: float) -> Any:
@@ -80,6 +81,8 @@ class Objective:
         def rescaled(labels: Any, outputs: Any, weights: Any = None) -> Any:
             value = tf.reduce_sum(loss(labels, outputs, weights))
             this_pass = self._pass
+            if this_pass is None:  # a callback is using the model on data of its own
+                return value
             divisor = None
             if loss.reduction in ("sum", "none", None):
                 value *= tf.cast(self._global_rows / this_pass.rows, value.dtype)

@@ -12,13 +12,14 @@ import tensorflow as tf
 from tfx_convoy.core.errors import InputError, require_extra
 from tfx_convoy.core.spec import JobSpec
 from tfx_convoy.training import features, keras_internals
+from tfx_convoy.training.callbacks import Callbacks
 from tfx_convoy.training.features import Features, FeatureSpec
 from tfx_convoy.training.module import import_model_module
 
 
 @dataclass(frozen=True)
 class ModelContext:
-    """What `model_fn` is given."""
+    """What `model_fn` and `callbacks_fn` are given."""
 
     custom_config: dict[str, Any]
     hyperparameters: dict[str, Any] | None
@@ -36,6 +37,7 @@ class Task:
     module: ModuleType
     model: keras.Model
     features: Features
+    callbacks: Callbacks
     transform_output: Any
 
 
@@ -65,7 +67,7 @@ def build_task(job: JobSpec, rank: int, notice: Callable[[str], None]) -> Task:
     if absent := matched.absent_from(in_data):
         notice(f"The first records have no {features.listed(absent)}; defaults stand in for them.")
 
-    inputs, labels, weights = matched.parse(tf.constant(sample[:2]))
+    inputs, labels, weights = matched.parse_for_training(tf.constant(sample[:2]))
     outputs = keras_internals.call_model(model, inputs, training=False)
     keras_internals.compute_loss(model, inputs, labels, outputs, weights, training=False)
     model.compute_metrics(inputs, labels, outputs, weights)
@@ -73,7 +75,10 @@ def build_task(job: JobSpec, rank: int, notice: Callable[[str], None]) -> Task:
         raise InputError("the model has no trainable weights; unfreeze at least one layer")
     if not model.optimizer.built:
         model.optimizer.build(model.trainable_weights)
-    return Task(module, model, matched, transform_output)
+    listed = module.callbacks_fn(context) if hasattr(module, "callbacks_fn") else []
+    if recipe.eval_every_steps and not (listed or job.eval_files):
+        raise InputError("--eval-every-steps is set, but there is no eval data; give --eval too")
+    return Task(module, model, matched, Callbacks(listed, model), transform_output)
 
 
 def _transform_output(job: JobSpec) -> Any:

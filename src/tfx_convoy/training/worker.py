@@ -11,23 +11,25 @@ import tensorflow as tf
 from tfx_convoy.core import events, linux, rundir
 from tfx_convoy.core.errors import ConvoyError, InputError
 from tfx_convoy.core.events import Assignment, Failure
-from tfx_convoy.core.rundir import Metrics, RunDirectory
+from tfx_convoy.core.rundir import CheckpointId, RunDirectory
+from tfx_convoy.core.schedule import Schedule, overshoot
 from tfx_convoy.core.spec import DataFile, JobSpec, Split
-from tfx_convoy.training import loop, state
 from tfx_convoy.training.checkpointer import Checkpointer
-from tfx_convoy.training.data.feed import Feed, record_batches
+from tfx_convoy.training.data.feed import record_batches
 from tfx_convoy.training.data.order import DataOrder
 from tfx_convoy.training.data.packed import PackedSplit, pack_file
-from tfx_convoy.training.evaluation import evaluate
+from tfx_convoy.training.evaluation import Evaluation
 from tfx_convoy.training.export import export
 from tfx_convoy.training.link import Link
-from tfx_convoy.training.module import blaming_module
-from tfx_convoy.training.objective import Objective
-from tfx_convoy.training.seeds import Seeds
-from tfx_convoy.training.step import TrainStep
+from tfx_convoy.training.loop import Loop
+from tfx_convoy.training.plain_data import Encoded
+from tfx_convoy.training.replica import Chief, Replica
+from tfx_convoy.training.rounds import Rounds
+from tfx_convoy.training.state import restore_newest_good
 from tfx_convoy.training.strategy import Strategy, join
 from tfx_convoy.training.summaries import Summaries
-from tfx_convoy.training.task import Task, build_task
+from tfx_convoy.training.task import Task
+from tfx_convoy.training.warm_start import warm_start
 
 _PACKING_THREADS = 4
 _PEER_ERRORS = (
@@ -35,10 +37,6 @@ _PEER_ERRORS = (
     tf.errors.CancelledError,
     tf.errors.DeadlineExceededError,
     tf.errors.UnavailableError,
-)
-_OFFLINE_NOTE = (
-    "Local workers run in a private network; to let the module download, "
-    "pass --no-private-network, or Distribution(private_network=False)."
 )
 
 
@@ -66,82 +64,66 @@ def main(connection: socket.socket, agent_pid: int) -> int:
 
 
 def _work(assignment: Assignment, link: Link) -> None:
-    job, rank = assignment.job, assignment.rank
-    batch_size, slots = job.recipe.global_batch_size, job.replica_slots[rank]
+    job = assignment.job
     run = RunDirectory(job.run_dir, assignment.term)
-
     link.enter("joining")
     strategy = join(assignment, link.notice)
     link.count_exchanges = strategy.count_exchanges
     link.catch_stop_signals()
-
-    link.enter("building")
-    note = _OFFLINE_NOTE if assignment.private_network else ""
-    with blaming_module(job.module, "the model cannot train on this data", note):
-        task = build_task(job, rank, link.notice)
-        model = task.model
-        objective = Objective(model, strategy, len(slots), batch_size)
-        seeds = Seeds(model, job.recipe.seed, rank)
-        feed = Feed(task.features.parse, len(slots))
-        train_step = TrainStep(model, objective, seeds, strategy, feed.batch_spec, link.notice)
-    _wait_for_peers(strategy, link)
+    replica = Replica(assignment, strategy, link)
 
     link.enter("packing")
-    _pack_share(job, run, task, strategy, link)
-    _wait_for_peers(strategy, link)
+    _pack_share(job, run, replica.task, strategy, link)
+    replica.wait_for_peers()
 
     link.enter("restoring")
     data = {name: PackedSplit(run, name, files) for name, files in job.splits.items() if files}
-    restored = None
-    if assignment.checkpoints:
-        restored = state.restore_newest_good(
-            model, strategy, run, assignment.checkpoints, link.notice
-        )
-    else:
-        state.start_from_chief(model, strategy)
+    train, recipe = data["train"], job.recipe
+    schedule = Schedule.of(job, train.records)
+    restored, saved_callbacks = _restore(replica, run, assignment)
     step = restored.step if restored else 0
+    if step > schedule.last_step:
+        raise InputError(overshoot(run, step, schedule.last_step))
     chief = None
     if strategy.is_chief:
-        chief = loop.Chief(
-            Checkpointer(model, run, assignment, restored, link.send),
-            Summaries(f"{assignment.local_folder}/{rundir.TENSORBOARD}"),
-        )
-        link.send(events.Restored(step=step, kept=chief.checkpointer.kept))
+        checkpointer = Checkpointer(replica.state, run, assignment, restored, link.send)
+        chief = Chief(checkpointer, Summaries(f"{assignment.local_folder}/{rundir.TENSORBOARD}"))
+        link.send(events.Restored(step=step, last_step=schedule.last_step, kept=checkpointer.kept))
 
-    train_data = data["train"]
+    evaluation = None
+    if "eval" in data:
+        evaluation = Evaluation(job, replica.task, replica.objective, strategy, link, data["eval"])
+    rounds = Rounds(replica, schedule, evaluation, chief)
+    rounds.begin(saved_callbacks)
     order = DataOrder.for_data(
-        train_data.records, train_data.record_bytes, batch_size, job.recipe.seed
+        train.records, train.record_bytes, recipe.global_batch_size, recipe.seed
     )
-    iterator = feed.start(record_batches(train_data, order, step, slots))
+    iterator = replica.feed.start(record_batches(train, order, step, replica.slots))
     try:
-        finished = loop.train(job, model, train_step, iterator, step, link, chief)
+        final_step = Loop(replica, rounds, iterator, schedule.last_step, chief).run(step)
     except tf.errors.OpError as error:
-        raise feed.error or error from None
-    if not finished:
+        raise replica.feed.error or error from None
+    if final_step is None:
         return
-    # A peer that failed in evaluation would otherwise end the chief's last save.
-    _wait_for_peers(strategy, link)
 
-    # After the last save, so that more steps later go on from the weights that were trained.
-    model.optimizer.finalize_variable_values(model.trainable_weights)
-    seeds.set_for(job.steps)
-    metrics: Metrics = {}
-    if eval_data := data.get("eval"):
-        rows = min(eval_data.records, (job.eval_steps or eval_data.records) * batch_size)
-        metrics = evaluate(
-            task, objective, strategy, link, eval_data, rows=rows, batch_size=len(slots)
-        )
+    metrics = rounds.finish(final_step)
     if chief:
         link.enter("exporting")
-        link.send(events.Evaluated(metrics=metrics))
-        chief.summaries.write("validation", job.steps, metrics)
-        seeds.set_for(job.steps)
-        export(task, run, assignment, metrics)
+        replica.seeds.set_for(final_step)
+        export(replica.task, run, assignment, final_step, metrics, link.notice)
 
 
-def _wait_for_peers(strategy: Strategy, link: Link) -> None:
-    link.enter("waiting")
-    strategy.barrier()
+def _restore(
+    replica: Replica, run: RunDirectory, assignment: Assignment
+) -> tuple[CheckpointId | None, Encoded | None]:
+    strategy, notice = replica.strategy, replica.link.notice
+    if assignment.checkpoints:
+        return restore_newest_good(replica.state, strategy, run, assignment.checkpoints, notice)
+    if assignment.job.base_model and strategy.is_chief:
+        notice(warm_start(replica.task.model, assignment.job, assignment.scratch_folder))
+    # The seed makes most initial weights equal already, but not those drawn without it.
+    replica.state.take_from_chief(strategy)
+    return None, None
 
 
 def _pack_share(

@@ -39,10 +39,14 @@ class Probe(keras.Layer):
     def compute_output_shape(self, shape):
         return shape
 
+    def get_config(self):
+        return {}
 
-def model_fn(context):
+
+def model_fn(context, rate=None):
     faults.reach("build")
-    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.ExponentialDecay(0.02, 50, 0.5))
+    schedule = keras.optimizers.schedules.ExponentialDecay(0.02, 50, 0.5)
+    optimizer = keras.optimizers.Adam(rate or schedule)
     x = keras.Input((4,), name="x")
     hidden = Probe(lambda: optimizer.iterations.value.read_value(), name="probe")(x)
     hidden = keras.layers.Dense(16, activation="relu")(hidden)

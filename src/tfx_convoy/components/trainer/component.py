@@ -15,7 +15,15 @@ from tfx_convoy.components.trainer.executor import Executor
 from tfx_convoy.components.trainer.options import OPTIONS_KEY, RunStorage, TrainerOptions
 from tfx_convoy.core import storage
 from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.options import Checkpoints, Distribution, Recipe, Recovery, check_batch_split
+from tfx_convoy.core.options import (
+    Checkpoints,
+    Distribution,
+    RateScaling,
+    Recipe,
+    Recovery,
+    check_batch_split,
+    check_length,
+)
 from tfx_convoy.core.sources import read_module_file
 
 
@@ -39,7 +47,6 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
         *,
         examples: types.BaseChannel,
         module_file: Any,
-        train_args: Any,
         label_key: str | dict[str, str],
         global_batch_size: int,
         transform_graph: types.BaseChannel | None = None,
@@ -47,9 +54,15 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
         statistics: types.BaseChannel | None = None,
         base_model: types.BaseChannel | None = None,
         hyperparameters: types.BaseChannel | None = None,
+        train_args: Any = None,
         eval_args: Any = None,
+        epochs: int | None = None,
+        eval_every_steps: int | None = None,
         custom_config: Any = None,
         sample_weight_key: str | None = None,
+        class_weight: dict[int, float] | None = None,
+        rate_scaling: RateScaling = "none",
+        warmup_steps: int = 0,
         seed: int = 0,
         distribution: Distribution | None = None,
         checkpoints: Checkpoints | None = None,
@@ -61,18 +74,22 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
                 label_key=label_key,
                 sample_weight_key=sample_weight_key,
                 global_batch_size=global_batch_size,
+                class_weight=class_weight,
+                rate_scaling=rate_scaling,
+                warmup_steps=warmup_steps,
+                eval_every_steps=eval_every_steps,
                 seed=seed,
             ),
+            epochs=epochs,
             distribution=distribution or Distribution(),
             checkpoints=checkpoints or Checkpoints(),
             recovery=recovery or Recovery(),
             run_storage=run_storage or RunStorage(),
         )
         check_batch_split(global_batch_size, options.distribution.workers)
-        if base_model is not None:
-            raise InputError("this release cannot warm-start from base_model; leave it out")
-        if isinstance(train_args, trainer_pb2.TrainArgs) and train_args.num_steps < 1:
-            raise InputError("train_args has no num_steps; give TrainArgs(num_steps=...)")
+        train_args = train_args or trainer_pb2.TrainArgs()
+        if isinstance(train_args, trainer_pb2.TrainArgs):
+            check_length(train_args.num_steps or None, epochs)
         if transform_graph is not None and getattr(examples, "output_key", None) == "examples":
             raise InputError(
                 "with a transform_graph the Trainer needs transformed examples, and these are "
@@ -91,6 +108,7 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
             transform_graph=transform_graph,
             schema=schema,
             statistics=statistics,
+            base_model=base_model,
             hyperparameters=hyperparameters,
             module_file=module_file,
             train_args=train_args,

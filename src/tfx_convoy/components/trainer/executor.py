@@ -43,6 +43,8 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
         run = Store(job.run_dir)
         parent, folder = posixpath.split(path_utils.serving_model_dir(model.uri))
         rundir.publish_model(run, rundir.MODEL, Store(parent), folder)
+        if run.exists(rundir.KERAS_FILE):
+            Store(model.uri).copy_from(run, rundir.KERAS_FILE, f"Format-Keras/{rundir.KERAS_FILE}")
         for name in run.files(rundir.TENSORBOARD):
             model_run.copy_from(run, f"{rundir.TENSORBOARD}/{name}", name)
         for name in run.files(rundir.LOGS):
@@ -74,7 +76,9 @@ def _job(
         schema_file=PinnedInput.of("schema", arguments.schema_path),
         transform_graph=PinnedInput.of("transform graph", arguments.transform_graph_path),
         recipe=Recipe(**options.recipe.model_dump() | late),
+        base_model=PinnedInput.of("base model", arguments.base_model),
         steps=arguments.train_steps,
+        epochs=options.epochs,
         eval_steps=arguments.eval_steps,
         distribution=options.distribution,
         checkpoints=options.checkpoints,

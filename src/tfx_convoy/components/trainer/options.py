@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tfx_convoy.core.options import Checkpoints, Distribution, Name, Recipe, Recovery
+from tfx_convoy.core.options import Checkpoints, Count, Distribution, Name, Recipe, Recovery
 from tfx_convoy.core.records import Document, Settings
 
 OPTIONS_KEY = "convoy_options"
@@ -18,6 +18,7 @@ class RunStorage(Settings):
 
 class TrainerOptions(Settings, Document):
     recipe: Recipe
+    epochs: Count | None = None
     distribution: Distribution
     checkpoints: Checkpoints
     recovery: Recovery
