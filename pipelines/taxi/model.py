@@ -28,7 +28,7 @@ RAREST_CATEGORY = 5  # anything seen less often shares one embedding with unknow
 def column(columns: dict[str, Any], name: str) -> tf.Tensor:
     """One value for each row, with 0 or "" for an empty cell."""
     if name not in columns:
-        raise KeyError(f"the data has no column {name}, only {', '.join(sorted(columns))}")
+        raise KeyError(f"the data has no column {name}, only {sorted(columns)}")
     values = columns[name]
     if isinstance(values, tf.SparseTensor):  # a column with gaps
         one_wide = tf.SparseTensor(values.indices, values.values, [values.dense_shape[0], 1])

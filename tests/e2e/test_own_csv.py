@@ -78,5 +78,5 @@ def test_an_error_in_preprocessing_shows_the_users_own_line(tmp_path):
     model.write_text(model.read_text().replace('["age"]', '["Age"]'))
     output = cli("run", "churn/pipeline.py", cwd=tmp_path, expect=2)
     assert "Transform failed in your code" in output
-    assert "the data has no column Age, only age, churned, plan" in output
+    assert "the data has no column Age, only ['age', 'churned', 'plan']" in output
     assert "site-packages" not in output

@@ -53,6 +53,8 @@ def test_kills_in_every_phase_and_during_recovery(undisturbed, data, tmp_path, a
     run.train()
     assert run.faults_fired() == run.status()["restarts"] == len(places)
     assert run.model_bits() == undisturbed.model_bits()
+    packed = [event["file"] for event in run.events("packed")]
+    assert len(packed) == len(set(packed)) > 0
     assert not list(run.dir.glob("checkpoints/*/.partial*"))
     assert len(list(run.dir.glob("checkpoints/*"))) == 3
 

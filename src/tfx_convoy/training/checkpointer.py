@@ -108,5 +108,6 @@ class Checkpointer:
 def diverged(step: int, subject: str) -> DivergedError:
     return DivergedError(
         f"{subject} NaN or infinite at step {step}, so that step was not saved and nothing was "
-        "exported; check the data for such values, lower the learning rate, or clip the gradients"
+        "exported; check the data for such values, lower the learning rate or clip the gradients, "
+        "then start again in a new run directory"
     )
