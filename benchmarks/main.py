@@ -12,7 +12,7 @@ from tfx_convoy.core.rundir import RunDirectory
 from tfx_convoy.core.status import read_status
 
 RECORDS = 100_000
-GOODPUT_SECONDS = 175  # with start-up, long enough for three kills
+GOODPUT_SECONDS = 175
 PARTS = ("save", "memory", "kill", "goodput")
 
 
@@ -29,8 +29,11 @@ def save_rows(folder):
 
     save = saving.measure(folder / "save")
     title, stall = f"Stall of a {save.size / 1e6:.0f} MB save", f"{save.stall * 1e3:.0f} ms"
-    for name, seconds in (("the same, synchronous", save.whole), ("stock's save", save.stock)):
-        row(title, stall, f"{name}: {seconds * 1e3:.0f} ms", f"{save.stall / seconds:.2f}", "≤ 0.2")
+    for name, seconds, target in (
+        ("the same, synchronous", save.whole, "≤ 0.2"),
+        ("stock's save", save.stock, ""),
+    ):
+        row(title, stall, f"{name}: {seconds * 1e3:.0f} ms", f"{save.stall / seconds:.2f}", target)
     row("Extra memory for saving", f"{save.copies:.2f} copies of the state", "", "", "one copy")
 
 
