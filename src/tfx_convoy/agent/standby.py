@@ -28,7 +28,12 @@ def open_log(path: Path) -> int:
 
 def _environment(job: JobSpec) -> dict[str, str]:
     threads = max(1, len(os.sched_getaffinity(0)) // job.distribution.workers)
-    defaults = {"TF_NUM_INTRAOP_THREADS": str(threads), "OMP_NUM_THREADS": str(threads)}
+    defaults = {
+        "TF_NUM_INTRAOP_THREADS": str(threads),
+        "OMP_NUM_THREADS": str(threads),
+        # Every restart compiles the optimizer's update, and the older emitters do that sooner.
+        "XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false",
+    }
     fixed = {
         "KERAS_BACKEND": "tensorflow",
         "TF_USE_LEGACY_KERAS": "0",  # importing TFX sets it to 1, and children inherit that
