@@ -1,4 +1,6 @@
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -22,8 +24,16 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"file": b"old"}
 
 
-def test_only_one_creator_wins(tmp_path):
-    assert [Store(str(tmp_path)).create("a/claim") for _ in range(2)] == [True, False]
+def test_only_one_of_several_creators_at_the_same_moment_wins(tmp_path):
+    store, together = Store(str(tmp_path)), threading.Barrier(4)
+
+    def create(number):
+        together.wait()
+        return store.create(f"a/{number}")
+
+    with ThreadPoolExecutor(4) as pool:
+        winners = {sum(pool.map(create, [number] * 4)) for number in range(300)}
+    assert winners == {1}
 
 
 def test_odd_characters_in_a_path_stay_text(tmp_path):

@@ -290,7 +290,10 @@ class Store:
             if self.is_local:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
             try:
-                self._fs.pipe_file(path, b"", mode="create")
+                if self.is_local:  # fsspec would look and then write, so that two could win
+                    Path(path).touch(exist_ok=False)
+                else:
+                    self._fs.pipe_file(path, b"", mode="create")
             except FileExistsError:
                 return False
         return True
