@@ -135,6 +135,16 @@ def test_a_chief_and_its_replacement_that_overlap_do_not_end_the_job(data, tmp_p
 
 
 @pytest.mark.soak
+def test_a_worker_that_keeps_getting_sigterm_uses_up_the_restarts(data, tmp_path):
+    faults = [{"at": "import", "do": "SIGTERM worker", "always": True}]
+    run = Run(tmp_path, data, faults, launcher="manual", workers=1, max_restarts=2)
+    run.call(detach=True)
+    output = cli("join", run.dir, expect=1, env=run.environment)
+    assert "gave up after 2 restarts in a row" in output
+    assert "rank 0 got SIGTERM" in output
+
+
+@pytest.mark.soak
 def test_a_mesh_over_two_nodes(data, tmp_path):
     options = {"strategy": "keras-distribution", "mesh": "model=2", "module": MODELS / "sharded.py"}
     run = Run(tmp_path, data, launcher="manual", steps=5, **options)

@@ -12,7 +12,7 @@ from tests.support.data import example
 from tests.support.runs import cli, wait_for
 from tests.support.servers import free_port
 from tests.support.serving import dummy_model, preview, push, save_model, warmup_expecting
-from tfx_convoy.core import lock
+from tfx_convoy.core import lease, lock
 from tfx_convoy.core.errors import ConvoyError, InputError, SupersededError
 from tfx_convoy.core.storage import Store
 from tfx_convoy.serving import promotion
@@ -181,7 +181,7 @@ def test_other_models_entries_are_left_alone(tmp_path):
 
 
 def test_a_holder_that_was_taken_over_can_change_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 0.3)
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.3)
     folder, root = str(tmp_path / "lock"), str(tmp_path)
     with lock.locked(folder, root) as silent, lock.locked(folder, root) as successor:
         successor.write("file", b"new")

@@ -99,7 +99,7 @@ class Node:
                 seconds_between_faults=attempt.seconds_between_faults,
                 has_outside_peers=job.is_seated,
             )
-            log = Path(self.local_folder, rundir.log_file(attempt.term, f"rank-{rank}"))
+            log = Path(rundir.rank_log(self.local_folder, attempt.term, rank))
             yield LocalWorker(self._standby, assignment, log)
 
     def close(self) -> None:

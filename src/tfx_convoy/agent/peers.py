@@ -86,6 +86,10 @@ class Peers:
         self._strangers: list[Peer] = []
         self._known: dict[int, Peer] = {}
 
+    @property
+    def is_any_leaving(self) -> bool:
+        return any(peer.is_leaving for peer in self._known.values())
+
     def open(self, hosts: list[str]) -> MeetingPoint:
         both = socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both else socket.AF_INET

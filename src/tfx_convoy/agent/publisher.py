@@ -9,8 +9,9 @@ from typing import Generic, Self, TypeVar
 from tfx_convoy.agent.ledger import Ledger
 from tfx_convoy.core import rundir
 from tfx_convoy.core.errors import StorageError, SupersededError
+from tfx_convoy.core.lease import RENEW_SECONDS
 from tfx_convoy.core.rundir import RunDirectory
-from tfx_convoy.core.status import FINAL_STATES, RENEW_SECONDS, Status
+from tfx_convoy.core.status import FINAL_STATES, Status
 from tfx_convoy.core.storage import Store
 
 _PUBLISH_SECONDS = 0.2

@@ -57,7 +57,7 @@ class RestartLoop:
         if status.faults_in_a_row:  # counted by an earlier chief of this launch
             self._check_patience(Failure(message=status.restart_log[-1].cause))
         while True:
-            kept = self._kept_by_run_fn()
+            kept, saved = self._kept_by_run_fn(), status.saved
             # Where a platform replaces what it has preempted, that only interrupts the run.
             goes_on = self._job.cluster and not self._job.is_seated
             preemption = StopRequest() if goes_on else self._stop
@@ -68,7 +68,12 @@ class RestartLoop:
                 status.state, status.metrics = "finished", result.metrics
                 return
             self._stop.raise_if_made()
+            has_kept_more = self._kept_by_run_fn() != kept
             if preemption.cause:
+                # Or a daemon that ends the largest process could restart the run for ever.
+                if not (self._peers.is_any_leaving or has_kept_more or status.saved != saved):
+                    status.faults_in_a_row += 1
+                    self._check_patience(Failure(message=preemption.cause))
                 self._ledger.restart(preemption.cause)
                 continue
             failure = failure or Failure(message="the exported model went missing")
@@ -76,7 +81,6 @@ class RestartLoop:
                 status.needs_new_ranks = True
                 advice = "" if self._job.cluster else "\nLaunch it again to resume."
                 raise error_named(failure.error, failure.message + advice)
-            has_kept_more = self._kept_by_run_fn() != kept
             faults = status.faults_in_a_row = 1 if has_kept_more else status.faults_in_a_row + 1
             if failure.one_retry and faults > 1 and earlier and _gist(earlier) == _gist(failure):
                 raise InputError(f"the same error came twice: {failure.message}")

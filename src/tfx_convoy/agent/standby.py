@@ -45,13 +45,9 @@ def worker_defaults(workers: int, threads: int | None = None) -> dict[str, str]:
     }
 
 
-def _is_on_mesh(job: JobSpec) -> bool:
-    return job.distribution.strategy == "keras-distribution"
-
-
 def worker_environment(job: JobSpec) -> dict[str, str]:
     fixed = {
-        "KERAS_BACKEND": "jax" if _is_on_mesh(job) else "tensorflow",
+        "KERAS_BACKEND": "jax" if job.distribution.is_on_mesh else "tensorflow",
         # Importing TFX sets it to 1, and children inherit that.
         "TF_USE_LEGACY_KERAS": "1" if job.run_fn and job.run_fn.legacy_keras else "0",
         "PYTHONHASHSEED": "0",  # a vocabulary built from a set must be the same on every rank
@@ -60,9 +56,12 @@ def worker_environment(job: JobSpec) -> dict[str, str]:
     # A container sees all of its machine's cores, however few it may use.
     threads = job.cluster.resources.cpus if job.cluster else None
     defaults = worker_defaults(len(job.ranks_of(0)), threads)
-    if _is_on_mesh(job):  # JAX has an XLA of its own, which ends the process at an unknown flag
-        exact = job.distribution.deterministic_ops
-        defaults["XLA_FLAGS"] = "--xla_gpu_deterministic_ops=true" if exact else ""
+    if job.distribution.is_on_mesh:
+        # JAX has an XLA of its own, which ends the process at an unknown flag.
+        del defaults["XLA_FLAGS"]
+        if job.distribution.deterministic_ops:
+            users = os.environ.get("XLA_FLAGS", "")
+            fixed["XLA_FLAGS"] = f"{users} --xla_gpu_deterministic_ops=true".lstrip()
     return defaults | dict(os.environ) | fixed
 
 
@@ -73,7 +72,7 @@ class Standby:
         self._control.settimeout(_POLL_SECONDS)
         options = ["--private-network"] if private_network else []
         command = [sys.executable, "-P", "-m", "tfx_convoy.training.standby"]
-        worker = "training.mesh.worker" if _is_on_mesh(job) else "training.worker"
+        worker = "training.mesh.worker" if job.distribution.is_on_mesh else "training.worker"
         worker = "components.trainer.run_fn_worker" if job.run_fn else worker
         with theirs, open(open_log(log), "ab") as output:
             self._process = subprocess.Popen(

@@ -76,7 +76,7 @@ class Watch:
                     return cause
             elif hang := self._watchdog.check(passed):
                 gang.log_stacks(hang.ranks)
-                log = f"{self._job.run_dir}/{rundir.log_file(term, f'rank-{hang.ranks[0]}')}"
+                log = rundir.rank_log(self._job.run_dir, term, hang.ranks[0])
                 return Failure(message=f"{hang}; the Python stack is in {log}")
 
             if self._stop.cause or self._preemption.cause:

@@ -13,7 +13,7 @@ from tfx_convoy.core.errors import InputError, UnsharedError
 from tfx_convoy.core.launch import read_launch
 from tfx_convoy.core.node_identity import NodeIdentity, own_node
 from tfx_convoy.core.rundir import RunDirectory
-from tfx_convoy.core.status import newest_status
+from tfx_convoy.core.status import newest_status, no_run_in
 
 
 def join(
@@ -76,7 +76,7 @@ def cancel(
             owner = f"process {status.owner.pid} on {status.owner.host}"
             raise InputError(f"this run is not on a cluster; press Ctrl-C there, or end {owner}")
         if status is None and read_launch(run.root) is None:
-            raise InputError(f"there is no run in {run.root}; give the folder named by --run-dir")
+            raise no_run_in(run)
         print("No job of this run is on a cluster.")
         return
     job.kill() if now else job.stop()

@@ -66,7 +66,7 @@ def apply(
     """Create a schedule, or update the one of that name. Its runs never overlap."""
     request = read_request(file, orchestrator.target, mapping("--param", param), service_account)
     name, cron = name or request.name, checked_cron(cron)
-    old = named(orchestrator, name)
+    old = named(orchestrator.schedules(), name)
     orchestrator.apply(request, name, cron, old)
     note = " It is paused." if old and old.is_paused else ""
     print(f"{'Updated' if old else 'Created'} the schedule {name}: {cron} (UTC).{note}")
@@ -109,7 +109,7 @@ def delete(orchestrator: Orchestrator, name: Name) -> None:
 
 def _found(orchestrator: Orchestrator, name: str) -> Schedule:
     schedules = orchestrator.schedules()
-    found = next((each for each in schedules if each.id == name), None) or named(orchestrator, name)
+    found = next((each for each in schedules if each.id == name), None) or named(schedules, name)
     if found is None:
         names = ", ".join(each.name for each in schedules) or "none"
         raise InputError(f"there is no schedule {name}; there are: {names}")

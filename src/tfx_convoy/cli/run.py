@@ -114,7 +114,7 @@ def compile_(
             from tfx_convoy.pipelines.remote.compiler import compile_pipeline
 
             text = compile_pipeline(pipeline, deployment)
-            storage.Store(str(output.parent)).write(output.name, text.encode())
+            storage.Store(str(output)).write("", text.encode())
             terminal.console().print(f"Wrote {output}. Run it with tfx-convoy submit or schedule.")
     finally:
         being_compiled.reset(token)

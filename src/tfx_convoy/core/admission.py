@@ -1,22 +1,15 @@
 """Decides whether a job may use its run directory, and claims the directory for it."""
 
 import contextlib
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from tfx_convoy.core import identity, rundir, schedule
 from tfx_convoy.core.errors import ConvoyError, InputError
+from tfx_convoy.core.lease import EXPIRY_SECONDS, RENEW_SECONDS, Lease, await_end
 from tfx_convoy.core.rundir import RunDirectory
 from tfx_convoy.core.spec import JobSpec
-from tfx_convoy.core.status import (
-    EXPIRY_SECONDS,
-    RENEW_SECONDS,
-    Restart,
-    Status,
-    newest_status,
-    status_of_term,
-)
+from tfx_convoy.core.status import Restart, Status, newest_status, status_of_term
 
 _REPLACED_BY_A_RUN = (
     rundir.JOB,
@@ -92,24 +85,22 @@ def _wait_until_free(
 
     A platform may start a node's replacement before the node has left, so that one is waited for.
     """
-    started = time.monotonic()
-    first_seen = None
-    while True:
+
+    def newest() -> Lease[Status]:
         term = max(run.terms(".claim"), default=0)
         status = status_of_term(run, term) if term else None
-        waited = time.monotonic() - started
-        if term == 0 or (status and not status.is_live()) or waited > EXPIRY_SECONDS:
-            return term
-        seen = (term, status and status.updated_at)
-        if first_seen not in (None, seen):
-            if not (launch_name and status and status.launch == launch_name):
-                raise _in_use(run, status)
-            started = time.monotonic()
-        first_seen = seen
-        if waited > 2 * RENEW_SECONDS:
+        return Lease(term, status, status is not None and not status.is_live())
+
+    def on_renewal(status: Status | None) -> None:
+        if not (launch_name and status and status.launch == launch_name):
+            raise _in_use(run, status)
+
+    def on_wait(silence: float) -> None:
+        if silence > 2 * RENEW_SECONDS:
             tell(f"The last run here is silent; taking over within {EXPIRY_SECONDS:.0f} s.")
         raise_if_stopped()
-        time.sleep(0.2)
+
+    return await_end(newest, on_renewal, on_wait)
 
 
 def _in_use(run: RunDirectory, status: Status | None) -> InputError:

@@ -91,8 +91,7 @@ class Cluster(Settings):
             )
         if bool(resources.tpus) != (distribution.strategy == "tpu"):
             raise InputError("strategy tpu and resources.tpus go together; give both or neither")
-        one_each = distribution.strategy in ("single", "mpi")
-        used = 1 if one_each else distribution.devices_asked
+        used = 1 if distribution.has_one_device_each else distribution.devices_asked
         if resources.gpus and used not in (None, resources.gpus):
             raise InputError(
                 f"each worker would get {resources.gpus} GPUs and train on {used}; "

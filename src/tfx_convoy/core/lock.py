@@ -6,12 +6,10 @@ import time
 from collections.abc import Iterator
 
 from tfx_convoy.core.errors import ConvoyError, StorageError, SupersededError
+from tfx_convoy.core.lease import POLL_SECONDS, RENEW_SECONDS, Lease, await_end
 from tfx_convoy.core.linux import ProcessIdentity
 from tfx_convoy.core.records import Document
-from tfx_convoy.core.status import EXPIRY_SECONDS, RENEW_SECONDS
 from tfx_convoy.core.storage import Store
-
-_POLL_SECONDS = 0.1
 
 
 class _Holder(Document):
@@ -61,17 +59,19 @@ def _last_turn(turns: Store) -> int:
 
 
 def _take_turn(turns: Store, busy: ConvoyError | None) -> int:
-    seen, since = None, time.monotonic()
-    while True:
+    def newest() -> Lease[_Holder]:
         last = _last_turn(turns)
         holder = turns.read_document(str(last), _Holder, replaceable=True)
-        gone = holder and (holder.released or holder.owner.is_known_dead())
-        if (last, holder) != seen:
-            if busy and seen and not gone:
-                raise busy
-            seen, since = (last, holder), time.monotonic()
-        free = last == 0 or gone or time.monotonic() - since > EXPIRY_SECONDS
+        is_gone = holder is not None and (holder.released or holder.owner.is_known_dead())
+        return Lease(last, holder, is_gone)
+
+    def on_renewal(_: object) -> None:
+        if busy:
+            raise busy
+
+    while True:
+        turn = await_end(newest, on_renewal) + 1
         # A slow waiter could create a number that has been used and deleted since it looked.
-        if free and turns.create(str(last + 1)) and _last_turn(turns) == last + 1:
-            return last + 1
-        time.sleep(_POLL_SECONDS)
+        if turns.create(str(turn)) and _last_turn(turns) == turn:
+            return turn
+        time.sleep(POLL_SECONDS)

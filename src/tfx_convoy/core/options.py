@@ -66,11 +66,11 @@ class Distribution(Settings):
 
     @model_validator(mode="after")
     def _check_mesh(self) -> Self:
-        if self.strategy == "keras-distribution" and not self.xla:
+        if self.is_on_mesh and not self.xla:
             raise InputError("strategy keras-distribution always compiles; leave out --no-xla")
         if self.mesh is None:
             return self
-        if self.strategy != "keras-distribution":
+        if not self.is_on_mesh:
             raise InputError(
                 "a mesh is for strategy keras-distribution; choose that, or leave it out"
             )
@@ -97,6 +97,14 @@ class Distribution(Settings):
         return (
             math.prod(self.mesh.values()) // self.workers if self.mesh else self.devices_per_worker
         )
+
+    @property
+    def has_one_device_each(self) -> bool:
+        return self.strategy in ("single", "mpi")
+
+    @property
+    def is_on_mesh(self) -> bool:
+        return self.strategy == "keras-distribution"
 
     @property
     def least_replicas(self) -> int:

@@ -41,14 +41,13 @@ class Placement(Record):
                 "Lower --workers to use those."
             )
             gpus = 0
-        one_each = distribution.strategy in ("single", "mpi")
-        usable = 1 if one_each else min(gpus, global_batch_size or gpus)
+        usable = 1 if distribution.has_one_device_each else min(gpus, global_batch_size or gpus)
         devices = asked or max(1, usable // workers)
         strategy = distribution.chosen_strategy
         if distribution.strategy == "auto" and workers == 1 and devices > 1:
             strategy = "mirrored"
         mesh = None
-        if strategy == "keras-distribution":
+        if distribution.is_on_mesh:
             mesh = {BATCH_AXIS: 1} | (
                 distribution.mesh or {BATCH_AXIS: distribution.workers * devices}
             )

@@ -90,6 +90,10 @@ def log_file(term: int, process: str) -> str:
     return f"{LOGS}/term-{term}-{process}.log"
 
 
+def rank_log(folder: str, term: int, rank: int) -> str:
+    return f"{folder}/{log_file(term, f'rank-{rank}')}"
+
+
 def pack_folder(split: Split, file_index: int) -> str:
     return f"{DATA}/{split}/{file_index:05d}"
 

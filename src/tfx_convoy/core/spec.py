@@ -33,6 +33,11 @@ class DataFile(Record):
     stamp: str
     """Changes when the file is written again."""
 
+    @classmethod
+    def matching(cls, pattern: str) -> list[Self]:
+        found = sorted(storage.find_files(pattern))
+        return [cls(url=url, size=size, stamp=stamp) for url, size, stamp in found]
+
 
 class PinnedInput(Record):
     """A file or folder, with a digest of its content."""
@@ -139,11 +144,11 @@ def find_data_files(split: Split, patterns: list[str]) -> list[DataFile]:
     """The files that the patterns match, each once, in the order of their names."""
     found: dict[str, DataFile] = {}
     for pattern in patterns:
-        matches = storage.find_files(pattern)
+        matches = DataFile.matching(pattern)
         if not matches:
             raise InputError(
                 f"no {split} files match {pattern}; give TFRecord files, their folder, "
                 "or a quoted pattern such as 'data/train-*'"
             )
-        found |= {url: DataFile(url=url, size=size, stamp=stamp) for url, size, stamp in matches}
+        found |= {file.url: file for file in matches}
     return [found[url] for url in sorted(found)]

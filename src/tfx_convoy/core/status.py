@@ -8,13 +8,11 @@ from pydantic import Field, JsonValue
 from tfx_convoy.core import rundir
 from tfx_convoy.core.errors import InputError
 from tfx_convoy.core.events import Failure, Phase, StepSeconds
+from tfx_convoy.core.lease import EXPIRY_SECONDS
 from tfx_convoy.core.linux import ProcessIdentity
 from tfx_convoy.core.placement import Placement
 from tfx_convoy.core.records import Document, Record
 from tfx_convoy.core.rundir import CheckpointId, Metrics, RunDirectory
-
-RENEW_SECONDS = 2.0
-EXPIRY_SECONDS = 30.0
 
 State = Literal[
     "starting",
@@ -101,11 +99,15 @@ def newest_status(run: RunDirectory) -> Status | None:
     return next(filter(None, statuses), None)
 
 
+def no_run_in(run: RunDirectory) -> InputError:
+    return InputError(f"there is no run in {run.root}; give the folder named by --run-dir")
+
+
 def read_status(run: RunDirectory) -> Status:
     """The status as it is now, allowing for an agent that died without a word."""
     status = newest_status(run)
     if status is None:
-        raise InputError(f"there is no run in {run.root}; give the folder named by --run-dir")
+        raise no_run_in(run)
     if status.state not in FINAL_STATES and not status.is_live():
         status.state = "interrupted"
     status.saved = run.checkpoints()

@@ -1,6 +1,7 @@
 """Submits a job to any platform, or finds it there again, and follows it to its end."""
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -22,7 +23,16 @@ _LOOK_SECONDS = (0.3, 15.0)  # soon after the start or near the end, and in a lo
 _LAST_WORD_SECONDS = 5.0
 _LEAVE_SECONDS = 60.0  # for the nodes to go, once the chief has had its last word
 _OUTPUT_LINES = 20
-_SETTINGS = ("steps", "epochs", "eval_steps", "distribution", "checkpoints", "recovery", "cluster")
+_SETTINGS = (
+    "steps",
+    "epochs",
+    "eval_steps",
+    "distribution",
+    "checkpoints",
+    "recovery",
+    "cluster",
+    "diagnostics",
+)
 
 T = TypeVar("T")
 
@@ -54,9 +64,11 @@ class ClusterJob:
         return self._title
 
     def start(self) -> None:
+        tries = itertools.count()
+
         def submit_unless_there() -> None:
-            # The answer may be lost after the platform has taken the job.
-            if not self._platform.look(self.launch):
+            # The answer to an earlier try may have been lost after the platform took the job.
+            if not (next(tries) and self._platform.look(self.launch)):
                 self._platform.submit(self.launch)
 
         # Wrong settings must leave no open record, which the next command would ask about.
@@ -258,9 +270,7 @@ class ClusterLauncher:
 
 def _check_same(run: RunDirectory, running: ClusterJob, job: JobSpec) -> None:
     theirs = running.launch.job
-    changes = [
-        name for name in (*_SETTINGS, "diagnostics") if getattr(theirs, name) != getattr(job, name)
-    ]
+    changes = [name for name in _SETTINGS if getattr(theirs, name) != getattr(job, name)]
     changes += [change.partition(":")[0] for change in identity.differences(run, theirs, job)]
     if changes:
         raise InputError(

@@ -16,7 +16,7 @@ from tfx_convoy.core.clusters import Kubernetes
 from tfx_convoy.core.errors import InputError, require_extra
 from tfx_convoy.core.launch import Launch
 from tfx_convoy.launchers.kubernetes_objects import LABEL, LASTING_EXIT_CODES, Object, objects_for
-from tfx_convoy.launchers.platform import JobState, PassingError
+from tfx_convoy.launchers.platform import JobState, PassingError, refusal_in
 
 _REQUEST_SECONDS = 30
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -157,9 +157,7 @@ class KubernetesPlatform:
                 f"Kubernetes at {api.configuration.host} is out of reach ({cause})"
             ) from None
         except ApiException as error:
-            reason = error.reason
-            with contextlib.suppress(ValueError, TypeError, KeyError):
-                reason = json.loads(error.body)["message"]
+            reason = refusal_in(error)
             if error.status in (408, 429) or error.status >= 500:
                 raise PassingError(f"Kubernetes is not answering: {reason}") from None
             advice = (

@@ -1,6 +1,8 @@
 """What differs between clusters. The rest of a launcher is in `cluster`."""
 
+import contextlib
 import importlib
+import json
 from typing import Any, Literal, NamedTuple, Protocol
 
 from tfx_convoy.core.clusters import AnyCluster
@@ -43,6 +45,13 @@ def platform_for(cluster: AnyCluster) -> Platform:
     module = importlib.import_module(f"tfx_convoy.launchers.{cluster.kind}")
     platform: Platform = getattr(module, f"{type(cluster).__name__}Platform")(cluster)
     return platform
+
+
+def refusal_in(error: Any) -> str:
+    """The server's own words in the ApiException of Kubernetes' or Kubeflow's client."""
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        return str(json.loads(error.body)["message"])
+    return str(error.reason)
 
 
 def merged(ours: Any, native: Any) -> Any:

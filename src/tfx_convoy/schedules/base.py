@@ -102,8 +102,8 @@ def checked_cron(text: str) -> str:
     return " ".join(fields)
 
 
-def named(orchestrator: Orchestrator, name: str) -> Schedule | None:
-    found = [schedule for schedule in orchestrator.schedules() if schedule.name == name]
+def named(schedules: list[Schedule], name: str) -> Schedule | None:
+    found = [schedule for schedule in schedules if schedule.name == name]
     if len(found) > 1:
         ids = ", ".join(schedule.id for schedule in found)
         raise InputError(

@@ -11,6 +11,7 @@ from typing import Any
 
 from tfx_convoy.core.deployment import Target
 from tfx_convoy.core.errors import ConvoyError, InputError, require_extra
+from tfx_convoy.launchers.platform import refusal_in
 from tfx_convoy.schedules.base import Request, Schedule
 
 _PAGE = 100
@@ -121,14 +122,11 @@ class Kubeflow:
                     f"Kubeflow Pipelines does not answer at {self._host}; check --host"
                 ) from None
             except ApiException as error:
-                reason = error.reason
-                with contextlib.suppress(ValueError, TypeError, KeyError):
-                    reason = json.loads(error.body)["message"]
                 advice = (
                     "; set KFP_TOKEN, and give --namespace" if error.status in (401, 403) else ""
                 )
                 raise InputError(
-                    f"Kubeflow Pipelines refused the request: {reason}{advice}"
+                    f"Kubeflow Pipelines refused the request: {refusal_in(error)}{advice}"
                 ) from None
 
 

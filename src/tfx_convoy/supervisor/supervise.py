@@ -26,7 +26,7 @@ def supervise(job: JobSpec, launcher: Launcher | None = None, *, show_paths: boo
     """
     if job.distribution.strategy == "mpi" and not job.cluster:
         require_extra("mpi", "mpi4py", purpose="strategy mpi")
-    if job.distribution.strategy == "keras-distribution" and not job.cluster:
+    if job.distribution.is_on_mesh and not job.cluster:
         require_extra("jax", "jax", purpose="strategy keras-distribution")
     launcher = launcher or launcher_for(job)
     submitted: SubmittedJob | None = None
