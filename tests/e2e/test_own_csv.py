@@ -58,7 +58,7 @@ def test_init_names_its_own_flags_and_loses_no_file(tmp_path):
     assert "no column left; it has: Age (years), Customer ID" in init(tmp_path, "left", expect=2)
     assert "churned is empty in 1 rows of" in init(tmp_path, text=f"{customers()}c,1,,1,", expect=2)
     assert not (tmp_path / "churn").exists()
-    init(
+    output = init(
         tmp_path,
         "churned",
         german.replace("plan", '"the ""$plan""\\"'),
@@ -67,6 +67,7 @@ def test_init_names_its_own_flags_and_loses_no_file(tmp_path):
         "--decimal",
         ",",
     )
+    assert "predict churn ROWS.csv --separator ';' --decimal ," in output
     assert repr('the "$plan"\\') in repr(
         compile((tmp_path / "churn/model.py").read_text(), "", "exec").co_consts
     )

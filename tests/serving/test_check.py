@@ -10,6 +10,7 @@ from tests.support.data import example, write_records
 from tests.support.runs import cli
 from tests.support.serving import EXAMPLES, X, push, save_model, warmup_expecting
 from tests.support.tasks import Stepper, make_job
+from tfx_convoy.core.storage import Store
 from tfx_convoy.serving import check, requests
 from tfx_convoy.serving.inspection import inspect
 from tfx_convoy.serving.options import Demands
@@ -40,17 +41,18 @@ def assert_refused(verdict, reason):
 
 
 def test_a_sound_model_passes_and_gets_warm_up_requests(tmp_path, data, verdict_on):
+    (tmp_path / WARMUP).parent.mkdir()
     verdict = verdict_on(
         save_model(tmp_path / "m", scale=2.0).rename(tmp_path / "m [1]"),
-        warmup_file=tmp_path / "warmup",
+        warmup_file=tmp_path / WARMUP,
     )
     assert verdict.refusals == []
     assert "101 examples in finite numbers, singly and in batches, with and without" in str(verdict)
-    single, batch = requests.read_predict_logs(str(tmp_path / "warmup"))
-    (sent,) = requests.to_arrays(single.request.inputs)["examples"]
+    single, batch = requests.warmups_in(Store(str(tmp_path)))
+    (sent,) = single.inputs["examples"]
     assert requests.values_in(sent).keys() == data.eval[0].keys() - {"label"}
     expected = [[2 * row["x"].sum()] for row in data.eval[:8]]
-    np.testing.assert_allclose(tf.make_ndarray(batch.response.outputs["outputs"]), expected, 1e-4)
+    np.testing.assert_allclose(batch.outputs["outputs"], expected, 1e-4)
 
 
 def label_as_number(features):

@@ -16,9 +16,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.support.data import example, write_records
-from tests.support.runs import cli
+from tests.support.runs import cli, flags
 from tests.support.serving import preview, push, save_model
 from tests.support.tasks import Stepper, make_job
+from tfx_convoy.cli.csv_flags import csv_format
 from tfx_convoy.core.errors import ConvoyError, InputError
 from tfx_convoy.serving.client import Target, connect
 from tfx_convoy.serving.options import Server
@@ -59,10 +60,12 @@ def served(tmp_path_factory, data):
         yield running
 
 
-def scored(served, file, text, model="trips", signature="serving_default", protocol="grpc"):
+def scored(
+    served, file, text, model="trips", signature="serving_default", protocol="grpc", **layout
+):
     file.write_bytes(text.encode() if isinstance(text, str) else text)
     client = connect(Server(address=served.addresses[protocol]))
-    return list(score(client, Target(model), signature, read_rows(str(file))))
+    return list(score(client, Target(model), signature, read_rows(str(file), csv_format(**layout))))
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "rest"])
@@ -71,6 +74,7 @@ def scored(served, file, text, model="trips", signature="serving_default", proto
     [
         ("rows.csv", CSV),
         ("ROWS.CSV", "\ufeff" + CSV.replace("\n", "\r\n\r\n").replace(",a,2", ", a, 2") + ",,,\n"),
+        ("rows.txt", CSV.replace("Trip Miles", "trip miles").replace("0123,", " 0123 ,")),
         ("rows.json", json.dumps(ROWS)),
         ("rows.jsonl", "".join(json.dumps(row) + "\n" for row in ROWS)),
     ],
@@ -81,9 +85,10 @@ def test_rows_get_the_models_own_answers(served, tmp_path, name, text, protocol)
 
 
 def test_the_command_prints_only_its_json(served, tmp_path):
-    (tmp_path / "rows.csv").write_text(CSV)
-    server = served.addresses["grpc"]
-    output = cli("predict", "trips", tmp_path / "rows.csv", "--server", server, "--label", "stable")
+    (tmp_path / "rows.csv").write_text("zip;Trip Miles;stops\n0123;2;[1, 2]\n7;0,5;NA\n")
+    options = {"server": served.addresses["grpc"], "label": "stable", "deadline": 60}
+    options |= {"separator": ";", "decimal": ",", "missing": "NA"}
+    output = cli("predict", "trips", tmp_path / "rows.csv", *flags(**options))
     answers = [json.loads(line)["outputs"] for line in output.splitlines()]
     np.testing.assert_allclose(answers, served.expected, 1e-6)
 
@@ -105,10 +110,10 @@ def test_a_model_that_is_not_ours(served, tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.csv", "zip;Trip Miles;stops\n1;2;3\n", "the rows have 'zip;Trip Miles;stops'.* commas"),
-        ("a.csv", CSV.replace("Trip Miles", "trip miles"), "needs Trip Miles, .* letter case"),
-        ("a.csv", "Trips\n" + CSV, "line 2 of .* has 4 cells, but its header, 'Trips', has 1"),
-        ("a.csv", CSV.replace("0.5", '"0,5"'), "line 3 of .* has '0,5' for Trip Miles"),
+        ("a.csv", "zip;Trip Miles;stops\n1;2;3\n", "by semicolons; .* give --separator ';'"),
+        ("a.csv", CSV.replace("Trip Miles", "miles"), "needs Trip Miles, but the rows have miles"),
+        ("a.csv", "Trips\n" + CSV, "line 2, has 4 cells, .* if 'Trips' is a title"),
+        ("a.csv", CSV.replace("0.5", '"0,5"'), "line 3 of .* has '0,5' for Trip Miles.* --decimal"),
         ("a.csv", CSV.replace("0.5,", "0.5,1.5"), "has '1.5' for stops; write a whole number"),
         ("a.csv", CSV.replace("0.5", ""), "line 3 of .* refused the request: .*Trip Miles"),
         ("a.csv", CSV.replace("0.5", "NaN"), "has 'NaN' for Trip Miles"),
@@ -117,12 +122,17 @@ def test_a_model_that_is_not_ours(served, tmp_path):
         ("a.json", json.dumps([ROWS[0] | {"zip": 123}]), "row 1 of .* has 123 for zip; write text"),
         ("a.json", "[1]", "row 1 of .* is no object"),
         ("a.jsonl", "{}\n{", "line 2 of .* is not JSON"),
-        ("a.xlsx", "", "is not named .csv"),
+        ("a.xlsx", b"PK\x03\x04\xff", "save it as CSV UTF-8"),
     ],
 )
 def test_a_file_that_cannot_be_read_rightly_names_the_cause(served, tmp_path, name, text, message):
     with pytest.raises(InputError, match=message):
         scored(served, tmp_path / name, text)
+
+
+def test_csv_flags_are_refused_for_json(served, tmp_path):
+    with pytest.raises(InputError, match="are for CSV"):
+        scored(served, tmp_path / "a.json", json.dumps(ROWS), decimal=",")
 
 
 @pytest.mark.parametrize(

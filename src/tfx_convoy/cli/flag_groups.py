@@ -7,20 +7,23 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-Command = Callable[..., None]
+Command = Callable[..., Any]
 RunDir = Annotated[str, Argument(metavar="DIR", help="The run directory.")]
 
 
-def first_from(make: Callable[..., Any]) -> Callable[[Command], Command]:
+def first_from(make: Command) -> Callable[[Command], Command]:
     """Give a command the flags of `make`, whose result becomes its first argument."""
     flags = inspect.signature(make).parameters
 
     def decorate(command: Command) -> Command:
-        @functools.wraps(command)
-        def with_flags(**given: Any) -> None:
-            command(make(**{name: given.pop(name) for name in flags}), **given)
+        first, *rest = inspect.signature(command).parameters.values()
 
-        whole = [*list(inspect.signature(command).parameters.values())[1:], *flags.values()]
+        @functools.wraps(command)
+        def with_flags(**given: Any) -> Any:
+            made = make(**{name: given.pop(name) for name in flags})
+            return command(**given, **{first.name: made})
+
+        whole = [*rest, *flags.values()]
         with_flags.__signature__ = inspect.Signature(whole)  # type: ignore[attr-defined]
         with_flags.__annotations__ = {each.name: each.annotation for each in whole}
         return with_flags

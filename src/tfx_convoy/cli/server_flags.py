@@ -3,25 +3,30 @@
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.serving.options import Server
-
 ADDRESS_HELP = "HOST:PORT for gRPC, http://HOST:PORT for REST; grpcs:// or https:// for TLS."
-Deadline = Annotated[float | None, Option(metavar="SECONDS", help="For one request. Default: 10.")]
-CaFile = Annotated[str | None, Option(metavar="PEM", help="Trust this in place of the system's.")]
-CertFile = Annotated[str | None, Option(metavar="PEM", help="The client's certificate.")]
-KeyFile = Annotated[str | None, Option(metavar="PEM", help="The client's private key.")]
 
 
-def server_from(address: str | None, **options: float | str | None) -> Server | None:
-    given = {name: value for name, value in options.items() if value is not None}
-    if address is None and given:
-        raise InputError("a deadline, timeout or certificate is given, but no --server; add it")
-    return None if address is None else Server(address=address, **given)
+def connection(
+    *,
+    deadline: Annotated[
+        float | None, Option(metavar="SECONDS", help="For one request. Default: 10.")
+    ] = None,
+    ca_file: Annotated[
+        str | None, Option(metavar="PEM", help="Trust this in place of the system's.")
+    ] = None,
+    cert_file: Annotated[
+        str | None, Option(metavar="PEM", help="The client's certificate.")
+    ] = None,
+    key_file: Annotated[str | None, Option(metavar="PEM", help="The client's private key.")] = None,
+) -> dict[str, Any]:
+    """Those of `Server`'s settings that are given."""
+    tls = {"ca_file": ca_file, "cert_file": cert_file, "key_file": key_file}
+    settings = {"deadline_seconds": deadline, **tls}
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 @contextlib.contextmanager

@@ -7,15 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tfx_convoy.cli.flag_groups import first_from
-from tfx_convoy.cli.server_flags import (
-    ADDRESS_HELP,
-    CaFile,
-    CertFile,
-    Deadline,
-    KeyFile,
-    quietly,
-    server_from,
-)
+from tfx_convoy.cli.server_flags import ADDRESS_HELP, connection, quietly
 from tfx_convoy.core.errors import InputError
 from tfx_convoy.serving.options import Label, Server
 from tfx_convoy.supervisor import wording
@@ -38,6 +30,7 @@ def versions(
     from tfx_convoy.serving.registry import Lineage, Registry
 
     registry = Registry(folder)
+    registry.check_has_versions()
     labels = registry.labels()
     listed: list[dict[str, Any]] = []
     for number in registry.versions():
@@ -52,8 +45,6 @@ def versions(
                 **(push.lineage if push else Lineage()).model_dump(),
             }
         )
-    if not listed:
-        raise InputError(f"{folder} holds no versions; give the folder that Pusher pushes to")
     if as_json:
         print(json.dumps(listed, indent=2))
         return
@@ -65,17 +56,15 @@ def versions(
         print(wording.aligned(rows or [("origin", "unknown: another pusher made it")]))
 
 
+@first_from(connection)
 def _witness(
-    *,
-    server: Address = None,
-    load_timeout: LoadTimeout = None,
-    deadline: Deadline = None,
-    ca_file: CaFile = None,
-    cert_file: CertFile = None,
-    key_file: KeyFile = None,
+    settings: dict[str, Any], *, server: Address = None, load_timeout: LoadTimeout = None
 ) -> Server | None:
-    tls = {"ca_file": ca_file, "cert_file": cert_file, "key_file": key_file}
-    return server_from(server, deadline_seconds=deadline, load_timeout_seconds=load_timeout, **tls)
+    if load_timeout is not None:
+        settings["load_timeout_seconds"] = load_timeout
+    if server is None and settings:
+        raise InputError("a deadline, timeout or certificate is given, but no --server; add it")
+    return None if server is None else Server(address=server, **settings)
 
 
 @first_from(_witness)

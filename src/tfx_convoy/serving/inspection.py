@@ -202,15 +202,10 @@ class _Inspection:
         problem = f"its outputs differ from those recorded in training: {found}"
         self._judge([problem] if found else [], "it answers as it did in training")
 
-    def _replay(self, model: SessionModel, folder: Store, problem: str) -> None:
-        with _refusing(problem):
-            for log in requests.read_predict_logs(folder.url(WARMUP)):
-                signature = log.request.model_spec.signature_name or self._signature
-                model.run(requests.to_arrays(log.request.inputs), signature)
-
     def _check_own_warmup(self, model: SessionModel) -> None:
         if self._folder.exists(WARMUP):
-            self._replay(model, self._folder, "its warm-up file would make TF Serving's load fail")
+            with _refusing("its warm-up file would make TF Serving's load fail"):
+                model.warm_up(self._folder)
             self.verdict.passed.append("its warm-up requests run")
 
     def _check_served(self, model: SessionModel) -> None:
@@ -221,8 +216,9 @@ class _Inspection:
         served = Store(self._order.served)
         problem = f"it breaks clients of {served.root} (unless you allow a breaking change)"
         changes = graph.breaking_changes(graph.read_meta_graph(served), model.meta_graph)
-        if not changes and served.exists(WARMUP):  # a feature that it newly needs shows only so
-            self._replay(model, served, problem)
+        if not changes:
+            with _refusing(problem):
+                model.warm_up(served)  # a feature that it newly needs shows only so
         problems = [f"{problem}: {'; '.join(changes)}"] if changes else []
         self._judge(problems, f"clients of {served.root} keep working")
 

@@ -8,7 +8,7 @@ import subprocess
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from tfx_convoy.core import storage
+from tfx_convoy.core import rundir, storage
 from tfx_convoy.core.errors import InputError
 from tfx_convoy.core.storage import Store
 from tfx_convoy.serving.model_config import read_config
@@ -34,7 +34,7 @@ class Serving:
     def of(cls, folder: str, host: str, port: int, rest_port: int, *, prepare: bool) -> Self:
         registry = Registry(folder)
         store, config = registry.store, Store(registry.config.url)
-        if not registry.versions() and (not store.exists("") or store.exists("saved_model.pb")):
+        if not registry.versions() and (not store.exists("") or store.exists(rundir.SAVED_MODEL)):
             raise InputError(
                 f"{folder} is not a folder of numbered versions; give the one that Pusher pushes to"
             )

@@ -71,7 +71,7 @@ def push(
 
 def promote(base: str, version: int | None, label: Label, server: Server | None, say: Say) -> None:
     """By default, the canary."""
-    _check_has_versions(base)
+    Registry(base).check_has_versions()
     with _locked(base) as registry:
         _clear_unfinished(registry)
         labels, versions = registry.labels(), registry.versions()
@@ -87,7 +87,7 @@ def promote(base: str, version: int | None, label: Label, server: Server | None,
 
 def roll_back(base: str, label: Label, server: Server | None, say: Say) -> None:
     """Stable goes back to the stable version before it, and a canary to the stable one."""
-    _check_has_versions(base)
+    Registry(base).check_has_versions()
     with _locked(base) as registry:
         _clear_unfinished(registry)
         labels = registry.labels()
@@ -97,11 +97,6 @@ def roll_back(base: str, label: Label, server: Server | None, say: Say) -> None:
                 f"{label} has nothing to go back to in {base}; to name a version, use promote"
             )
         _move(registry, label, target, server, say)
-
-
-def _check_has_versions(base: str) -> None:
-    if not Registry(base).versions():
-        raise InputError(f"{base} holds no versions; give the folder that Pusher pushes to")
 
 
 def _clear_unfinished(registry: Registry, but: str | None = None) -> None:

@@ -94,6 +94,12 @@ class Registry:
         """The whole ones, oldest first."""
         return [n for n in self._numbers() if self.store.exists(f"{n}/{rundir.SAVED_MODEL}")]
 
+    def check_has_versions(self) -> None:
+        if not self.versions():
+            raise InputError(
+                f"{self.store.root} holds no versions; give the folder that Pusher pushes to"
+            )
+
     def labels(self) -> dict[str, int]:
         """Where no config gives any, the newest version of another pusher's counts as stable."""
         if labels := self.config.labels():

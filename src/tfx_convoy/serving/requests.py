@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from tensorflow_serving.apis import predict_pb2, prediction_log_pb2
 
 from tfx_convoy.core.errors import ConvoyError, InputError, graph_error_cause
+from tfx_convoy.core.storage import Store
 from tfx_convoy.core.tfrecord import read_records
-from tfx_convoy.core.training_record import TrainingRecord
+from tfx_convoy.core.training_record import DEFAULT_SIGNATURE, TrainingRecord
 from tfx_convoy.serving.graph import shape_of
+from tfx_convoy.serving.registry import WARMUP
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -96,12 +98,28 @@ def write_logs(path: str, logs: Sequence[Any]) -> None:
             writer.write(log.SerializeToString(deterministic=True))
 
 
-def read_predict_logs(url: str) -> list[Any]:
+class Warmup(NamedTuple):
+    signature: str
+    inputs: Arrays
+    outputs: Arrays
+
+
+def warmups_in(model: Store) -> list[Warmup]:
+    """The Predict requests that TF Serving runs as it loads the model."""
+    url = model.url(WARMUP)
     try:
-        logs = [prediction_log_pb2.PredictionLog.FromString(log) for log in read_records(url)]
+        records = read_records(url) if model.exists(WARMUP) else ()
+        logs = [prediction_log_pb2.PredictionLog.FromString(record) for record in records]
     except DecodeError:
         raise InputError(f"{url} holds something other than PredictionLogs") from None
-    return [log.predict_log for log in logs if log.HasField("predict_log")]
+    return [
+        Warmup(
+            log.request.model_spec.signature_name or DEFAULT_SIGNATURE,
+            to_arrays(log.request.inputs),
+            to_arrays(log.response.outputs),
+        )
+        for log in (each.predict_log for each in logs if each.HasField("predict_log"))
+    ]
 
 
 def recorded_outputs(record: TrainingRecord) -> Arrays:

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.core.errors import InputError, listed
 from tfx_convoy.core.training_record import NAMED_SIGNATURE
 from tfx_convoy.serving import graph, requests, rest_json
 from tfx_convoy.serving.client import Client, Target
 from tfx_convoy.serving.rows import CsvCell, Row
+from tfx_convoy.tables.reading import key_of, kind_of, number_in
 
 _BATCH = 64
 
@@ -31,16 +32,18 @@ def score(client: Client, target: Target, signature: str, rows: list[Row]) -> It
         kinds = {name: _kind(tf.as_dtype(info.dtype)) for name, info in typed.inputs.items()}
     else:
         kinds = {name: _likely_kind([row.cells.get(name) for row in rows]) for name in columns}
-    if missing := sorted(kinds.keys() - set(columns)):
+    spellings = {key_of(column): column for column in columns}
+    sources = {name: name if name in columns else spellings.get(key_of(name)) for name in kinds}
+    if missing := [name for name, column in sources.items() if column is None]:
         raise InputError(
-            f"the model needs {', '.join(missing)}, but the rows have "
-            f"{', '.join(map(repr, columns)):.600}; match the names and their letter case, and "
-            "separate a CSV file's cells with commas"
+            f"the model needs {listed(missing)}, but the rows have {listed(columns)}; "
+            "add or rename the columns"
         )
 
     def ask(batch: list[bytes]) -> requests.Arrays:
         return client.predict(target, signature, requests.inputs_for(definition, batch))
 
+    rows = [Row(place, {n: cells.get(c or n) for n, c in sources.items()}) for place, cells in rows]
     examples = [_example(row, kinds) for row in rows]
     for start in range(0, len(examples), _BATCH):
         batch = examples[start : start + _BATCH]
@@ -78,15 +81,17 @@ def _likely_kind(cells: list[Any]) -> type:
 def _items(cell: Any, kind: type) -> list[Any]:
     if cell is None or cell == "":
         return []
-    if isinstance(cell, CsvCell) and kind is not str:
-        if cell.lstrip().startswith("["):
-            return list(np.array(json.loads(cell), object).ravel())
-        with contextlib.suppress(ValueError):
-            return [int(cell)]
-        if not math.isfinite(float(cell)):
-            raise ValueError
-        return [float(cell)]
-    return list(np.array(cell, object).ravel())
+    if not isinstance(cell, CsvCell):
+        return list(np.array(cell, object).ravel())
+    if kind is str:
+        return [cell.text]
+    if cell.text.startswith("["):
+        return _items(json.loads(cell.text), kind)
+    if kind_of(*cell) == "text" or not math.isfinite(number_in(*cell)):
+        raise ValueError
+    with contextlib.suppress(ValueError):
+        return [int(cell.text)]
+    return [number_in(*cell)]
 
 
 def _example(row: Row, kinds: dict[str, type]) -> bytes:
@@ -109,6 +114,7 @@ def _example(row: Row, kinds: dict[str, type]) -> bytes:
                 }
                 lists[kind].value.extend(i.encode() if kind is str else kind(i) for i in items)
         except (ValueError, TypeError, OverflowError):
-            wanted = {str: "text", float: "a number such as 1234.5", int: "a whole number"}[kind]
+            wanted = {str: "text", float: "a number", int: "a whole number"}[kind]
+            wanted += ", or give --decimal or --missing" if isinstance(cell, CsvCell) else ""
             raise InputError(f"{row.place} has {cell!r:.60} for {name}; write {wanted}") from None
     return bytes(example.SerializeToString())

@@ -12,6 +12,7 @@ from typing import Any, Self
 import tensorflow as tf
 
 from tfx_convoy.core.errors import InputError
+from tfx_convoy.core.storage import Store
 from tfx_convoy.core.training_record import DEFAULT_SIGNATURE
 from tfx_convoy.serving import graph, requests
 from tfx_convoy.serving.requests import Arrays
@@ -54,3 +55,8 @@ class SessionModel:
     def predict(self, examples: Sequence[bytes], signature: str = DEFAULT_SIGNATURE) -> Arrays:
         """Run a signature on serialized tf.Examples."""
         return self.run(requests.inputs_for(self.signature(signature), examples), signature)
+
+    def warm_up(self, model: Store) -> None:
+        """Run the warm-up requests in a model's folder, which may be another's."""
+        for request in requests.warmups_in(model):
+            self.run(request.inputs, request.signature)

@@ -6,11 +6,10 @@ from collections.abc import Callable
 
 from tfx_convoy.core.errors import ConvoyError
 from tfx_convoy.core.storage import Store
-from tfx_convoy.core.training_record import DEFAULT_SIGNATURE
 from tfx_convoy.serving import graph, requests
 from tfx_convoy.serving.client import Target, connect
 from tfx_convoy.serving.options import Server
-from tfx_convoy.serving.registry import WARMUP, Registry
+from tfx_convoy.serving.registry import Registry
 
 _POLL_SECONDS = 0.2
 _OTHER_HARDWARE = 10  # times the usual tolerance: a server's GPU may round its products
@@ -35,16 +34,12 @@ class Witness:
         self._say(f"Waiting for {self._server.address} to load version {version}.")
         self._await_available()
         folder = Store(self._registry.store.url(str(version)))
-        logs = requests.read_predict_logs(folder.url(WARMUP)) if folder.exists(WARMUP) else []
-        if not logs:
+        warmups = requests.warmups_in(folder)
+        if not warmups:
             self._say("It has no warm-up requests, so its answers are not checked.")
         tolerance = _OTHER_HARDWARE * graph.tolerance(graph.read_meta_graph(folder))
-        for log in logs:
-            signature = log.request.model_spec.signature_name or DEFAULT_SIGNATURE
-            outputs = self._client.predict(
-                target, signature, requests.to_arrays(log.request.inputs)
-            )
-            expected = requests.to_arrays(log.response.outputs)
+        for signature, inputs, expected in warmups:
+            outputs = self._client.predict(target, signature, inputs)
             wrong = [f"{name} is NaN or infinite" for name in requests.not_finite(outputs)]
             if problem := "; ".join(wrong) or requests.difference(outputs, expected, tolerance):
                 raise ConvoyError(f"{self._server.address} answers wrongly: {problem}")

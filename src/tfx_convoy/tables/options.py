@@ -1,6 +1,6 @@
 """How the data is laid out, and what may differ from one span to the next."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -13,6 +13,14 @@ DATE_TOKENS = ("{YYYY}", "{MM}", "{DD}")
 
 
 class CsvFormat(Settings):
+    remedies: ClassVar[dict[str, str]] = {
+        "separator": "give CsvFormat(separator={!r})",
+        "decimal": "give CsvFormat(decimal={!r})",
+        "text": "give CsvFormat(missing=[{!r}]) or the column's kind",
+        "columns": "choose the columns with CsvFormat(columns=…)",
+    }
+    """For messages. The command line has its own."""
+
     separator: Annotated[str, Field(min_length=1, max_length=1)] = ","
     decimal: Literal[".", ","] = "."
     missing: list[str] = Field(default_factory=list)

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tfx_convoy.core.errors import InputError, listed
+from tfx_convoy.core.errors import InputError
 from tfx_convoy.core.options import Task
 from tfx_convoy.tables.reading import Row, key_of, number_in
 from tfx_convoy.tables.survey import Column
@@ -32,9 +32,7 @@ class Profile(NamedTuple):
 def profile(
     rows: Sequence[Row], columns: Mapping[str, Column], label: str, task: Task | None, decimal: str
 ) -> Profile:
-    if (key := key_of(label)) not in columns:
-        names = listed([column.name for column in columns.values()])
-        raise InputError(f"the data has no column {label}; it has: {names}")
+    key = key_of(label)
     column, cells = columns[key], [row[key] for row in rows if key in row]
     numbers = [] if column.kind == "text" else [number_in(cell, decimal) for cell in cells]
     counts = collections.Counter(numbers or cells)

@@ -60,9 +60,7 @@ class CsvFile:
         for number, cells in lines:
             if any(cells[len(keys) :]) or len(cells) < len(keys):
                 raise InputError(self._misfit(first, number, len(cells)))
-            if [key_of(cell) for cell in cells[:1]] == keys[:1] and list(
-                map(key_of, cells)
-            ) == keys:
+            if key_of(cells[0]) == keys[0] and list(map(key_of, cells)) == keys:
                 continue  # files that were joined with their headers
             row = {key: cell for key, cell in zip(keys, cells, strict=False) if cell not in empty}
             if "" in row:
@@ -94,7 +92,7 @@ class CsvFile:
                 raise InputError(
                     f"{self.url} is separated by {name}; save it with "
                     f"{_SEPARATORS.get(self._layout.separator, self._layout.separator)}, "
-                    f"or give CsvFormat(separator={separator!r})"
+                    f"or {self._layout.remedies['separator'].format(separator)}"
                 )
         keys = [key_of(name) for name in self.header]
         if twice := [key for key in keys if key and keys.count(key) > 1]:

@@ -44,10 +44,7 @@ def _is_data(url: str) -> bool:
 def find_window(data_dir: str, spans: Spans | None) -> Window:
     data_dir = storage.absolute(data_dir)
     if spans is None:
-        files = [
-            DataFile(url=u, size=n, stamp=s) for u, n, s in sorted(storage.find_files(data_dir))
-        ]
-        if not (files := [file for file in files if _is_data(file.url)]):
+        if not (files := [file for file in DataFile.matching(data_dir) if _is_data(file.url)]):
             raise InputError(
                 f"{data_dir} is not a folder with files in it; give the CSV files' folder"
             )
@@ -74,12 +71,10 @@ def _all_spans(data_dir: str, spans: Spans) -> list[Span]:
         if (match := shape.fullmatch(name)) and is_whole and _is_data(name) and not is_marker:
             by_span.setdefault(_order(match, store.url(name)), []).append(store.url(name))
     kept = [key for key in sorted(by_span) if str(key) not in spans.skipped][-spans.newest - 1 :]
-    return [Span(name=str(key), files=[_described(url) for url in by_span[key]]) for key in kept]
-
-
-def _described(url: str) -> DataFile:
-    ((_, size, stamp),) = storage.find_files(url)
-    return DataFile(url=url, size=size, stamp=stamp)
+    return [
+        Span(name=str(key), files=[file for url in by_span[key] for file in DataFile.matching(url)])
+        for key in kept
+    ]
 
 
 def _order(match: re.Match[str], url: str) -> int | datetime.date:

@@ -82,7 +82,7 @@ def columns_of(
     stated = {key_of(name): (name, kind) for name, kind in (layout.columns or {}).items()}
     names = {key: name for key, (name, _) in stated.items()} or first.names
     for survey in surveys:
-        _check_header(survey, names, "the pipeline" if stated else first.url, exact=not stated)
+        _check_header(survey, names, "the pipeline" if stated else first.url, layout)
     columns = {
         key: Column(
             name=name,
@@ -90,9 +90,12 @@ def columns_of(
         )
         for key, name in names.items()
     }
+    for name in [*texts, *layout.required]:
+        if key_of(name) not in first.names:
+            raise InputError(
+                f"the data has no column {name}; it has: {listed(first.names.values())}"
+            )
     for name in texts:
-        if key_of(name) not in columns:
-            raise InputError(f"the data has no column {name}; it has: {listed(names.values())}")
         columns[key_of(name)].kind = "text"
     problems = [
         problem
@@ -107,15 +110,15 @@ def columns_of(
     return columns
 
 
-def _check_header(survey: Survey, names: dict[str, str], model: str, *, exact: bool) -> None:
+def _check_header(survey: Survey, names: dict[str, str], model: str, layout: CsvFormat) -> None:
     missing = [name for key, name in names.items() if key not in survey.names]
     extra = [name for key, name in survey.names.items() if key not in names]
-    if missing or (exact and extra):
+    if missing or (extra and not layout.columns):
         findings = [f"lacks {listed(missing)}"] if missing else []
         findings += [f"has {listed(extra)}"] if extra else []
         raise InputError(
             f"the data breaks its schema: unlike {model}, {survey.url} {', and '.join(findings)}; "
-            "mend its header, or choose the columns with CsvFormat(columns=…)"
+            f"mend its header, or {layout.remedies['columns']}"
         )
 
 
@@ -142,8 +145,8 @@ def _misfit(survey: Survey, key: str, column: Column, layout: CsvFormat) -> str 
         line, cell = firsts["number"]
         return f"{column.name} holds integers, but {cell} in {survey.url}, line {line}; mend it"
     line, cell = wrong
-    advice = f"mend it, or give CsvFormat(missing=[{cell!r}]) or the column's kind"
+    advice = f"mend it, or {layout.remedies['text'].format(cell)}"
     if _OTHER_DECIMAL[layout.decimal].fullmatch(cell):
         mark, name = (",", "comma") if layout.decimal == "." else (".", "point")
-        advice = f"if that is a decimal {name}, give CsvFormat(decimal={mark!r})"
+        advice = f"if that is a decimal {name}, {layout.remedies['decimal'].format(mark)}"
     return f"{column.name} holds numbers, but {cell!r} in {survey.url}, line {line}; {advice}"

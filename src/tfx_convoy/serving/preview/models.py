@@ -13,7 +13,6 @@ from tfx_convoy.core.errors import ConvoyError
 from tfx_convoy.core.storage import Store
 from tfx_convoy.core.training_record import DEFAULT_SIGNATURE
 from tfx_convoy.serving import graph, requests
-from tfx_convoy.serving.registry import WARMUP
 from tfx_convoy.serving.requests import Arrays
 from tfx_convoy.serving.session import SessionModel
 
@@ -147,15 +146,11 @@ class Models:
     def _load(self, version: _Version, folder: str) -> None:
         try:
             with storage.local_copy(folder) as copy:
-                model, files = SessionModel(copy), Store(copy)
+                model = SessionModel(copy)
                 names = list(model.meta_graph.signature_def)
                 for problem in graph.unservable_parts(model.meta_graph, names, allow_xla=False):
                     raise ConvoyError(problem)
-                for log in (
-                    requests.read_predict_logs(files.url(WARMUP)) if files.exists(WARMUP) else ()
-                ):
-                    signature = log.request.model_spec.signature_name or DEFAULT_SIGNATURE
-                    model.run(requests.to_arrays(log.request.inputs), signature)
+                model.warm_up(Store(copy))
         except Exception as error:
             version.state, version.error = "END", requests.cause_of(error)
         else:
