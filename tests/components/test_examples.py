@@ -9,6 +9,7 @@ from tfx import v1 as tfx
 
 from tests.support.pipelines import artifacts
 from tests.support.runs import CHECKOUT, cli
+from tests.support.serving import push, save_model
 from tfx_convoy.components import Demands, Pusher, ServingCheck
 from tfx_convoy.core.errors import NotBlessedError
 from tfx_convoy.pipelines import runner
@@ -60,19 +61,34 @@ def test_our_pusher_has_the_stock_outputs_and_records_the_lineage(root):
     assert listed["run"]
 
 
-def test_a_refused_model_is_pushed_by_neither_and_ends_the_run_with_its_reason(root):
+def checked(then=lambda model, blessing: [], **options):
+    """Run the training, a ServingCheck with these options, and the components that follow it."""
     training = runpy.run_path(str(example("trainer")))
     example_gen, *_, trainer = components = training["training_components"]()
     model, examples = trainer.outputs["model"], example_gen.outputs["examples"]
-    check = ServingCheck(model=model, examples=examples, demands=Demands(max_size_mb=0.001))
+    check = ServingCheck(model=model, examples=examples, **options)
+    pipeline = training["pipeline_of"](
+        [*components, check, *then(model, check.outputs["blessing"])]
+    )
+    runner.run_locally(pipeline, example("trainer"), Path("no log"))
+
+
+def test_a_cached_check_is_repeated_once_another_model_is_served(root, tmp_path):
+    checked(serving_dir=tmp_path / "serving")
+    push(save_model(tmp_path / "other"), tmp_path / "serving")
+    with pytest.raises(NotBlessedError, match="the signature named is gone"):
+        checked(serving_dir=tmp_path / "serving")
+
+
+def test_a_refused_model_is_pushed_by_neither_and_ends_the_run_with_its_reason(root):
     destination = tfx.proto.PushDestination(filesystem={"base_directory": str(root / "never")})
-    pushers = [
-        kind(model, None, check.outputs["blessing"], destination).with_id(name)
-        for name, kind in (("Ours", Pusher), ("Stock", tfx.components.Pusher))
-    ]
-    pipeline = training["pipeline_of"]([*components, check, *pushers])
+
+    def pushers(model, blessing):
+        kinds = {"Ours": Pusher, "Stock": tfx.components.Pusher}
+        return [kind(model, None, blessing, destination).with_id(n) for n, kind in kinds.items()]
+
     with pytest.raises(NotBlessedError, match=r"not pushed:\n  its size is .* over the limit"):
-        runner.run_locally(pipeline, example("trainer"), Path("no log"))
+        checked(pushers, demands=Demands(max_size_mb=0.001))
     assert not (root / "never").exists()
 
 

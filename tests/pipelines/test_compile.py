@@ -48,6 +48,7 @@ def test_retries_resources_caching_and_kubernetes_settings_reach_the_spec():
     assert {n for n, task in tasks.items() if not task["cachingOptions"]} == {
         "csv-spans-look",
         "baseline-look",
+        "serving-check-look",
     }
     amounts = spec["deploymentSpec"]["executors"]["exec-trainer"]["container"]["resources"]
     assert (amounts["resourceCpuRequest"], amounts["resourceMemoryLimit"]) == ("8", "1.5G")

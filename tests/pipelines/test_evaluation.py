@@ -1,5 +1,6 @@
 """The helper's EvalConfig, in the real Evaluator."""
 
+import itertools
 import json
 import re
 import shutil
@@ -8,10 +9,10 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 from tfx import v1 as tfx
-from tfx.components.evaluator.executor import Executor
 
 from tests.support.pipelines import channel, new_artifact
-from tests.support.serving import save_model
+from tests.support.serving import X, save_model
+from tfx_convoy.components.evaluator.executor import Executor
 from tfx_convoy.core.errors import InputError
 from tfx_convoy.pipelines import Threshold, eval_config, refusal
 
@@ -28,23 +29,26 @@ def three_classes(features):
 
 @pytest.fixture
 def evaluate(tmp_path, data):
-    def model(execution, compute):
-        artifact = new_artifact(tmp_path, "Model", execution, root="root")
-        save_model(Path(artifact.uri, "Format-Serving"), lambda _, features: compute(features))
+    executions = itertools.count(1)
+
+    def new(kind):
+        return new_artifact(tmp_path, kind, next(executions), root="root")
+
+    def model(compute, spec=X):
+        artifact = new("Model")
+        folder = Path(artifact.uri, "Format-Serving")
+        save_model(folder, lambda _, features: compute(features), spec=spec)
         return [artifact]
 
-    def run(compute, *thresholds, label="label", baseline=None, **options):
+    def run(compute, *thresholds, label="label", baseline=None, baseline_spec=X, **options):
         """Whether the model is blessed, its metrics, and the table of failures."""
-        examples = new_artifact(tmp_path, "Examples", root="root")
+        examples = new("Examples")
         examples.split_names = json.dumps(["eval"])
         Path(examples.uri, "Split-eval").mkdir()
         shutil.copy(data.folder / "eval.gz", f"{examples.uri}/Split-eval")
-        inputs = {"examples": [examples], "model": model(1, compute)}
-        inputs |= {"baseline_model": model(2, baseline)} if baseline else {}
-        evaluation, blessing = (
-            new_artifact(tmp_path, kind, root="root")
-            for kind in ("ModelEvaluation", "ModelBlessing")
-        )
+        inputs = {"examples": [examples], "model": model(compute)}
+        inputs |= {"baseline_model": model(baseline, baseline_spec)} if baseline else {}
+        evaluation, blessing = new("ModelEvaluation"), new("ModelBlessing")
         config = eval_config(label, thresholds=thresholds, transform=False, **options)
         component = tfx.components.Evaluator(
             channel("Examples"), channel("Model"), eval_config=config
@@ -116,6 +120,16 @@ def test_the_table_has_metric_threshold_baseline_and_slice(evaluate):
     assert ["mean_absolute_error", "0.5", "<= baseline +0.1", "0.25", "all rows"] in rows
     assert ["mean_absolute_error", "0.5", "<= 0.4", "0.25", "city=oslo"] in rows
     assert rows[-1] == ["The data has no feature town to slice by."]
+
+
+def test_a_baseline_that_cannot_read_the_data_is_named_with_a_way_past_it(evaluate):
+    def chance(features):
+        return tf.sigmoid(logit(features))
+
+    old = {"baseline": chance, "baseline_spec": X | {"gone": tf.io.FixedLenFeature([], tf.int64)}}
+    with pytest.raises(InputError, match=r"(?s)cannot read this data.* gone .*max_regression=None"):
+        evaluate(chance, AUC, **old)
+    assert evaluate(chance, Threshold(metric="AUC", at_least=0.6, max_regression=None), **old)[0]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from tfx import types
 from tfx.dsl.components.base import base_component, executor_spec
 from tfx.types import component_spec, standard_artifacts
 
-from tfx_convoy.components.serving_check.executor import CheckOptions, Executor
+from tfx_convoy.components.serving_check.executor import CheckOptions, Driver, Executor
 from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER
 from tfx_convoy.core import storage
 from tfx_convoy.core.errors import InputError
@@ -30,6 +30,7 @@ class ServingCheck(base_component.BaseComponent):  # type: ignore[misc]
 
     SPEC_CLASS = ServingCheckSpec
     EXECUTOR_SPEC = executor_spec.ExecutorClassSpec(Executor)
+    DRIVER_CLASS = Driver
 
     def __init__(
         self,

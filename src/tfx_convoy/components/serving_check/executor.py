@@ -9,7 +9,7 @@ from tfx.dsl.components.base import base_executor
 from tfx.types import artifact_utils
 from tfx.utils import path_utils
 
-from tfx_convoy.components.shared import Artifacts, options_in
+from tfx_convoy.components.shared import Artifacts, LookingDriver, options_in
 from tfx_convoy.core import rundir
 from tfx_convoy.core.errors import InputError
 from tfx_convoy.core.options import Name
@@ -18,7 +18,7 @@ from tfx_convoy.core.spec import find_data_files
 from tfx_convoy.core.storage import Store
 from tfx_convoy.serving.check import VERDICT, check_model
 from tfx_convoy.serving.options import Demands
-from tfx_convoy.serving.registry import WARMUP
+from tfx_convoy.serving.registry import WARMUP, Registry
 
 
 class CheckOptions(Settings, Document):
@@ -26,6 +26,14 @@ class CheckOptions(Settings, Document):
     split: Name
     serving_dir: Name | None
     demands: Demands
+
+
+class Driver(LookingDriver):
+    """This class's path is stored in compiled pipelines, so it must not move."""
+
+    def find(self, exec_properties: dict[str, Any]) -> str:
+        folder = options_in(exec_properties, CheckOptions).serving_dir
+        return str(folder and Registry(folder).served_folder())
 
 
 class Executor(base_executor.BaseExecutor):  # type: ignore[misc]

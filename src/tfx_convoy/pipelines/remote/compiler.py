@@ -115,7 +115,7 @@ class _Compiler:
         tasks: Spec = {}
         if look := nodes.look_of(node, step):
             tasks[f"{name}-look"] = self._task(f"{name}-look", node, look, after, result=FOUND)
-            after = [f"{name}-look"]
+            after = [f"{name}-look", *after]
         task = tasks[name] = self._task(name, node, step, after)
         # Its entry may have been overwritten since, so the logbook always writes it.
         if self._pipeline.enable_cache and not isinstance(node, Logbook):

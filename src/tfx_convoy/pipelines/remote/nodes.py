@@ -13,7 +13,7 @@ from tfx.orchestration.portable import base_driver as portable
 from tfx.types import value_artifact
 
 from tfx_convoy.components import Baseline, RunStorage, Trainer
-from tfx_convoy.components.shared import OPTIONS_KEY, options_in
+from tfx_convoy.components.shared import OPTIONS_KEY, LookingDriver, options_in
 from tfx_convoy.components.trainer.options import TrainerOptions
 from tfx_convoy.core import storage
 from tfx_convoy.core.deployment import Deployment
@@ -125,7 +125,8 @@ def look_of(node: Any, step: Step) -> Step | None:
     """A driver runs before the cache is asked. Kubeflow has no such hook, so it gets a task."""
     if node.driver_class is base_driver.BaseDriver:
         return None
-    if not issubclass(node.driver_class, portable.BaseDriver) or channels_of(node):
+    needs_inputs = channels_of(node) and not issubclass(node.driver_class, LookingDriver)
+    if not issubclass(node.driver_class, portable.BaseDriver) or needs_inputs:
         raise refuse(node, "a driver that needs ML Metadata", "move its work into the executor")
     driver = _class_path(node, node.driver_class)
     return step.model_copy(update={"action": "look", "class_path": driver, "module": None})

@@ -11,7 +11,6 @@ import os
 import posixpath
 import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
 from google.protobuf import json_format
@@ -130,10 +129,10 @@ class Task:
             metadata[key] = {name: text for name, text in texts.items() if text}
             metadata[key][_PROPERTIES] = json_format.MessageToJson(kept, indent=None)
         for name in self._step.views:
-            content, path = VIEWS[name].make(outputs), Path(self._paths[name])
+            content = VIEWS[name].make(outputs)
             metadata[name] = content if isinstance(content, dict) else {}
             if isinstance(content, bytes):
-                Store(str(path.parent)).write(path.name, content)
+                Store(self._paths[name]).write("", content)
         return {
             key: {
                 "artifacts": [{"name": given.get("name"), "uri": given["uri"], "metadata": values}]
@@ -153,8 +152,8 @@ def main() -> None:
     try:
         step = Step.from_bytes(arguments.step.encode(), "the compiled pipeline")
         output = Task(step, arguments.executor_input, dict(arguments.path)).run()
-        folder, name = posixpath.split(arguments.executor_input["outputs"]["outputFile"])
-        Store(folder).write(name, json.dumps(output).encode())
+        output_file = arguments.executor_input["outputs"]["outputFile"]
+        Store(output_file).write("", json.dumps(output).encode())
     except ConvoyError as error:
         print(f"tfx-convoy: error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
