@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from tests.support.runs import Run
 from tests.support.tasks import make_job, write_module
+from tfx_convoy.agent.standby import worker_environment
 from tfx_convoy.core.errors import InputError
 from tfx_convoy.core.options import Distribution
 from tfx_convoy.core.placement import Placement
-from tfx_convoy.training import graphs, hardware
+from tfx_convoy.training import cuda, failures, graphs, hardware
 from tfx_convoy.training.strategy import Strategy
 
 
@@ -72,6 +73,39 @@ def test_a_worker_takes_only_its_own_gpus(tmp_path, data, deterministic):
     visible.assert_called_once_with(gpus[2:], "GPU")
     assert [call.args for call in growth.call_args_list] == [(gpu, True) for gpu in gpus[2:]]
     assert determinism.called == deterministic
+
+
+@pytest.mark.parametrize(("status", "notices"), [(0, 1), (100, 0)], ids=["GPUs", "none visible"])
+def test_gpus_that_tensorflow_cannot_use_are_pointed_out(tmp_path, data, status, notices):
+    def count(pointer):
+        pointer.contents.value = 2
+        return 0
+
+    driver, said = SimpleNamespace(cuInit=lambda _: status, cuDeviceGetCount=count), []
+    assignment = SimpleNamespace(job=make_job(tmp_path, data), rank=0, neighbours=range(1))
+    with (
+        mock.patch.object(cuda.ctypes, "CDLL", return_value=driver),
+        mock.patch.object(tf.config, "list_physical_devices", return_value=[]),
+        mock.patch.object(tf.config, "set_visible_devices"),
+    ):
+        assert hardware.claim_devices(assignment, said.append).device_type == "CPU"
+    assert ["install tensorflow[and-cuda]" in text for text in said] == [True] * notices
+
+
+def test_on_a_mesh_deterministic_ops_join_the_users_xla_flags(tmp_path, data, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--own")
+    distribution = Distribution(strategy="keras-distribution", deterministic_ops=True)
+    job = make_job(tmp_path, data).model_copy(update={"distribution": distribution})
+    assert worker_environment(job)["XLA_FLAGS"] == "--own --xla_gpu_deterministic_ops=true"
+
+
+def test_jax_running_out_of_memory_is_not_retried(tmp_path, data):
+    # As an H100 words it.
+    error = RuntimeError("RESOURCE_EXHAUSTED: Failed to get configs \nOut of memory while trying")
+    assignment = SimpleNamespace(job=make_job(tmp_path, data), rank=0, term=1)
+    failure = failures.describe(error, assignment, Placement(device_type="GPU"))
+    assert "ran out of GPU memory with a batch of 8" in failure.message
+    assert not failure.restartable
 
 
 @pytest.mark.parametrize(("device_type", "hint"), [("CPU", b"ring"), ("GPU", b"nccl")])

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.data import example
 from tests.support.runs import MODELS, Run, cli
-from tests.support.tasks import make_job
+from tests.support.tasks import make_job, write_module
 from tfx_convoy.core.errors import InputError
 from tfx_convoy.core.rundir import RunDirectory
 from tfx_convoy.serving.session import SessionModel
@@ -112,6 +112,29 @@ def test_checkpoints_pass_between_the_backends(data, tmp_path):
     run.train(strategy="single", mesh=None, steps=30)
     assert [event["step"] for event in run.events("restored")] == [0, 10, 20]
     assert named(run, "iteration") == 30
+
+
+@pytest.mark.soak
+def test_a_warm_start_and_a_profile(sharded, data, tmp_path):
+    run = mesh_run(tmp_path, data, base_model=sharded.dir / "model", profile_steps="1-2", steps=2)
+    assert "Warm start: loaded 9 of 9 weights" in run.train()
+    assert run.status()["metrics"]["accuracy"] > 0.8
+    assert list(run.dir.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
+
+
+def test_on_one_device_a_large_weight_is_whole_and_a_stray_class_stops_the_run(data, tmp_path):
+    changes = """
+        def model_fn(context):
+            layers = [keras.layers.Dense(2**16, name="wide"), keras.layers.Dense(1)]
+            model = keras.Sequential([keras.Input((4,), name="x"), *layers], name="net")
+            model.compile("sgd", "sparse_categorical_crossentropy")  # of classes 0 and 1
+            return model
+    """
+    run = mesh_run(tmp_path, data, module=write_module(tmp_path, changes), mesh=None, workers=1)
+    output = run.train(expect=1)
+    assert "net/wide/kernel [4, 65536] whole: 1.0 MB" in output
+    assert "a class or a table's row that is out of range" in output
+    assert "the loss is NaN or infinite at step 1," in output
 
 
 def test_no_worker_holds_or_saves_the_whole_of_a_200_mb_table(data, tmp_path):

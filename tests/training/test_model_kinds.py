@@ -166,7 +166,7 @@ def test_a_long_dense_model_is_compiled_and_a_bad_label_is_still_named(tmp_path,
     stepper = Stepper(make_job(tmp_path, data, changes), bad, [])
     assert not stepper.run(0, 1).finite  # the plain op would have raised
     with pytest.raises(tf.errors.InvalidArgumentError, match="label value of 2"):
-        stepper.replica.rerun_uncompiled(stepper.iterators)
+        stepper.replica.explain_divergence(stepper.iterators)
 
 
 def test_a_model_that_looks_things_up_is_not_compiled(tmp_path, data, records):

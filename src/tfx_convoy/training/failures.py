@@ -20,7 +20,7 @@ def describe(error: BaseException, assignment: Assignment, placement: Placement 
     if isinstance(error, ConvoyError):
         return Failure.of(error)
     job, who = assignment.job, f"rank {assignment.rank}"
-    log = f"{job.run_dir}/{rundir.log_file(assignment.term, f'rank-{assignment.rank}')}"
+    log = rundir.rank_log(job.run_dir, assignment.term, assignment.rank)
     cause = str(error)
     if isinstance(error, tf.errors.OpError):
         cause = graph_error_cause(error.message)
@@ -32,13 +32,16 @@ def describe(error: BaseException, assignment: Assignment, placement: Placement 
         return Failure(message=f"{message}\n{trace or ''}".rstrip(), one_retry=True)
     if isinstance(error, tf.errors.InvalidArgumentError):
         return Failure.of(InputError(f"the model cannot run on this data: {cause}; see {log}"))
-    if isinstance(error, tf.errors.ResourceExhaustedError) and placement:
+    # JAX has one class for all of its errors.
+    is_full = isinstance(error, tf.errors.ResourceExhaustedError) or "RESOURCE_EXHAUSTED" in cause
+    if is_full and placement:
         rows = len(placement.slots(job.recipe.global_batch_size)[0])
+        said = " ".join(cause.split())
         return Failure.of(
             InputError(
                 f"{who} ran out of {placement.device_type} memory with a batch of {rows} per "
                 "replica; add devices, or lower --global-batch-size and make up for it with the "
-                f"optimizer's gradient_accumulation_steps. TensorFlow said: {cause}; see {log}"
+                f"optimizer's gradient_accumulation_steps ({said:.300}); see {log}"
             )
         )
     return Failure(message=message)

@@ -1,5 +1,6 @@
 """Tracing, and questions about a traced function that only its graph can answer."""
 
+import graphlib
 import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -60,22 +61,21 @@ def possibly_written(function: Any, variables: list[Any]) -> list[Any]:
     return [variable for variable in variables if id(variable.value.handle) in written]
 
 
-def inputs_behind(function: Any, output_keys: Iterable[str]) -> set[str]:
-    """For a function from one dict to another, the input keys that some outputs depend on."""
+def inputs_behind(function: Any) -> dict[str, frozenset[str]]:
+    """For a function from one dict to another, the input keys that each output depends on."""
+
+    def keyed(structure: dict[str, Any], tensors: list[Any]) -> Iterable[tuple[str, str]]:
+        keys = [key for key in sorted(structure) for _ in tf.nest.flatten(structure[key], True)]
+        return zip(keys, (tensor.op.name for tensor in tensors), strict=False)
+
     graph = function.graph
     (specs,), _ = function.structured_input_signature
-    count = len(tf.nest.flatten(specs, expand_composites=True))
-    keys = [key for key in sorted(specs) for _ in tf.nest.flatten(specs[key], True)]
-    key_of_op = {t.op.name: key for t, key in zip(graph.inputs[:count], keys, strict=True)}
-    structure = graph.structured_outputs
-    keys = [key for key in sorted(structure) for _ in tf.nest.flatten(structure[key], True)]
-    wanted = set(output_keys)
-    pending = [t.op for t, key in zip(graph.outputs, keys, strict=False) if key in wanted]
-    seen = set()
-    while pending:
-        op = pending.pop()
-        if op.name not in seen:
-            seen.add(op.name)
-            # Control inputs are left out: they order side effects, and carry no values.
-            pending += [tensor.op for tensor in op.inputs]
-    return {key for name, key in key_of_op.items() if name in seen}
+    behind = {name: frozenset([key]) for key, name in keyed(specs, graph.inputs)}
+    # Control inputs are left out: they order side effects, and carry no values.
+    feeds = {op.name: [tensor.op.name for tensor in op.inputs] for op in graph.get_operations()}
+    for name in graphlib.TopologicalSorter(feeds).static_order():
+        behind.setdefault(name, frozenset().union(*(behind[other] for other in feeds[name])))
+    found = dict.fromkeys(graph.structured_outputs, frozenset[str]())
+    for key, name in keyed(graph.structured_outputs, graph.outputs):
+        found[key] |= behind[name]
+    return found

@@ -11,7 +11,7 @@ from tfx_convoy.core.errors import InputError
 from tfx_convoy.core.events import Assignment
 from tfx_convoy.core.options import split_evenly
 from tfx_convoy.core.placement import Placement
-from tfx_convoy.training import tpu
+from tfx_convoy.training import cuda, tpu
 from tfx_convoy.training.cluster import HostGroup, set_tf_config, start_cluster
 from tfx_convoy.training.mpi import World
 from tfx_convoy.training.shared_memory import SharedMemory
@@ -19,16 +19,18 @@ from tfx_convoy.training.strategy import Strategy
 
 
 def choose_placement(
-    assignment: Assignment, notice: Callable[[str], None], world: World | None = None
+    assignment: Assignment, gpus: int, notice: Callable[[str], None], world: World | None = None
 ) -> Placement:
     job, (_, neighbours) = assignment.job, place_of(assignment, world)
-    gpus = tf.config.list_physical_devices("GPU")
     if job.cluster and job.cluster.resources.gpus and not gpus:
         raise InputError(
-            f"resources.gpus is set, but TensorFlow finds no GPU on {socket.gethostname()}; "
-            "install tensorflow[and-cuda] on the nodes, or use the image's gpu variant"
+            f"resources.gpus is set, but no GPU can be used on {socket.gethostname()}; check the "
+            "driver, and install tensorflow[and-cuda] on the nodes or use the image's gpu variant"
         )
-    return Placement.choose(job.distribution, len(gpus), job.global_batch_size, notice, neighbours)
+    placement = Placement.choose(job.distribution, gpus, job.global_batch_size, notice, neighbours)
+    if placement.device_type == "GPU" and job.recipe and not job.distribution.deterministic_ops:
+        notice("On GPUs, a resume gives the very same bits only with --deterministic-ops.")
+    return placement
 
 
 def claim_devices(
@@ -37,8 +39,12 @@ def claim_devices(
     """CPUs or GPUs."""
     if assignment.job.distribution.deterministic_ops:
         tf.config.experimental.enable_op_determinism()
-    placement, (place, _) = choose_placement(assignment, notice, world), place_of(assignment, world)
-    gpus, on_gpus = tf.config.list_physical_devices("GPU"), placement.device_type == "GPU"
+    gpus = tf.config.list_physical_devices("GPU")
+    if not gpus and cuda.count_gpus():
+        notice("TensorFlow cannot use this machine's GPUs; for that, install tensorflow[and-cuda].")
+    placement = choose_placement(assignment, len(gpus), notice, world)
+    place, _ = place_of(assignment, world)
+    on_gpus = placement.device_type == "GPU"
     own = [gpus[replica] for replica in placement.replicas_of(place)] if on_gpus else []
     tf.config.set_visible_devices(own, "GPU")
     for gpu in own:
@@ -60,8 +66,6 @@ def join(assignment: Assignment, notice: Callable[[str], None], world: World | N
     ):
         return tpu.connect(job)
     placement = claim_devices(assignment, notice, world)
-    if placement.device_type == "GPU" and not distribution.deterministic_ops:
-        notice("On GPUs, a resume gives the very same bits only with --deterministic-ops.")
     if world:
         is_bound = assignment.has_outside_peers and len(os.sched_getaffinity(0)) != os.cpu_count()
         if not is_bound:  # by the user's launcher

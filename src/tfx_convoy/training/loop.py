@@ -87,7 +87,7 @@ class Loop:
                 link.enter("saving")
                 self._saver.wait()
             replica.wait_for_peers()  # a report from any rank ends the chief's last good save
-            replica.rerun_uncompiled(self._read_from(stretch.step - 1))
+            replica.explain_divergence(self._read_from(stretch.step - 1))
             replica.wait_for_peers()
             finite_loss = math.isfinite(stretch.mean_loss)
             raise diverged(stretch.step, "a gradient is" if finite_loss else "the loss is")

@@ -30,7 +30,7 @@ def _work() -> None:
 
 def _train(given: events.Assignment, world: mpi.World) -> None:
     with contextlib.suppress(OSError):  # on an object store, the folder is rank 0's alone
-        log = f"{given.local_folder}/{rundir.log_file(given.term, f'rank-{world.rank}')}"
+        log = rundir.rank_log(given.local_folder, given.term, world.rank)
         with open(log, "ab") as file:
             for descriptor in (1, 2):
                 os.dup2(file.fileno(), descriptor)

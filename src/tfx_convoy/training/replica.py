@@ -70,8 +70,9 @@ class BaseReplica(abc.ABC):
     ) -> None:
         """Every worker calls it."""
 
-    def rerun_uncompiled(self, iterators: list[Any]) -> None:  # noqa: B027
-        """After a NaN, raise a better error if there is one."""
+    @abc.abstractmethod
+    def explain_divergence(self, iterators: list[Any]) -> None:
+        """After a NaN, raise a better error if there is one. The iterators give its batch."""
 
     def seed_for(self, step: int) -> None:  # noqa: B027
         """For what runs outside a step."""
@@ -140,7 +141,7 @@ class Replica(BaseReplica):
                 )
         return [traces[len(rows)] for rows in self.slots]
 
-    def rerun_uncompiled(self, iterators: list[Any]) -> None:
+    def explain_divergence(self, iterators: list[Any]) -> None:
         """XLA turns a label that is out of range into a NaN. The plain ops name it."""
         for local, iterator in zip(self._own, iterators, strict=True):
             if local.suits_xla:

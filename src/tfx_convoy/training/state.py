@@ -78,8 +78,12 @@ class RunState:
             yield Block(index, None, np.asarray(memoryview(tensor) if is_plain else tensor.numpy()))
 
     def read(self, saved: SavedState, index: int) -> Any:
-        """What this worker assigns to a variable."""
+        """This worker's values of a variable, on the host: a device may not fit them twice."""
         return saved.values(index)
+
+    def assign(self, index: int, values: Any) -> None:
+        """What `read` has given."""
+        self.variables[index].assign(values)
 
     def check_fits(self, saved: SavedState) -> None:
         for old, new in itertools.zip_longest(saved.manifest.variables, describe(self.variables)):
@@ -119,8 +123,8 @@ def restore_newest_good(
             problem = str(error)
         failures = strategy.sum_array(np.array([values is None], np.int64))[0]
         if saved and values and not failures:
-            for variable, value in zip(state.variables, values, strict=True):
-                variable.assign(value)
+            for index, value in enumerate(values):
+                state.assign(index, value)
             if problems and strategy.is_chief:
                 damaged = "; ".join(problems)
                 notice(f"Damaged checkpoint: {damaged}. Going back to step {checkpoint.step}.")

@@ -120,10 +120,11 @@ class TransformGraph:
             self.saved.transform_fn, "concrete_functions", [self.saved.transform_fn]
         )[0]
         self._raw_spec = output.raw_feature_spec()
-        self.outputs = list(self._function.structured_outputs)
+        self._inputs_behind = graphs.inputs_behind(self._function)
+        self.outputs = list(self._inputs_behind)
 
     def raw_spec_for(self, outputs: Iterable[str]) -> FeatureSpec:
-        needed = graphs.inputs_behind(self._function, outputs)
+        needed = {key for output in outputs for key in self._inputs_behind.get(output, ())}
         return {key: self._raw_spec[key] for key in sorted(needed)}
 
     def __call__(self, raw: dict[str, Any]) -> dict[str, Any]:
@@ -135,9 +136,7 @@ class TransformGraph:
             key: raw[key] if key in raw else _blank(spec, rows) for key, spec in specs.items()
         }
         outputs = self._function(*tf.nest.flatten(filled, expand_composites=True))
-        return {
-            key: outputs[key] for key in outputs if self.raw_spec_for([key]).keys() <= raw.keys()
-        }
+        return {key: outputs[key] for key in outputs if self._inputs_behind[key] <= raw.keys()}
 
 
 def _blank(spec: Any, rows: Any) -> Any:

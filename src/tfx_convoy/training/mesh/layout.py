@@ -88,6 +88,12 @@ def _size(count: int) -> str:
     return f"{count / 1e6:,.1f} MB" if count >= 100_000 else f"{count:,} bytes"
 
 
+def _layout_of(value: Any) -> str:
+    if value.is_fully_replicated:  # on a single device its sharding has no spec
+        return "whole"
+    return f"along {(*value.sharding.spec, *[None] * value.ndim)[: value.ndim]}"
+
+
 def summary(model: keras.Model) -> str:
     shown = [
         w
@@ -97,10 +103,9 @@ def summary(model: keras.Model) -> str:
     shown.sort(key=lambda weight: -weight.value.nbytes)
     lines = []
     for weight in shown[:_ROWS_SHOWN]:
-        axes = [*weight.value.sharding.spec, *[None] * weight.ndim][: weight.ndim]
-        layout = "whole" if weight.value.is_fully_replicated else f"along {tuple(axes)}"
         lines.append(
-            f"  {weight.path} {list(weight.shape)} {layout}: {_size(_bytes_per_device(weight))}"
+            f"  {weight.path} {list(weight.shape)} {_layout_of(weight.value)}: "
+            f"{_size(_bytes_per_device(weight))}"
         )
     if len(shown) > _ROWS_SHOWN:
         lines.append(f"  and {len(shown) - _ROWS_SHOWN} smaller ones")

@@ -72,5 +72,14 @@ class MeshState(RunState):
             return saved.values(index)
         shape, sharding = variable.value.shape, variable.value.sharding
         own = {_region(i, shape) for i in sharding.addressable_devices_indices_map(shape).values()}
-        blocks = {region: saved.values(index, region) for region in own}
-        return jax.make_array_from_callback(shape, sharding, lambda i: blocks[_region(i, shape)])
+        return {region: saved.values(index, region) for region in own}
+
+    def assign(self, index: int, values: Any) -> None:
+        variable = self.variables[index]
+        if isinstance(variable, _HostVariable):
+            variable.assign(values)
+            return
+        shape, sharding = variable.value.shape, variable.value.sharding
+        variable.assign(
+            jax.make_array_from_callback(shape, sharding, lambda i: values[_region(i, shape)])
+        )

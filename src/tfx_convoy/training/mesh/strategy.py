@@ -15,12 +15,12 @@ from tfx_convoy.core.errors import InputError
 from tfx_convoy.core.events import Assignment
 from tfx_convoy.core.options import BATCH_AXIS
 from tfx_convoy.core.placement import Placement
-from tfx_convoy.training import cluster, hardware
+from tfx_convoy.training import cluster, cuda, hardware
 from tfx_convoy.training.strategy import Strategy
 
 
 def join(assignment: Assignment, notice: Callable[[str], None]) -> "MeshStrategy":
-    placement = hardware.choose_placement(assignment, notice)
+    placement = hardware.choose_placement(assignment, cuda.count_gpus(), notice)
     place, neighbours = hardware.place_of(assignment)
     tf.config.set_visible_devices([], "GPU")  # TensorFlow only parses
     own = None
@@ -45,7 +45,10 @@ def join(assignment: Assignment, notice: Callable[[str], None]) -> "MeshStrategy
             initialization_timeout=math.ceil(2 * assignment.job.recovery.startup_timeout_seconds),
         )
     if placement.device_type == "GPU" and jax.default_backend() != "gpu":
-        raise InputError("this machine has GPUs, and JAX finds none; install jax[cuda12]")
+        raise InputError(
+            "this machine has GPUs, and JAX finds none; install jax[cuda12] or jax[cuda13], or set "
+            "CUDA_VISIBLE_DEVICES to nothing to train on the CPU"
+        )
     return MeshStrategy(placement, assignment.rank)
 
 

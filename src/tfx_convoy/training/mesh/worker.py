@@ -64,6 +64,22 @@ class _MeshBuilder(Builder):
         with _naming_tensorflow():
             keras_internals.build_from_shapes(model, batch)
         self._layouts.check_all_used(model)
+        keras_internals.wrap_compiled_losses(model, lambda loss, *_: _checking_classes(loss))
+
+
+def _checking_classes(loss: keras.Loss) -> Any:
+    """JAX gives a row whose class is out of range no loss, where TensorFlow refuses it."""
+    if getattr(loss, "fn", None) is not keras.losses.sparse_categorical_crossentropy:
+        return loss
+    settings = loss.get_config()
+
+    def checked(labels: Any, outputs: Any, weights: Any = None) -> Any:
+        is_stray = (labels < 0) | (labels >= outputs.shape[settings.get("axis", -1)])
+        if settings.get("ignore_class") is not None:
+            is_stray &= labels != settings["ignore_class"]
+        return jax.numpy.where(is_stray.any(), jax.numpy.nan, loss(labels, outputs, weights))
+
+    return checked
 
 
 @contextlib.contextmanager
@@ -108,6 +124,9 @@ class MeshReplica(BaseReplica):
             self.step = MeshStep(job, state, strategy, self._audit_log())
         self.task.callbacks.run_everywhere(is_chief=strategy.is_chief)
         link.notice(layout.summary(self.task.model))
+
+    def explain_divergence(self, iterators: list[Any]) -> None:
+        self.link.notice("On JAX, a class or a table's row that is out of range gives a NaN too.")
 
     def evaluation(self, data: PackedSplit) -> MeshEvaluation:
         return MeshEvaluation(self.job, self.task, self.strategy, self.link, data)
