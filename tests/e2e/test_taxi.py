@@ -1,3 +1,4 @@
+import json
 import math
 import re
 import runpy
@@ -11,6 +12,7 @@ import pytest
 from tests.support.data import example
 from tests.support.pipelines import artifacts
 from tests.support.runs import CHECKOUT, cli
+from tests.support.serving import preview
 from tfx_convoy.serving.session import SessionModel
 
 
@@ -67,6 +69,14 @@ def test_the_served_model_scores_raw_trips_without_a_label(taxi, tmp_path):
     by_card, by_cash = map(float, re.findall(r"big tip ([\d.]+)", output))
     assert by_card > 0.3
     assert by_cash < 0.05  # tips in cash are not recorded
+
+
+def test_predict_scores_the_sample_trips(taxi):
+    with preview(str(taxi[0] / "runs/taxi/serving/models.config")) as served:
+        where = ("--server", served.addresses["grpc"], "--label", "stable")
+        lines = cli("predict", "taxi", CHECKOUT / "serving/trips.csv", *where).splitlines()
+    by_card, by_cash, with_gaps = (json.loads(line)["outputs"][0] for line in lines)
+    assert by_cash < 0.05 < min(by_card, with_gaps)
 
 
 def test_named_features_and_examples_get_the_same_answers_with_gaps(taxi):
