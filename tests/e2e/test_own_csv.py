@@ -67,6 +67,7 @@ def test_init_names_its_own_flags_and_loses_no_file(tmp_path):
         "--decimal",
         ",",
     )
+    assert "A prediction is the chance of 'yes'." in output
     assert "predict churn ROWS.csv --separator ';' --decimal ," in output
     assert repr('the "$plan"\\') in repr(
         compile((tmp_path / "churn/model.py").read_text(), "", "exec").co_consts

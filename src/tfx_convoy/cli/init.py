@@ -56,6 +56,7 @@ def init(
     project.write(_PIPELINE, pipeline.encode())
 
     print(f"{rows:,} rows; a {found.task} task on {found.label.name}.")
+    print(f"A prediction is {found.meaning}.")
     for title, names in (("Numbers", found.numeric), ("Categories", found.categorical)):
         print(f"{title}: {', '.join(names) or 'none'}")
     for column, reason in found.left_out.items():

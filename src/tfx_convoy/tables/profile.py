@@ -28,6 +28,15 @@ class Profile(NamedTuple):
     left_out: dict[str, str]
     """With the reason."""
 
+    @property
+    def meaning(self) -> str:
+        """Of the model's output."""
+        if self.task == "regression":
+            return f"the value of {self.label.name}"
+        if self.task == "binary":
+            return f"the chance of {self.classes[1]!r}"
+        return f"a chance for each of {self.classes}, in that order"
+
 
 def profile(
     rows: Sequence[Row], columns: Mapping[str, Column], label: str, task: Task | None, decimal: str
