@@ -130,6 +130,10 @@ def test_a_file_that_cannot_be_read_rightly_names_the_cause(served, tmp_path, na
         scored(served, tmp_path / name, text)
 
 
+def test_a_missing_file_is_the_users_mistake(tmp_path):
+    assert "a.csv does not exist" in cli("predict", "trips", tmp_path / "a.csv", expect=2)
+
+
 def test_csv_flags_are_refused_for_json(served, tmp_path):
     with pytest.raises(InputError, match="are for CSV"):
         scored(served, tmp_path / "a.json", json.dumps(ROWS), decimal=",")

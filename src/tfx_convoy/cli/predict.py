@@ -8,6 +8,7 @@ from typer import Argument, Option
 from tfx_convoy.cli.csv_flags import csv_format
 from tfx_convoy.cli.flag_groups import first_from
 from tfx_convoy.cli.server_flags import ADDRESS_HELP, connection, quietly
+from tfx_convoy.core import imports
 from tfx_convoy.core.errors import InputError
 from tfx_convoy.core.training_record import DEFAULT_SIGNATURE
 from tfx_convoy.serving.options import Server
@@ -35,8 +36,9 @@ def predict(
         raise InputError("give either --label or --version, not both")
     address, rows = Server(address=server, **settings), read_rows(rows_file, layout)
     with quietly() as say:
-        from tfx_convoy.serving.client import Target, connect
-        from tfx_convoy.serving.scoring import score
+        with imports.uncollected():
+            from tfx_convoy.serving.client import Target, connect
+            from tfx_convoy.serving.scoring import score
 
         for outputs in score(connect(address), Target(model, version, label), signature, rows):
             say(json.dumps(outputs))

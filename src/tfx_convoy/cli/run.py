@@ -1,7 +1,6 @@
 """`tfx-convoy run` and `tfx-convoy compile`."""
 
 import contextlib
-import gc
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import IO, Annotated, Any
 from typer import Argument, Option
 
 from tfx_convoy.cli.assignments import Parameters, mapping
-from tfx_convoy.core import storage
+from tfx_convoy.core import imports, storage
 from tfx_convoy.core.deployment import Deployment, Target, being_compiled
 from tfx_convoy.core.errors import InputError, StoppedError, require_extra
 
@@ -33,11 +32,9 @@ def _loaded(
     with tempfile.TemporaryFile() as early_log, terminal.noise_diverted() as divert_to:
         divert_to(early_log)
         terminal.console().print(f"Loading TFX and {file}")
-        gc.disable()  # collections during the imports would add a quarter to their time
-        from tfx_convoy.pipelines import runner
+        with imports.uncollected():
+            from tfx_convoy.pipelines import runner
 
-        gc.freeze()
-        gc.enable()
         yield runner.load_pipeline(file, parameters), early_log, divert_to
 
 

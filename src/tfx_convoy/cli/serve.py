@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from tfx_convoy.cli.server_flags import quietly
+from tfx_convoy.core import imports
 from tfx_convoy.core.errors import InputError
 
 _LOOPBACK = "127.0.0.1"
@@ -46,7 +47,8 @@ def serve(
         print(f"The preview server would serve {serving.config_file or serving.folder}.")
     elif kind == "preview":
         with quietly() as say:
-            from tfx_convoy.serving.preview import server as preview
+            with imports.uncollected():
+                from tfx_convoy.serving.preview import server as preview
 
             preview.serve(serving, (max_request_mb or _MAX_REQUEST_MB) << 20, say)
     elif kind == "docker":

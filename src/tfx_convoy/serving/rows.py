@@ -27,6 +27,8 @@ class CsvCell(NamedTuple):
 
 
 def read_rows(url: str, layout: CsvFormat) -> list[Row]:
+    if not Store(url).exists(""):
+        raise InputError(f"the file of rows {url} does not exist; check its path")
     suffix = PurePosixPath(url).suffix.lower()
     if suffix not in (".json", ".jsonl"):
         rows = _csv_rows(url, layout)

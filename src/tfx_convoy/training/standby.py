@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import faulthandler
 import functools
-import gc
 import importlib
 import os
 import signal
@@ -18,7 +17,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from tfx_convoy.core import linux
+from tfx_convoy.core import imports, linux
 
 _PRELOADED = (
     "tensorflow",
@@ -49,13 +48,11 @@ def main() -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
 
-    gc.disable()  # collections during the imports would add a quarter to their time
-    with _without_jax() if os.environ["KERAS_BACKEND"] != "jax" else contextlib.nullcontext():
-        for name in _PRELOADED:
-            importlib.import_module(name)
-    work = importlib.import_module(arguments.worker).work
-    gc.freeze()  # or each worker's first collection would copy every inherited page
-    gc.enable()
+    with imports.uncollected():
+        with _without_jax() if os.environ["KERAS_BACKEND"] != "jax" else contextlib.nullcontext():
+            for name in _PRELOADED:
+                importlib.import_module(name)
+        work = importlib.import_module(arguments.worker).work
 
     control = socket.socket(fileno=arguments.control)
     control.send(f"ready{refusal}".encode())
