@@ -56,7 +56,8 @@ def test_under_the_users_own_mpirun(data, tmp_path, undisturbed):
     stopped = launch()
     assert stopped.returncode == STOPPED, stopped
     assert run.status()["checkpoints"][-1]["step"] in range(131, 200)
-    assert launch().returncode == 0
+    finished = launch()
+    assert (finished.returncode, finished.stderr) == (0, "")
     assert run.model_bits() == undisturbed.model_bits()
     again = launch()
     assert (again.returncode, "had already finished" in again.stdout) == (0, True)

@@ -5,16 +5,27 @@ which learns its assignment through MPI.
 """
 
 import contextlib
+import importlib
 import os
 import socket
 import tempfile
 import threading
 import traceback
 
-from tfx_convoy.core import events, mpi_launch, rundir
+from tfx_convoy.core import events, imports, mpi_launch, rundir
 from tfx_convoy.core.errors import ConvoyError, RelaunchError
-from tfx_convoy.training import failures, hardware, mpi, worker
+from tfx_convoy.training import mpi
 from tfx_convoy.training.link import Link
+
+
+def _import_quietly(terminal: int) -> None:
+    """There is no log yet, and the user would get TensorFlow's greetings once for each rank."""
+    with open(os.devnull, "wb") as nowhere, imports.uncollected():
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            importlib.import_module("tfx_convoy.training.worker")
+        finally:
+            os.dup2(terminal, 2)
 
 
 def _work() -> None:
@@ -29,6 +40,8 @@ def _work() -> None:
 
 
 def _train(given: events.Assignment, world: mpi.World) -> None:
+    from tfx_convoy.training import failures, hardware, worker
+
     with contextlib.suppress(OSError):  # on an object store, the folder is rank 0's alone
         log = rundir.rank_log(given.local_folder, given.term, world.rank)
         with open(log, "ab") as file:
@@ -56,6 +69,7 @@ def _discard(connection: socket.socket) -> None:
 
 if __name__ == "__main__":
     terminal = os.dup(2)
+    _import_quietly(terminal)
     try:
         _work()
     except ConvoyError as error:
