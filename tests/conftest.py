@@ -31,6 +31,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    """An inherited test cannot be marked for one subclass alone, so the subclass names it."""
+    if item.name in getattr(item.cls, "soaks", ()):
+        item.add_marker("soak")
+
+
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     from tests.support.data import write_table

@@ -99,6 +99,7 @@ def test_a_killed_pipeline_leaves_no_process_and_resumes_its_trainer(tmp_path):
     assert Path(model.uri, "Format-Serving/saved_model.pb").exists()
 
 
+@pytest.mark.soak
 def test_an_error_in_preprocessing_shows_the_users_own_line(tmp_path):
     init(tmp_path)
     edit(tmp_path / "churn/model.py", '"fee"', '"Fee"')

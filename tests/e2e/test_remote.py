@@ -67,7 +67,7 @@ def compiled(folder, target, root, *flags):
 @pytest.mark.parametrize(
     ("bucket", "target", "forks"),
     [
-        ("s3", "kubeflow", True),
+        pytest.param("s3", "kubeflow", True, marks=pytest.mark.soak),
         ("gs", "vertex", True),
         pytest.param("s3", "kubeflow", False, marks=pytest.mark.soak),
         pytest.param("gs", "vertex", False, marks=pytest.mark.soak),

@@ -5,12 +5,15 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.forks import forked_cli
 from tests.support.runs import CHECKOUT
 from tfx_convoy.core import lock
 from tfx_convoy.serving.registry import Registry
 
 
+@pytest.mark.soak
 def test_models_are_pushed_replaced_and_refused_as_spans_arrive(tmp_path):
     shutil.copytree(CHECKOUT / "pipelines", tmp_path / "pipelines")
     root, module = tmp_path / "runs/retraining", tmp_path / "pipelines/taxi/model.py"

@@ -109,6 +109,7 @@ def test_a_failure_without_progress_uses_up_the_budget(data, tmp_path):
     assert run.status()["state"] == "failed"
 
 
+@pytest.mark.soak
 def test_faults_with_progress_between_them_do_not(undisturbed, data, tmp_path):
     faults = [{"at": "step", "step": step, "do": "kill"} for step in (39, 119)]
     run = Run(tmp_path, data, faults, max_restarts=1, checkpoint_every_steps=10)

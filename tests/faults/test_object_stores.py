@@ -6,9 +6,7 @@ from tfx_convoy.core.rundir import RunDirectory
 from tfx_convoy.core.storage import Store, find_files
 
 
-@pytest.mark.parametrize(
-    "bucket", ["s3", pytest.param("gs", marks=pytest.mark.soak)], indirect=True
-)
+@pytest.mark.soak
 def test_a_run_on_an_object_store_survives_kills(bucket, undisturbed, data, tmp_path):
     inputs = Store(f"{bucket}/inputs")
     for file in data.folder.iterdir():

@@ -45,6 +45,8 @@ def script(path, text):
 
 
 class Contract:
+    soaks = ()  # the names of tests that this platform leaves to make chaos
+
     @pytest.fixture(scope="class")
     @classmethod
     def cluster(cls, tmp_path_factory, base_python):

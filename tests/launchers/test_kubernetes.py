@@ -43,6 +43,7 @@ class TestKubernetes(ContainerContract):
         with pytest.raises(InputError, match=r"cannot get resource.*rbac\.yaml"):
             run_on(cluster, tmp_path, data, settings=["namespace=default"]).call()
 
+    @pytest.mark.soak
     def test_a_tfjob(self, cluster, data, tmp_path, undisturbed):
         run = run_on(cluster, tmp_path, data, settings=["tfjob=true"])
         with pytest.raises(InputError, match="install Kubeflow's training operator"):

@@ -51,6 +51,7 @@ def hosts(tmp_path):
         yield inside
 
 
+@pytest.mark.soak
 def test_two_hosts_whose_link_is_cut_and_restored(hosts, data, tmp_path, undisturbed):
     def set_link(state):
         subprocess.run(

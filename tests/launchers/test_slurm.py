@@ -17,6 +17,7 @@ from tfx_convoy.core.storage import Store
 class TestSlurm(Contract):
     start = slurm_cluster
 
+    @pytest.mark.soak
     def test_mpi_saves_and_requeues_before_the_time_limit(
         self, cluster, data, tmp_path, undisturbed
     ):

@@ -9,6 +9,7 @@ from tfx_convoy.launchers.cluster import live_job
 class TestVertex(ContainerContract):
     start = vertex_cluster
 
+    @pytest.mark.soak
     def test_with_a_master_and_a_job_that_dies_whole(
         self, cluster, new_jobs, data, tmp_path, undisturbed, monkeypatch
     ):

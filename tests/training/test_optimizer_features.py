@@ -38,14 +38,8 @@ def trained_state(run):
     return [item for item in run.last_state() if not item[0].endswith(skipped)]
 
 
-@pytest.mark.parametrize(
-    "policy",
-    [
-        pytest.param("float32", marks=pytest.mark.soak),
-        "mixed_float16",
-        pytest.param("mixed_bfloat16", marks=pytest.mark.soak),
-    ],
-)
+@pytest.mark.soak
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])
 def test_two_workers_equal_one_and_are_exact_across_a_kill(data, tmp_path, policy):
     kill = {"at": "step", "step": 24, "rank": 1, "do": "kill"}
     one = optimizing_run(tmp_path / "one", data, policy, rate=0.2, workers=1)
