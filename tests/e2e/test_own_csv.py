@@ -51,6 +51,18 @@ def test_the_written_pipeline_pushes_a_model_that_has_learned(tmp_path, label, t
         assert model.run(row, "serving_features")["outputs"][0].tolist() == expected
 
 
+@pytest.mark.parametrize(
+    ("label", "flags", "meaning"),
+    [
+        ("churned", [], "the chance of 'yes'"),
+        ("fee", [], "the value of fee"),
+        ("churned", ["--task", "multiclass"], "a chance for each of ['no', 'yes'], in that order"),
+    ],
+)
+def test_init_says_what_a_prediction_is(tmp_path, label, flags, meaning):
+    assert f"A prediction is {meaning}." in init(tmp_path, label, None, *flags)
+
+
 def test_init_names_its_own_flags_and_loses_no_file(tmp_path):
     german = customers().replace(",", ";").replace(".", ",")
     assert "give --separator ';'" in init(tmp_path, "churned", german, expect=2)
@@ -67,7 +79,6 @@ def test_init_names_its_own_flags_and_loses_no_file(tmp_path):
         "--decimal",
         ",",
     )
-    assert "A prediction is the chance of 'yes'." in output
     assert "predict churn ROWS.csv --separator ';' --decimal ," in output
     assert repr('the "$plan"\\') in repr(
         compile((tmp_path / "churn/model.py").read_text(), "", "exec").co_consts
