@@ -17,7 +17,8 @@ def test_frozen_and_stuck_ranks_are_named_with_their_stacks(undisturbed, data, t
     for rank in (0, 1):
         log = (run.dir / f"logs/term-1-rank-{rank}.log").read_text()
         assert log.count("in stuck_in_user_code") == 1
-        assert log.count("Current thread 0x") == 2  # once in each dump
+        # An idle thread is in each dump. "Current thread" is not, if TensorFlow's took the signal.
+        assert log.count(" in await_signal\n") == 2
     assert run.model_bits() == undisturbed.model_bits()
 
 
