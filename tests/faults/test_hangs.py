@@ -1,6 +1,11 @@
+import re
+
 import pytest
 
 from tests.support.runs import Run
+
+# Later threads follow an empty line. None is sure to be there, as the worker is killed meanwhile.
+DUMP_START = re.compile(r"(?<!\n\n)(?:Thread|Current thread) 0x")
 
 
 def test_frozen_and_stuck_ranks_are_named_with_their_stacks(undisturbed, data, tmp_path):
@@ -17,8 +22,7 @@ def test_frozen_and_stuck_ranks_are_named_with_their_stacks(undisturbed, data, t
     for rank in (0, 1):
         log = (run.dir / f"logs/term-1-rank-{rank}.log").read_text()
         assert log.count("in stuck_in_user_code") == 1
-        # An idle thread is in each dump. "Current thread" is not, if TensorFlow's took the signal.
-        assert log.count(" in await_signal\n") == 2
+        assert len(DUMP_START.findall(log)) == 2
     assert run.model_bits() == undisturbed.model_bits()
 
 
