@@ -9,9 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from tfx_convoy.core.linux import enter_private_network
-from tfx_convoy.core.rundir import RunDirectory
-from tfx_convoy.core.status import read_status
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.status import read_status
+from tfx_convoy.system.linux import enter_private_network
 
 RECORDS = 100_000
 GOODPUT_SECONDS = 175

@@ -126,12 +126,12 @@ def hand_written(arguments):
 
 def lone_step(arguments):
     """Our own step with nobody to exchange with, on one batch that is already parsed."""
-    from tfx_convoy.core.options import Recipe
-    from tfx_convoy.core.placement import Placement
-    from tfx_convoy.core.sources import read_module_file
-    from tfx_convoy.core.spec import JobSpec, find_data_files
-    from tfx_convoy.training.replica import Replica
-    from tfx_convoy.training.strategy import Strategy
+    from tfx_convoy.config.module_sources import read_module_file
+    from tfx_convoy.config.options import Recipe
+    from tfx_convoy.config.placement import Placement
+    from tfx_convoy.config.spec import JobSpec, find_data_files
+    from tfx_convoy.training.backends.tensorflow.program import Replica
+    from tfx_convoy.training.step.devices import Strategy
 
     job = JobSpec(
         run_dir=str(arguments.folder),

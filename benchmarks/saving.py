@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import keras
 import tensorflow as tf
 
-from tfx_convoy.core.options import Checkpoints, Recipe
-from tfx_convoy.core.rundir import RunDirectory
-from tfx_convoy.training.checkpointer import Checkpointer
-from tfx_convoy.training.plain_data import encode
-from tfx_convoy.training.state import RunState
+from tfx_convoy.config.options import Checkpoints, Recipe
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.training.checkpoint.checkpointer import Checkpointer
+from tfx_convoy.training.model.plain_data import encode
+from tfx_convoy.training.step.state import RunState
 
 SAVES = 9
 

@@ -4,7 +4,7 @@ import warnings
 import hypothesis
 import pytest
 
-from tfx_convoy.core.linux import enter_private_network
+from tfx_convoy.system.linux import enter_private_network
 
 # Only loopback exists from here on, for these tests and every process that they start.
 if "PYTEST_XDIST_WORKER" not in os.environ:

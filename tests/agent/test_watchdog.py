@@ -3,9 +3,9 @@ import itertools
 import pytest
 
 from tfx_convoy.agent.watchdog import Watchdog
-from tfx_convoy.core.events import Heartbeat, PhaseChanged, Progress
-from tfx_convoy.core.linux import ProcessStat
-from tfx_convoy.core.options import Recovery
+from tfx_convoy.config.options import Recovery
+from tfx_convoy.run.events import Heartbeat, PhaseChanged, Progress
+from tfx_convoy.system.linux import ProcessStat
 
 
 def watch(

@@ -11,7 +11,7 @@ from tests.support.pipelines import artifacts
 from tests.support.runs import CHECKOUT, cli
 from tests.support.serving import push, save_model
 from tfx_convoy.components import Demands, Pusher, ServingCheck
-from tfx_convoy.core.errors import NotBlessedError
+from tfx_convoy.errors import NotBlessedError
 from tfx_convoy.pipelines import runner
 from tfx_convoy.serving.registry import WARMUP
 

@@ -13,9 +13,9 @@ from tests.support.pipelines import channel, new_artifact
 from tests.support.runs import MODELS, Run
 from tfx_convoy.components import Trainer
 from tfx_convoy.components.trainer.executor import Executor
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.run_fn import recipe_for
-from tfx_convoy.core.sources import read_module_file
+from tfx_convoy.config.module_sources import read_module_file
+from tfx_convoy.config.run_fn import recipe_for
+from tfx_convoy.errors import InputError
 
 STOCK = {"label_key": None, "global_batch_size": None, "checkpoint_every_steps": None}
 

@@ -11,7 +11,7 @@ from tests.support.runs import CHECKOUT
 from tests.support.tasks import write_module
 from tfx_convoy.components import Distribution, Trainer
 from tfx_convoy.components.trainer.executor import Executor
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.errors import InputError
 
 EXAMPLE = CHECKOUT / "components/trainer"
 

@@ -9,9 +9,9 @@ from tests.support.data import customers
 from tests.support.forks import forked_cli
 from tests.support.orchestrator import Orchestrator, TaskFailedError
 from tests.support.runs import MODELS, cli
-from tfx_convoy.core.deployment import readable
-from tfx_convoy.core.storage import Store
+from tfx_convoy.config.deployment import readable
 from tfx_convoy.serving.registry import Registry
+from tfx_convoy.storage import Store
 
 STOCK = """
 from tfx import v1 as tfx

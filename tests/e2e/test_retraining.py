@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.forks import forked_cli
 from tests.support.runs import CHECKOUT
-from tfx_convoy.core import lock
 from tfx_convoy.serving.registry import Registry
+from tfx_convoy.storage import lock
 
 
 @pytest.mark.soak

@@ -8,8 +8,8 @@ import pytest
 from tests.support.data import example, write_records
 from tests.support.models.faults import damage
 from tests.support.runs import Run
-from tfx_convoy.core.rundir import RunDirectory
-from tfx_convoy.training.checkpoint_format import read_checkpoint
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.training.checkpoint.format import read_checkpoint
 
 
 def checkpoint_folders(run):

@@ -63,7 +63,7 @@ def test_the_host_name_has_an_address_in_the_private_network():
     if subprocess.run(["unshare", "-run", "true"]).returncode:
         pytest.skip("the kernel allows no private network")
     script = (
-        "import socket; from tfx_convoy.core import linux; socket.sethostname('elsewhere'); "
+        "import socket; from tfx_convoy.system import linux; socket.sethostname('elsewhere'); "
         "linux.enter_private_network(); socket.create_server((socket.gethostname(), 0))"
     )
     subprocess.run(["unshare", "-ru", CLI[0], "-c", script], check=True)

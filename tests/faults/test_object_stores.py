@@ -1,9 +1,9 @@
 import pytest
 
 from tests.support.runs import Run
-from tfx_convoy.core.errors import StorageError, SupersededError
-from tfx_convoy.core.rundir import RunDirectory
-from tfx_convoy.core.storage import Store, find_files
+from tfx_convoy.errors import StorageError, SupersededError
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.storage import Store, find_files
 
 
 @pytest.mark.soak

@@ -13,9 +13,9 @@ import pytest
 from tests.support.runs import MODELS, Run, cli, is_gone, wait_for
 from tests.support.tasks import write_module
 from tfx_convoy.cli.main import app
-from tfx_convoy.core.errors import ConvoyError, InputError
-from tfx_convoy.core.launch import read_launch
+from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.launchers.platform import platform_for
+from tfx_convoy.run.launch import read_launch
 
 AWKWARD = """it's "a" $(HOME) $$ ${HOME} %j; `id`"""
 SECRET = "never-to-be-written-down"

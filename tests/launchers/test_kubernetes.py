@@ -4,7 +4,7 @@ from tests.launchers.contract import ContainerContract, run_on
 from tests.support.clusters.kubelet import CORE
 from tests.support.clusters.kubernetes import JOBS, POLICIES, kubernetes_cluster
 from tests.support.runs import cli, wait_for
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.errors import InputError
 
 
 class TestKubernetes(ContainerContract):

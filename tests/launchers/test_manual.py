@@ -11,12 +11,12 @@ import pytest
 from tests.support.clusters.slurm import debian_program
 from tests.support.runs import CLI, MODELS, Run, cli, wait_for
 from tests.support.servers import daemon, unavailable
-from tfx_convoy.agent.messages import Hello
-from tfx_convoy.core.errors import InputError, RelaunchError
-from tfx_convoy.core.launch import END, MEETING_POINT, MeetingPoint, read_launch
-from tfx_convoy.core.node_identity import own_node
-from tfx_convoy.core.rundir import RunDirectory, claim_file, status_file
-from tfx_convoy.core.status import Status
+from tfx_convoy.agent.network.messages import Hello
+from tfx_convoy.errors import InputError, RelaunchError
+from tfx_convoy.run.launch import END, MEETING_POINT, MeetingPoint, read_launch
+from tfx_convoy.run.node_identity import own_node
+from tfx_convoy.run.rundir import RunDirectory, claim_file, status_file
+from tfx_convoy.run.status import Status
 
 ADDRESSES = ["10.9.0.1", "10.9.0.2"]
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.runs import CHECKOUT, Run
 from tfx_convoy.agent.node import free_ports
-from tfx_convoy.cli.launcher_flags import cluster_from
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.cli.flags.launcher import cluster_from
+from tfx_convoy.errors import InputError
 from tfx_convoy.launchers.platform import merged
 
 VERTEX = "image=i project=p region=r"

@@ -10,8 +10,8 @@ from tests.support.runs import STOPPED, cli, wait_for
 from tests.support.tasks import write_module
 from tfx_convoy.components import Slurm, Trainer
 from tfx_convoy.components.trainer.executor import Executor
-from tfx_convoy.core.errors import ConvoyError
-from tfx_convoy.core.storage import Store
+from tfx_convoy.errors import ConvoyError
+from tfx_convoy.storage import Store
 
 
 class TestSlurm(Contract):

@@ -2,7 +2,7 @@ import pytest
 
 from tests.launchers.contract import ContainerContract, run_on
 from tests.support.clusters.vertex import vertex_cluster
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.errors import InputError
 from tfx_convoy.launchers.cluster import live_job
 
 

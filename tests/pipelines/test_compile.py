@@ -8,7 +8,7 @@ from tfx import v1 as tfx
 from tfx.dsl.experimental.node_execution_options.utils import NodeExecutionOptions
 
 from tests.support.pipelines import DATA, channel, compiled_example, deployment
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines.parameters import RuntimeParameter
 from tfx_convoy.pipelines.remote.compiler import compile_pipeline
 

@@ -13,7 +13,7 @@ from tfx import v1 as tfx
 from tests.support.pipelines import channel, new_artifact
 from tests.support.serving import X, save_model
 from tfx_convoy.components.evaluator.executor import Executor
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines import Threshold, eval_config, refusal
 
 AUC = Threshold(metric="AUC", at_least=0.6)

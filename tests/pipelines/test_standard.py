@@ -2,7 +2,7 @@ import pytest
 import tensorflow_model_analysis as tfma
 
 from tests.support.runs import CHECKOUT
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines import Threshold, standard_pipeline
 from tfx_convoy.pipelines.runner import load_pipeline
 

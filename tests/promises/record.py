@@ -11,7 +11,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from tfx_convoy.core.linux import enter_private_network
+from tfx_convoy.system.linux import enter_private_network
 
 HERE = Path(__file__).parent
 PLACE = Path("/srv/example")

@@ -8,7 +8,7 @@ import pytest
 
 from tests.promises.record import PLACE, RUNS, later_losses, train_command
 from tests.support.runs import cli
-from tfx_convoy.core.launch import read_launch
+from tfx_convoy.run.launch import read_launch
 
 HERE = Path(__file__).parent
 

@@ -20,7 +20,7 @@ from tests.support.clusters.vertex import PARENT, grpc_server
 from tests.support.pipelines import compiled_example
 from tests.support.servers import free_port
 from tfx_convoy.cli.main import app
-from tfx_convoy.core.errors import ConvoyError, InputError
+from tfx_convoy.errors import ConvoyError, InputError
 
 
 class KubeflowServer:

@@ -10,11 +10,11 @@ from tests.support.data import example, write_records
 from tests.support.runs import cli
 from tests.support.serving import EXAMPLES, X, push, save_model, warmup_expecting
 from tests.support.tasks import Stepper, make_job
-from tfx_convoy.core.storage import Store
 from tfx_convoy.serving import check, requests
 from tfx_convoy.serving.inspection import inspect
 from tfx_convoy.serving.options import Demands
 from tfx_convoy.serving.registry import WARMUP
+from tfx_convoy.storage import Store
 
 LABEL = {"label": tf.io.FixedLenFeature([], tf.int64)}
 OPTIONAL_LABEL = {"label": tf.io.FixedLenFeature([], tf.int64, default_value=0)}

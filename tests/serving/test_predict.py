@@ -19,8 +19,8 @@ from tests.support.data import example, write_records
 from tests.support.runs import cli, flags
 from tests.support.serving import preview, push, save_model
 from tests.support.tasks import Stepper, make_job
-from tfx_convoy.cli.csv_flags import csv_format
-from tfx_convoy.core.errors import ConvoyError, InputError
+from tfx_convoy.cli.flags.csv import csv_format
+from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.serving.client import Target, connect
 from tfx_convoy.serving.options import Server
 from tfx_convoy.serving.preview.grpc_api import grpc_server

@@ -12,19 +12,18 @@ from tests.support.data import example
 from tests.support.runs import cli, wait_for
 from tests.support.servers import free_port
 from tests.support.serving import dummy_model, preview, push, save_model, warmup_expecting
-from tfx_convoy.core import lease, lock
-from tfx_convoy.core.errors import ConvoyError, InputError, SupersededError
-from tfx_convoy.core.storage import Store
+from tfx_convoy.errors import ConvoyError, InputError, SupersededError
 from tfx_convoy.serving import promotion
 from tfx_convoy.serving.client import Target, connect
 from tfx_convoy.serving.model_config import read_config
 from tfx_convoy.serving.options import Server
 from tfx_convoy.serving.registry import Registry
+from tfx_convoy.storage import Store, lease, lock
 
 FILES = 30
 PUSH = """
 import sys, time
-from tfx_convoy.core.storage import Store
+from tfx_convoy.storage import Store
 from tfx_convoy.serving import options, promotion
 
 def slowly(*arguments, copy=Store.copy_from):

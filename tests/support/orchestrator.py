@@ -19,8 +19,8 @@ from kfp.pipeline_spec import pipeline_spec_pb2
 
 from tests.support.clusters.containers import command_and_environment
 from tests.support.forks import run_module
-from tfx_convoy.core.deployment import readable
-from tfx_convoy.core.storage import Store
+from tfx_convoy.config.deployment import readable
+from tfx_convoy.storage import Store
 
 LOGS = {"artifactType": {"schemaTitle": "system.Artifact"}}
 

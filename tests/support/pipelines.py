@@ -5,7 +5,7 @@ from ml_metadata.proto import metadata_store_pb2
 from tfx.types import Channel, standard_artifacts
 
 from tests.support.runs import CHECKOUT
-from tfx_convoy.core.deployment import Deployment, being_compiled
+from tfx_convoy.config.deployment import Deployment, being_compiled
 from tfx_convoy.pipelines.remote.compiler import compile_pipeline
 from tfx_convoy.pipelines.runner import load_pipeline
 

@@ -11,8 +11,8 @@ import numpy as np
 import psutil
 
 from tfx_convoy.cli.main import app
-from tfx_convoy.core.rundir import RunDirectory
-from tfx_convoy.core.status import newest_status
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.status import newest_status
 
 CHECKOUT = Path(__file__).parents[2]
 MODELS = Path(__file__).with_name("models")

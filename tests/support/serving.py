@@ -9,7 +9,6 @@ import pytest
 import tensorflow as tf
 
 from tests.support.data import example
-from tfx_convoy.core.storage import Store
 from tfx_convoy.serving import promotion, requests
 from tfx_convoy.serving.model_config import read_config
 from tfx_convoy.serving.options import Promotion
@@ -17,6 +16,7 @@ from tfx_convoy.serving.preview import models
 from tfx_convoy.serving.preview.grpc_api import grpc_server
 from tfx_convoy.serving.preview.rest_api import rest_server
 from tfx_convoy.serving.registry import WARMUP
+from tfx_convoy.storage import Store
 
 X = {"x": tf.io.FixedLenFeature([4], tf.float32)}
 EXAMPLES = tf.TensorSpec([None], tf.string, "examples")

@@ -9,16 +9,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tfx_convoy.core.options import Recipe
-from tfx_convoy.core.placement import Placement
-from tfx_convoy.core.rundir import RunDirectory
-from tfx_convoy.core.sources import read_module_file
-from tfx_convoy.core.spec import JobSpec, find_data_files
-from tfx_convoy.training.export import export
-from tfx_convoy.training.module import blaming_module
-from tfx_convoy.training.replica import Replica
-from tfx_convoy.training.strategy import Strategy
-from tfx_convoy.training.task import build_task
+from tfx_convoy.config.module_sources import read_module_file
+from tfx_convoy.config.options import Recipe
+from tfx_convoy.config.placement import Placement
+from tfx_convoy.config.spec import JobSpec, find_data_files
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.training.backends.tensorflow.program import Replica
+from tfx_convoy.training.export.saved_model import export
+from tfx_convoy.training.model.module import blaming_module
+from tfx_convoy.training.model.user_model import build_task
+from tfx_convoy.training.step.devices import Strategy
 
 MODULE = """
 import keras

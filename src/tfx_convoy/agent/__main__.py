@@ -4,12 +4,12 @@ import os
 import sys
 
 from tfx_convoy.agent.chief import lead
-from tfx_convoy.agent.peers import Peers
+from tfx_convoy.agent.network.peers import Peers
 from tfx_convoy.agent.publisher import LatestOnly
 from tfx_convoy.agent.stop import StopRequest
-from tfx_convoy.core import linux
-from tfx_convoy.core.spec import JobSpec
-from tfx_convoy.core.status import Status
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.run.status import Status
+from tfx_convoy.system import linux
 
 
 def _print_status(status: Status) -> None:

@@ -4,18 +4,18 @@ import contextlib
 import tempfile
 from collections.abc import Callable
 
-from tfx_convoy.agent.ledger import Ledger
+from tfx_convoy.agent.network.peers import Peers
 from tfx_convoy.agent.node import Node
-from tfx_convoy.agent.peers import Peers
 from tfx_convoy.agent.publisher import Publisher
+from tfx_convoy.agent.recorder import Ledger
 from tfx_convoy.agent.restarts import RestartLoop
 from tfx_convoy.agent.stop import StopRequest
-from tfx_convoy.core import rundir
-from tfx_convoy.core.admission import admit
-from tfx_convoy.core.errors import ConvoyError, StoppedError
-from tfx_convoy.core.events import Failure
-from tfx_convoy.core.spec import JobSpec
-from tfx_convoy.core.status import Status
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.errors import ConvoyError, StoppedError
+from tfx_convoy.run import rundir
+from tfx_convoy.run.admission import admit
+from tfx_convoy.run.events import Failure
+from tfx_convoy.run.status import Status
 
 
 def lead(

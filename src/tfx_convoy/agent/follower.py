@@ -6,7 +6,7 @@ import socket
 import time
 
 from tfx_convoy.agent.gang import Gang
-from tfx_convoy.agent.messages import (
+from tfx_convoy.agent.network.messages import (
     Attempt,
     Hello,
     Message,
@@ -22,11 +22,11 @@ from tfx_convoy.agent.node import Node
 from tfx_convoy.agent.publisher import LogUploader
 from tfx_convoy.agent.standby import StandbyError
 from tfx_convoy.agent.stop import StopRequest
-from tfx_convoy.core import launch as files
-from tfx_convoy.core.errors import ConvoyError, StorageError
-from tfx_convoy.core.events import HEARTBEAT_SECONDS, Channel, Command, Failure
-from tfx_convoy.core.launch import Launch, MeetingPoint
-from tfx_convoy.core.rundir import RunDirectory
+from tfx_convoy.errors import ConvoyError, StorageError
+from tfx_convoy.run import launch as files
+from tfx_convoy.run.events import HEARTBEAT_SECONDS, Channel, Command, Failure
+from tfx_convoy.run.launch import Launch, MeetingPoint
+from tfx_convoy.run.rundir import RunDirectory
 
 _CONNECT_SECONDS = 3.0
 _UNACKNOWLEDGED_MILLISECONDS = 8000

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from tfx_convoy.agent.workers import Worker
-from tfx_convoy.core.events import Command, Event, PhaseChanged
+from tfx_convoy.run.events import Command, Event, PhaseChanged
 
 _LEAVE_SECONDS = 10.0
 _STACK_SECONDS = 0.3

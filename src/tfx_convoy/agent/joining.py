@@ -7,14 +7,15 @@ import time
 
 from tfx_convoy.agent.chief import lead
 from tfx_convoy.agent.follower import Follower
+from tfx_convoy.agent.network.peers import Peers
 from tfx_convoy.agent.node import Node
-from tfx_convoy.agent.peers import Peers
 from tfx_convoy.agent.stop import StopRequest
-from tfx_convoy.core import launch as files
-from tfx_convoy.core import linux, rundir
-from tfx_convoy.core.errors import RelaunchError, StoppedError, StorageError, SupersededError
-from tfx_convoy.core.launch import Launch, launch_numbers
-from tfx_convoy.core.node_identity import NodeIdentity
+from tfx_convoy.errors import RelaunchError, StoppedError, StorageError, SupersededError
+from tfx_convoy.run import launch as files
+from tfx_convoy.run import rundir
+from tfx_convoy.run.launch import Launch, launch_numbers
+from tfx_convoy.run.node_identity import NodeIdentity
+from tfx_convoy.system import linux
 
 
 def is_over(launch: Launch) -> bool:

@@ -7,12 +7,13 @@ import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tfx_convoy.agent.messages import Attempt
+from tfx_convoy import storage
+from tfx_convoy.agent.network.messages import Attempt
 from tfx_convoy.agent.standby import Standby
 from tfx_convoy.agent.workers import LocalWorker
-from tfx_convoy.core import rundir, storage
-from tfx_convoy.core.events import Assignment
-from tfx_convoy.core.spec import JobSpec
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.run import rundir
+from tfx_convoy.run.events import Assignment
 
 _PORTS = range(15000, 30000)  # below the ephemeral range, where a client could take one first
 

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 from typing import Generic, Self, TypeVar
 
-from tfx_convoy.agent.ledger import Ledger
-from tfx_convoy.core import rundir
-from tfx_convoy.core.errors import StorageError, SupersededError
-from tfx_convoy.core.lease import RENEW_SECONDS
-from tfx_convoy.core.rundir import RunDirectory
-from tfx_convoy.core.status import FINAL_STATES, Status
-from tfx_convoy.core.storage import Store
+from tfx_convoy.agent.recorder import Ledger
+from tfx_convoy.errors import StorageError, SupersededError
+from tfx_convoy.run import rundir
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.status import FINAL_STATES, Status
+from tfx_convoy.storage import Store
+from tfx_convoy.storage.lease import RENEW_SECONDS
 
 _PUBLISH_SECONDS = 0.2
 _UPLOAD_SECONDS = 30.0

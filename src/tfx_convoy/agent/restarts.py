@@ -7,20 +7,20 @@ import re
 import time
 
 from tfx_convoy.agent.gang import Gang
-from tfx_convoy.agent.ledger import Ledger
-from tfx_convoy.agent.messages import Attempt
+from tfx_convoy.agent.network.messages import Attempt
+from tfx_convoy.agent.network.peers import Peer, Peers
 from tfx_convoy.agent.node import Node
-from tfx_convoy.agent.peers import Peer, Peers
 from tfx_convoy.agent.publisher import Publisher
+from tfx_convoy.agent.recorder import Ledger
 from tfx_convoy.agent.standby import StandbyError
 from tfx_convoy.agent.stop import StopRequest
 from tfx_convoy.agent.watch import TICK_SECONDS, Watch
 from tfx_convoy.agent.workers import RemoteWorker
-from tfx_convoy.core import rundir
-from tfx_convoy.core.errors import InputError, StorageError, error_named
-from tfx_convoy.core.events import Failure
-from tfx_convoy.core.rundir import RunDirectory
-from tfx_convoy.core.spec import JobSpec
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.errors import InputError, StorageError, error_named
+from tfx_convoy.run import rundir
+from tfx_convoy.run.events import Failure
+from tfx_convoy.run.rundir import RunDirectory
 
 _LONGEST_PAUSE_SECONDS = 30
 _LATE_SECONDS = 15

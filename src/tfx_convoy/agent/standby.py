@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from tfx_convoy.core import mpi_launch
-from tfx_convoy.core.linux import describe_exit
-from tfx_convoy.core.spec import JobSpec
-from tfx_convoy.core.storage import reporting
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.storage import reporting
+from tfx_convoy.system import mpi_launch
+from tfx_convoy.system.linux import describe_exit
 
 _POLL_SECONDS = 0.1
 _FORK_SECONDS = 5.0
@@ -71,8 +71,9 @@ class Standby:
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._control.settimeout(_POLL_SECONDS)
         options = ["--private-network"] if private_network else []
-        command = [sys.executable, "-P", "-m", "tfx_convoy.training.standby"]
-        worker = "training.mesh.worker" if job.distribution.is_on_mesh else "training.worker"
+        command = [sys.executable, "-P", "-m", "tfx_convoy.training.process.standby"]
+        backend = "jax" if job.distribution.is_on_mesh else "tensorflow"
+        worker = f"training.backends.{backend}.worker"
         worker = "components.trainer.run_fn_worker" if job.run_fn else worker
         with theirs, open(open_log(log), "ab") as output:
             self._process = subprocess.Popen(

@@ -3,8 +3,8 @@
 import signal
 from typing import Self
 
-from tfx_convoy.core import linux
-from tfx_convoy.core.errors import StoppedError
+from tfx_convoy.errors import StoppedError
+from tfx_convoy.system import linux
 
 
 class StopRequest:

@@ -5,17 +5,17 @@ import time
 from collections.abc import Callable
 
 from tfx_convoy.agent.gang import Gang
-from tfx_convoy.agent.ledger import Ledger
-from tfx_convoy.agent.peers import Peer
+from tfx_convoy.agent.network.peers import Peer
+from tfx_convoy.agent.recorder import Ledger
 from tfx_convoy.agent.stop import StopRequest
 from tfx_convoy.agent.watchdog import Watchdog
 from tfx_convoy.agent.workers import Worker
-from tfx_convoy.core import rundir
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.events import Command, Event, Failure, Placed, Preempted
-from tfx_convoy.core.linux import describe_exit
-from tfx_convoy.core.placement import Placement
-from tfx_convoy.core.spec import JobSpec
+from tfx_convoy.config.placement import Placement
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.errors import InputError
+from tfx_convoy.run import rundir
+from tfx_convoy.run.events import Command, Event, Failure, Placed, Preempted
+from tfx_convoy.system.linux import describe_exit
 
 TICK_SECONDS = 0.05
 _LONGEST_TICK_SECONDS = 1.0  # a longer one means that the agent itself was paused

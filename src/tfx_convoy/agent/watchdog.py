@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tfx_convoy.core import events
-from tfx_convoy.core.linux import ProcessStat, process_stat
-from tfx_convoy.core.options import Recovery
+from tfx_convoy.config.options import Recovery
+from tfx_convoy.run import events
+from tfx_convoy.system.linux import ProcessStat, process_stat
 
 # Below the 8 s after which TensorFlow gives up on a silent peer, without saying which.
 _FROZEN_SECONDS = 5.0

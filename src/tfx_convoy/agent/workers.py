@@ -7,11 +7,11 @@ import signal
 import socket
 from pathlib import Path
 
-from tfx_convoy.agent.messages import Relayed, Signal
-from tfx_convoy.agent.peers import Peer
+from tfx_convoy.agent.network.messages import Relayed, Signal
+from tfx_convoy.agent.network.peers import Peer
 from tfx_convoy.agent.standby import Standby
-from tfx_convoy.core.events import Assignment, Channel, Event, Phase, event_parser
-from tfx_convoy.core.linux import ProcessStat, process_stat
+from tfx_convoy.run.events import Assignment, Channel, Event, Phase, event_parser
+from tfx_convoy.system.linux import ProcessStat, process_stat
 
 _SEND_SECONDS = 5.0
 

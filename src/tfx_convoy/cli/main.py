@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tfx_convoy.cli import (
+from tfx_convoy.cli.commands import (
     cluster,
     diagnose,
     init,
@@ -17,7 +17,7 @@ from tfx_convoy.cli import (
     verify,
     versions,
 )
-from tfx_convoy.core.errors import ConvoyError, StoppedError
+from tfx_convoy.errors import ConvoyError, StoppedError
 
 app = typer.Typer(
     help="Train Keras 3 models on several workers, alone or in a TFX pipeline, and serve them.",

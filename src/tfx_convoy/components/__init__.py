@@ -1,6 +1,6 @@
 """TFX components, and the options that they take."""
 
-from tfx_convoy.core.errors import require_extra
+from tfx_convoy.errors import require_extra
 
 require_extra("tfx", "tfx", purpose="tfx_convoy.components")
 
@@ -12,10 +12,10 @@ from tfx_convoy.components.schema_check.component import SchemaCheck  # noqa: E4
 from tfx_convoy.components.serving_check.component import ServingCheck  # noqa: E402
 from tfx_convoy.components.trainer.component import Trainer  # noqa: E402
 from tfx_convoy.components.trainer.options import RunStorage  # noqa: E402
-from tfx_convoy.core.clusters import Kubernetes, Manual, Ray, Resources, Slurm, Vertex  # noqa: E402
-from tfx_convoy.core.options import Checkpoints, Diagnostics, Distribution, Recovery  # noqa: E402
+from tfx_convoy.config.clusters import Kubernetes, Manual, Ray, Resources, Slurm, Vertex  # noqa: E402
+from tfx_convoy.config.options import Checkpoints, Diagnostics, Distribution, Recovery  # noqa: E402
+from tfx_convoy.data.csv.options import CsvFormat, Spans  # noqa: E402
 from tfx_convoy.serving.options import Demands, Promotion, Server  # noqa: E402
-from tfx_convoy.tables.options import CsvFormat, Spans  # noqa: E402
 
 __all__ = [
     "Baseline",

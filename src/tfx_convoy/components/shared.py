@@ -9,7 +9,7 @@ from tfx.orchestration.portable import base_driver as portable
 from tfx.proto.orchestration import driver_output_pb2
 from tfx.types import component_spec
 
-from tfx_convoy.core.storage import DocumentT
+from tfx_convoy.storage import DocumentT
 
 Artifacts = dict[str, list[types.Artifact]]
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from tfx_convoy.core.spec import JobSpec
-from tfx_convoy.core.status import Status
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.run.status import Status
 
 
 class SubmittedJob(Protocol):

@@ -7,16 +7,16 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from tfx_convoy.core import admission, identity
-from tfx_convoy.core import launch as files
-from tfx_convoy.core.errors import ConvoyError, InputError, StorageError, UnsharedError
-from tfx_convoy.core.events import Failure
-from tfx_convoy.core.launch import Launch, read_launch
-from tfx_convoy.core.rundir import RunDirectory
-from tfx_convoy.core.spec import JobSpec
-from tfx_convoy.core.status import FINAL_STATES, Status, newest_status
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.errors import ConvoyError, InputError, StorageError, UnsharedError
 from tfx_convoy.launchers.base import SubmittedJob
 from tfx_convoy.launchers.platform import JobState, PassingError, platform_for
+from tfx_convoy.run import admission, identity
+from tfx_convoy.run import launch as files
+from tfx_convoy.run.events import Failure
+from tfx_convoy.run.launch import Launch, read_launch
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.status import FINAL_STATES, Status, newest_status
 
 _RETRY_PAUSES = (0.5, 1, 2, 4, 8)
 _LOOK_SECONDS = (0.3, 15.0)  # soon after the start or near the end, and in a long job

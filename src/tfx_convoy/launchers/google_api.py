@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.errors import InputError
 from tfx_convoy.launchers.platform import PassingError
 
 REQUEST_SECONDS = 60

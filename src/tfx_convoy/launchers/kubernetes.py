@@ -12,11 +12,11 @@ from typing import Any
 
 import yaml
 
-from tfx_convoy.core.clusters import Kubernetes
-from tfx_convoy.core.errors import InputError, require_extra
-from tfx_convoy.core.launch import Launch
+from tfx_convoy.config.clusters import Kubernetes
+from tfx_convoy.errors import InputError, require_extra
 from tfx_convoy.launchers.kubernetes_objects import LABEL, LASTING_EXIT_CODES, Object, objects_for
 from tfx_convoy.launchers.platform import JobState, PassingError, refusal_in
+from tfx_convoy.run.launch import Launch
 
 _REQUEST_SECONDS = 30
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")

@@ -4,11 +4,11 @@ import math
 from pathlib import PurePosixPath
 from typing import Any
 
-from tfx_convoy.core import storage
-from tfx_convoy.core.clusters import Kubernetes
-from tfx_convoy.core.errors import ConvoyError, InputError, RelaunchError, UnsharedError
-from tfx_convoy.core.launch import Launch
+from tfx_convoy import storage
+from tfx_convoy.config.clusters import Kubernetes
+from tfx_convoy.errors import ConvoyError, InputError, RelaunchError, UnsharedError
 from tfx_convoy.launchers.platform import container_env, container_text, merged
+from tfx_convoy.run.launch import Launch
 
 Object = dict[str, Any]
 

@@ -8,10 +8,10 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from tfx_convoy.core import mpi_launch
-from tfx_convoy.core.linux import describe_exit
-from tfx_convoy.core.spec import JobSpec
-from tfx_convoy.core.status import Status
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.run.status import Status
+from tfx_convoy.system import mpi_launch
+from tfx_convoy.system.linux import describe_exit
 
 
 class LocalJob:

@@ -2,11 +2,11 @@
 
 import shlex
 
-from tfx_convoy.core import launch as files
-from tfx_convoy.core.clusters import Manual
-from tfx_convoy.core.launch import Launch
-from tfx_convoy.core.status import Status
+from tfx_convoy.config.clusters import Manual
 from tfx_convoy.launchers.platform import JobState
+from tfx_convoy.run import launch as files
+from tfx_convoy.run.launch import Launch
+from tfx_convoy.run.status import Status
 
 
 class ManualPlatform:

@@ -5,9 +5,9 @@ import importlib
 import json
 from typing import Any, Literal, NamedTuple, Protocol
 
-from tfx_convoy.core.clusters import AnyCluster
-from tfx_convoy.core.errors import ConvoyError
-from tfx_convoy.core.launch import Launch
+from tfx_convoy.config.clusters import AnyCluster
+from tfx_convoy.errors import ConvoyError
+from tfx_convoy.run.launch import Launch
 
 
 class PassingError(ConvoyError):

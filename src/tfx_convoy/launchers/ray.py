@@ -7,11 +7,11 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from tfx_convoy.core.clusters import Ray
-from tfx_convoy.core.errors import InputError, StoppedError, require_extra
-from tfx_convoy.core.launch import Launch
+from tfx_convoy.config.clusters import Ray
+from tfx_convoy.errors import InputError, StoppedError, require_extra
 from tfx_convoy.launchers.platform import JobState, PassingError
 from tfx_convoy.launchers.ray_driver import WAITING, Plan
+from tfx_convoy.run.launch import Launch
 
 _HTTP_STATUS = re.compile(r"status code (\d+)")
 

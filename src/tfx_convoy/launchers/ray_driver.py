@@ -6,9 +6,9 @@ import sys
 import time
 from typing import Any
 
-from tfx_convoy.core import linux
-from tfx_convoy.core.errors import RelaunchError, StoppedError
-from tfx_convoy.core.records import Record
+from tfx_convoy.documents import Record
+from tfx_convoy.errors import RelaunchError, StoppedError
+from tfx_convoy.system import linux
 
 WAITING = "tfx-convoy waits: "
 """Starts a line of the job's log. With nothing after it, the wait is over."""

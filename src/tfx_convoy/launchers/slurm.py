@@ -8,11 +8,12 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from tfx_convoy.core import rundir, storage
-from tfx_convoy.core.clusters import Slurm
-from tfx_convoy.core.errors import InputError, UnsharedError
-from tfx_convoy.core.launch import Launch
+from tfx_convoy import storage
+from tfx_convoy.config.clusters import Slurm
+from tfx_convoy.errors import InputError, UnsharedError
 from tfx_convoy.launchers.platform import JobState, PassingError
+from tfx_convoy.run import rundir
+from tfx_convoy.run.launch import Launch
 
 _COMMAND_SECONDS = 120
 _PASSING = re.compile(

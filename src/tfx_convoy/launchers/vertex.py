@@ -5,11 +5,11 @@ import json
 import re
 from typing import Any
 
-from tfx_convoy.core.clusters import Vertex
-from tfx_convoy.core.errors import InputError, require_extra
-from tfx_convoy.core.launch import Launch
+from tfx_convoy.config.clusters import Vertex
+from tfx_convoy.errors import InputError, require_extra
 from tfx_convoy.launchers.google_api import REQUEST_SECONDS, connect, translated
 from tfx_convoy.launchers.platform import JobState, container_env, container_text, merged
+from tfx_convoy.run.launch import Launch
 
 _N1_CPUS = (4, 8, 16, 32, 64, 96)
 _N1_GB_PER_CPU = {"standard": 3.75, "highmem": 6.5}

@@ -1,6 +1,6 @@
 """Builders for complete pipelines."""
 
-from tfx_convoy.core.errors import require_extra
+from tfx_convoy.errors import require_extra
 
 require_extra("tfx", "tfx", purpose="tfx_convoy.pipelines")
 

@@ -6,9 +6,9 @@ from ml_metadata.proto import metadata_store_pb2
 from tfx import v1 as tfx
 from tfx.orchestration import metadata
 
-from tfx_convoy.core.errors import NotBlessedError
-from tfx_convoy.core.storage import Store
+from tfx_convoy.errors import NotBlessedError
 from tfx_convoy.pipelines import refusal
+from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import report, terminal, wording
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tfx import v1 as tfx
 
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.errors import InputError
 
 RuntimeParameter = tfx.dsl.experimental.RuntimeParameter
 

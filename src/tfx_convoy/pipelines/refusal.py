@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow_model_analysis as tfma
 
-from tfx_convoy.core.rundir import Metrics
 from tfx_convoy.pipelines import guards
+from tfx_convoy.run.rundir import Metrics
 
 _WHOLE = "all rows"
 _ROWS_SHOWN = 30

@@ -16,13 +16,14 @@ from tfx import v1 as tfx
 from tfx.dsl.compiler import constants
 from tfx.orchestration.portable import runtime_parameter_utils
 
+from tfx_convoy import storage
 from tfx_convoy.components.logbook.component import Logbook
 from tfx_convoy.components.logbook.executor import reason_to_rest
-from tfx_convoy.core import lock, storage
-from tfx_convoy.core.errors import ConvoyError, InputError
-from tfx_convoy.core.sources import describe_user_error
+from tfx_convoy.config.module_sources import describe_user_error
+from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.pipelines.outcome import raise_if_unservable, report_outcome
 from tfx_convoy.pipelines.parameters import parameters_of, set_defaults, with_defaults
+from tfx_convoy.storage import lock
 from tfx_convoy.supervisor import terminal, wording
 
 

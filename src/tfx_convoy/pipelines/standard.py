@@ -9,6 +9,7 @@ from typing import Any
 from tfx import v1 as tfx
 from tfx.utils import io_utils
 
+from tfx_convoy import storage
 from tfx_convoy.components import (
     Baseline,
     Checkpoints,
@@ -29,12 +30,11 @@ from tfx_convoy.components import (
 )
 from tfx_convoy.components.logbook.component import Logbook
 from tfx_convoy.components.logbook.executor import LogbookOptions
-from tfx_convoy.core import storage
-from tfx_convoy.core.clusters import AnyCluster
-from tfx_convoy.core.deployment import being_compiled
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.options import RateScaling, Task
-from tfx_convoy.core.sources import read_module_file
+from tfx_convoy.config.clusters import AnyCluster
+from tfx_convoy.config.deployment import being_compiled
+from tfx_convoy.config.module_sources import read_module_file
+from tfx_convoy.config.options import RateScaling, Task
+from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines.parameters import RuntimeParameter
 from tfx_convoy.pipelines.thresholds import Threshold, eval_config
 

@@ -8,11 +8,11 @@ import tensorflow_model_analysis as tfma
 import tf_keras
 from pydantic import Field, model_validator
 
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.options import Name, Task
-from tfx_convoy.core.records import Settings
-from tfx_convoy.core.training_record import DEFAULT_SIGNATURE, TRANSFORM_SIGNATURE
+from tfx_convoy.config.options import Name, Task
+from tfx_convoy.documents import Settings
+from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines import guards
+from tfx_convoy.run.training_record import DEFAULT_SIGNATURE, TRANSFORM_SIGNATURE
 
 _REPORTED: dict[Task | None, list[str]] = {
     None: [],

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import yaml
 
-from tfx_convoy.core.deployment import DESCRIPTION, Target
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.config.deployment import DESCRIPTION, Target
+from tfx_convoy.errors import InputError
 
 _CONVERSIONS = {"NUMBER_INTEGER": int, "NUMBER_DOUBLE": float}
 _CRON_RANGES = {

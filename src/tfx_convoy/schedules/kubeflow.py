@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from tfx_convoy.core.deployment import Target
-from tfx_convoy.core.errors import ConvoyError, InputError, require_extra
+from tfx_convoy.config.deployment import Target
+from tfx_convoy.errors import ConvoyError, InputError, require_extra
 from tfx_convoy.launchers.platform import refusal_in
 from tfx_convoy.schedules.base import Request, Schedule
 

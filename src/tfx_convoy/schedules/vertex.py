@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from tfx_convoy.core.deployment import Target
-from tfx_convoy.core.errors import require_extra
+from tfx_convoy.config.deployment import Target
+from tfx_convoy.errors import require_extra
 from tfx_convoy.launchers.google_api import REQUEST_SECONDS, connect, translated
 from tfx_convoy.schedules.base import Request, Schedule
 

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from pydantic import Field
 
-from tfx_convoy.core import rundir
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.linux import describe_exit
-from tfx_convoy.core.records import Document
-from tfx_convoy.core.storage import Store
+from tfx_convoy.documents import Document
+from tfx_convoy.errors import InputError
+from tfx_convoy.run import rundir
 from tfx_convoy.serving.options import Demands
 from tfx_convoy.serving.registry import Registry
+from tfx_convoy.storage import Store
+from tfx_convoy.system.linux import describe_exit
 
 VERDICT = "verdict.json"
 

@@ -20,12 +20,12 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
-from tfx_convoy.core import storage
-from tfx_convoy.core.errors import ConvoyError, InputError
-from tfx_convoy.core.storage import Store
+from tfx_convoy import storage
+from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.serving import graph, requests, rest_json
 from tfx_convoy.serving.options import Server
 from tfx_convoy.serving.requests import Arrays
+from tfx_convoy.storage import Store
 
 _STATES = get_model_status_pb2.ModelVersionStatus.State
 _MISTAKES = (

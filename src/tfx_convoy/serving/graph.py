@@ -7,9 +7,9 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
-from tfx_convoy.core import rundir, training_record
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.storage import Store
+from tfx_convoy.errors import InputError
+from tfx_convoy.run import rundir, training_record
+from tfx_convoy.storage import Store
 
 _INIT = "__saved_model_init_op"
 _NOT_FOR_CLIENTS = (training_record.TRANSFORM_SIGNATURE, training_record.TRANSFORMED_SIGNATURE)

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfx_convoy.core import linux, rundir, storage
-from tfx_convoy.core.errors import ConvoyError, InputError
-from tfx_convoy.core.storage import Store
-from tfx_convoy.core.tfrecord import keeping, read_records
-from tfx_convoy.core.training_record import (
+from tfx_convoy import storage
+from tfx_convoy.data.sources.tfrecord import keeping, read_records
+from tfx_convoy.errors import ConvoyError, InputError
+from tfx_convoy.run import rundir
+from tfx_convoy.run.training_record import (
     NAMED_SIGNATURE,
     TRAINING_RECORD,
     TrainingRecord,
@@ -27,6 +27,8 @@ from tfx_convoy.serving.check import Order, Verdict
 from tfx_convoy.serving.registry import WARMUP
 from tfx_convoy.serving.requests import Arrays
 from tfx_convoy.serving.session import SessionModel
+from tfx_convoy.storage import Store
+from tfx_convoy.system import linux
 
 _EXAMPLES = 256
 _BATCH = 32

@@ -8,11 +8,12 @@ import subprocess
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from tfx_convoy.core import rundir, storage
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.storage import Store
+from tfx_convoy import storage
+from tfx_convoy.errors import InputError
+from tfx_convoy.run import rundir
 from tfx_convoy.serving.model_config import read_config
 from tfx_convoy.serving.registry import Registry
+from tfx_convoy.storage import Store
 
 ServerKind = Literal["auto", "native", "docker", "preview"]
 

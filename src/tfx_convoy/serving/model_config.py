@@ -7,9 +7,9 @@ from typing import Any
 from google.protobuf import text_format
 from tensorflow_serving.config import model_server_config_pb2
 
-from tfx_convoy.core import lock, storage
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.storage import MissingFileError, Store
+from tfx_convoy import storage
+from tfx_convoy.errors import InputError
+from tfx_convoy.storage import MissingFileError, Store, lock
 
 
 def read_config(url: str) -> Any:

@@ -5,10 +5,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.options import Count, Name, Seconds
-from tfx_convoy.core.records import Settings
-from tfx_convoy.core.training_record import DEFAULT_SIGNATURE
+from tfx_convoy.config.options import Count, Name, Seconds
+from tfx_convoy.documents import Settings
+from tfx_convoy.errors import InputError
+from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
 
 Label = Literal["stable", "canary"]
 ModelName = Annotated[str, Field(pattern=r"^[^/:]+$")]  # as in TF Serving's URLs

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from tfx_convoy.core import lock, rundir, storage
-from tfx_convoy.core.errors import ConvoyError, InputError
-from tfx_convoy.core.spec import PinnedInput
-from tfx_convoy.core.storage import Store
+from tfx_convoy import storage
+from tfx_convoy.config.spec import PinnedInput
+from tfx_convoy.errors import ConvoyError, InputError
+from tfx_convoy.run import rundir
 from tfx_convoy.serving.options import Label, Promotion, Server
 from tfx_convoy.serving.registry import LOCK, Lineage, Push, Registry
+from tfx_convoy.storage import Store, lock
 
 Say = Callable[[str], None]
 
@@ -122,7 +123,7 @@ def _move(registry: Registry, label: Label, version: int, server: Server | None,
     pause = 2 * registry.ledger.config_poll_seconds
     witness = None
     if server:
-        from tfx_convoy.serving.witness import Witness  # which imports TensorFlow
+        from tfx_convoy.serving.probe import Witness  # which imports TensorFlow
 
         witness = Witness(server, registry, version, say)
     config.write(before, also_loaded=[version])

@@ -8,12 +8,13 @@ from typing import Self
 
 from pydantic import Field, JsonValue
 
-from tfx_convoy.core import rundir, storage
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.records import Document, Record
-from tfx_convoy.core.storage import HIDDEN, Store
+from tfx_convoy import storage
+from tfx_convoy.documents import Document, Record
+from tfx_convoy.errors import InputError
+from tfx_convoy.run import rundir
 from tfx_convoy.serving.model_config import ConfigEntry
 from tfx_convoy.serving.options import Promotion
+from tfx_convoy.storage import HIDDEN, Store
 
 WARMUP = "assets.extra/tf_serving_warmup_requests"
 CONFIG = "models.config"

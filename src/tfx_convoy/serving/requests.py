@@ -10,12 +10,12 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from tensorflow_serving.apis import predict_pb2, prediction_log_pb2
 
-from tfx_convoy.core.errors import ConvoyError, InputError, graph_error_cause
-from tfx_convoy.core.storage import Store
-from tfx_convoy.core.tfrecord import read_records
-from tfx_convoy.core.training_record import DEFAULT_SIGNATURE, TrainingRecord
+from tfx_convoy.data.sources.tfrecord import read_records
+from tfx_convoy.errors import ConvoyError, InputError, graph_error_cause
+from tfx_convoy.run.training_record import DEFAULT_SIGNATURE, TrainingRecord
 from tfx_convoy.serving.graph import shape_of
 from tfx_convoy.serving.registry import WARMUP
+from tfx_convoy.storage import Store
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.errors import InputError
 
 _JSON_TYPES = {"f": (float, int), "i": (int,), "u": (int,), "b": (bool,)}
 

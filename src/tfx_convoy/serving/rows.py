@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.storage import Store
-from tfx_convoy.tables.options import CsvFormat
-from tfx_convoy.tables.reading import CsvFile, key_of
+from tfx_convoy.data.csv.options import CsvFormat
+from tfx_convoy.data.csv.reading import CsvFile, key_of
+from tfx_convoy.errors import InputError
+from tfx_convoy.storage import Store
 
 
 class Row(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfx_convoy.core.errors import InputError, listed
-from tfx_convoy.core.training_record import NAMED_SIGNATURE
+from tfx_convoy.data.csv.reading import key_of, kind_of, number_in
+from tfx_convoy.errors import InputError, listed
+from tfx_convoy.run.training_record import NAMED_SIGNATURE
 from tfx_convoy.serving import graph, requests, rest_json
 from tfx_convoy.serving.client import Client, Target
 from tfx_convoy.serving.rows import CsvCell, Row
-from tfx_convoy.tables.reading import key_of, kind_of, number_in
 
 _BATCH = 64
 

@@ -11,11 +11,11 @@ from typing import Any, Self
 
 import tensorflow as tf
 
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.storage import Store
-from tfx_convoy.core.training_record import DEFAULT_SIGNATURE
+from tfx_convoy.errors import InputError
+from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
 from tfx_convoy.serving import graph, requests
 from tfx_convoy.serving.requests import Arrays
+from tfx_convoy.storage import Store
 
 _BUILT_INTO_SERVING = ("tensorflow_text", "tensorflow_decision_forests")
 

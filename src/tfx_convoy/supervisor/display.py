@@ -5,10 +5,10 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from tfx_convoy.core import rundir
-from tfx_convoy.core.placement import Placement
-from tfx_convoy.core.spec import JobSpec
-from tfx_convoy.core.status import FINAL_STATES, Status
+from tfx_convoy.config.placement import Placement
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.run import rundir
+from tfx_convoy.run.status import FINAL_STATES, Status
 from tfx_convoy.supervisor import terminal, wording
 
 _LINE_SECONDS = 10.0

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
-from tfx_convoy.core import diagnosis, rundir
-from tfx_convoy.core.rundir import RunDirectory
-from tfx_convoy.core.spec import JobSpec
-from tfx_convoy.core.status import Status, read_status
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.run import diagnosis, rundir
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.status import Status, read_status
 from tfx_convoy.supervisor import charts, wording
 
 REPORT = "report.html"

@@ -5,14 +5,14 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
-from tfx_convoy.core.errors import ConvoyError, StoppedError, require_extra
-from tfx_convoy.core.linux import STOP_SIGNALS
-from tfx_convoy.core.spec import JobSpec
-from tfx_convoy.core.status import FINAL_STATES, Status
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.errors import ConvoyError, StoppedError, require_extra
 from tfx_convoy.launchers.base import Launcher, SubmittedJob
 from tfx_convoy.launchers.cluster import ClusterLauncher
 from tfx_convoy.launchers.local import LocalLauncher
+from tfx_convoy.run.status import FINAL_STATES, Status
 from tfx_convoy.supervisor.display import Display
+from tfx_convoy.system.linux import STOP_SIGNALS
 
 
 def launcher_for(job: JobSpec) -> Launcher:

@@ -2,9 +2,9 @@
 
 from datetime import timedelta
 
-from tfx_convoy.core import diagnosis
-from tfx_convoy.core.rundir import Metrics
-from tfx_convoy.core.status import Restart, Status
+from tfx_convoy.run import diagnosis
+from tfx_convoy.run.rundir import Metrics
+from tfx_convoy.run.status import Restart, Status
 
 
 def duration(seconds: float) -> str:

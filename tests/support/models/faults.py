@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from tfx_convoy.core.storage import Store
+from tfx_convoy.storage import Store
 
 FOLDER = Path(os.environ.get("FAULT_PLAN", "/nonexistent"))
 PLAN = json.loads((FOLDER / "plan.json").read_text()) if FOLDER.exists() else []

@@ -7,8 +7,8 @@ from tfx import types
 from tfx.dsl.components.base import base_component, executor_spec
 from tfx.types import component_spec, standard_artifacts
 
+from tfx_convoy import storage
 from tfx_convoy.components.baseline.executor import Driver, Executor
-from tfx_convoy.core import storage
 
 
 class BaselineSpec(types.ComponentSpec):  # type: ignore[misc]

@@ -8,9 +8,9 @@ from tfx.types import artifact_utils
 from tfx.utils import path_utils
 
 from tfx_convoy.components.shared import ABSENT, FOUND_KEY, Artifacts, LookingDriver
-from tfx_convoy.core import rundir
-from tfx_convoy.core.storage import Store
+from tfx_convoy.run import rundir
 from tfx_convoy.serving.registry import Registry
+from tfx_convoy.storage import Store
 
 _NONE = "none"
 

@@ -9,7 +9,7 @@ from tfx.types import component_spec, standard_artifacts
 
 from tfx_convoy.components.csv_spans.executor import DataOptions, Driver, Executor
 from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER
-from tfx_convoy.tables.options import CsvFormat, Spans
+from tfx_convoy.data.csv.options import CsvFormat, Spans
 
 
 class CsvSpansSpec(types.ComponentSpec):  # type: ignore[misc]

@@ -17,15 +17,15 @@ from tfx_convoy.components.shared import (
     LookingDriver,
     options_in,
 )
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.records import Document, Settings
-from tfx_convoy.core.storage import Store
+from tfx_convoy.data.csv.drift import check_drift
+from tfx_convoy.data.csv.options import CsvFormat, Spans
+from tfx_convoy.data.csv.reading import CsvFile, number_in, row_hash
+from tfx_convoy.data.csv.spans import Window, find_window
+from tfx_convoy.data.csv.survey import Column, Survey, columns_of, sample_of, survey_file
+from tfx_convoy.documents import Document, Settings
+from tfx_convoy.errors import InputError
+from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import terminal
-from tfx_convoy.tables.drift import check_drift
-from tfx_convoy.tables.options import CsvFormat, Spans
-from tfx_convoy.tables.reading import CsvFile, number_in, row_hash
-from tfx_convoy.tables.spans import Window, find_window
-from tfx_convoy.tables.survey import Column, Survey, columns_of, sample_of, survey_file
 
 FINGERPRINT = "input_fingerprint"
 _SPLITS = ("train", "train", "eval")  # by a row's hash

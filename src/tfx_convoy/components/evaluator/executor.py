@@ -11,11 +11,11 @@ from tfx.components.evaluator import executor as stock
 from tfx.types import artifact_utils
 from tfx.utils import path_utils
 
+from tfx_convoy import storage
 from tfx_convoy.components.shared import Artifacts, without_absent
-from tfx_convoy.core import storage
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.spec import find_data_files
-from tfx_convoy.core.tfrecord import read_records
+from tfx_convoy.config.spec import find_data_files
+from tfx_convoy.data.sources.tfrecord import read_records
+from tfx_convoy.errors import InputError
 from tfx_convoy.serving import requests
 from tfx_convoy.serving.session import SessionModel
 

@@ -10,7 +10,7 @@ from tfx.utils import json_utils
 
 from tfx_convoy.components.pusher.executor import Executor, PusherOptions
 from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.errors import InputError
 from tfx_convoy.serving.options import Promotion
 
 

@@ -12,14 +12,14 @@ from tfx.types import artifact_utils
 from tfx.utils import path_utils, proto_utils
 
 from tfx_convoy.components.shared import Artifacts, options_in, stored_url
-from tfx_convoy.core import rundir
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.records import Document, Settings
-from tfx_convoy.core.storage import Store
-from tfx_convoy.core.training_record import TRAINING_RECORD, TrainingRecord
+from tfx_convoy.documents import Document, Settings
+from tfx_convoy.errors import InputError
+from tfx_convoy.run import rundir
+from tfx_convoy.run.training_record import TRAINING_RECORD, TrainingRecord
 from tfx_convoy.serving import promotion, requests
 from tfx_convoy.serving.options import Promotion
 from tfx_convoy.serving.registry import WARMUP, Lineage
+from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import terminal
 
 

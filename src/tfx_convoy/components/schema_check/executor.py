@@ -7,8 +7,8 @@ from tfx.components.example_validator import executor as stock
 from tfx.types import artifact_utils
 
 from tfx_convoy.components.shared import Artifacts
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.storage import Store
+from tfx_convoy.errors import InputError
+from tfx_convoy.storage import Store
 
 
 class Executor(stock.Executor):  # type: ignore[misc]

@@ -7,10 +7,10 @@ from tfx import types
 from tfx.dsl.components.base import base_component, executor_spec
 from tfx.types import component_spec, standard_artifacts
 
+from tfx_convoy import storage
 from tfx_convoy.components.serving_check.executor import CheckOptions, Driver, Executor
 from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER
-from tfx_convoy.core import storage
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.errors import InputError
 from tfx_convoy.serving.options import Demands
 
 

@@ -10,15 +10,15 @@ from tfx.types import artifact_utils
 from tfx.utils import path_utils
 
 from tfx_convoy.components.shared import Artifacts, LookingDriver, options_in
-from tfx_convoy.core import rundir
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.options import Name
-from tfx_convoy.core.records import Document, Settings
-from tfx_convoy.core.spec import find_data_files
-from tfx_convoy.core.storage import Store
+from tfx_convoy.config.options import Name
+from tfx_convoy.config.spec import find_data_files
+from tfx_convoy.documents import Document, Settings
+from tfx_convoy.errors import InputError
+from tfx_convoy.run import rundir
 from tfx_convoy.serving.check import VERDICT, check_model
 from tfx_convoy.serving.options import Demands
 from tfx_convoy.serving.registry import WARMUP, Registry
+from tfx_convoy.storage import Store
 
 
 class CheckOptions(Settings, Document):

@@ -12,13 +12,13 @@ from tfx.proto import trainer_pb2
 from tfx.types import component_spec, standard_artifacts, standard_component_specs
 from tfx.utils import json_utils
 
+from tfx_convoy import storage
 from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER
 from tfx_convoy.components.trainer.executor import Executor
 from tfx_convoy.components.trainer.options import RunStorage, TrainerOptions
-from tfx_convoy.core import storage
-from tfx_convoy.core.clusters import AnyCluster
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.options import (
+from tfx_convoy.config.clusters import AnyCluster
+from tfx_convoy.config.module_sources import read_module_file
+from tfx_convoy.config.options import (
     Checkpoints,
     Diagnostics,
     Distribution,
@@ -28,8 +28,8 @@ from tfx_convoy.core.options import (
     check_batch_split,
     check_length,
 )
-from tfx_convoy.core.run_fn import recipe_for
-from tfx_convoy.core.sources import read_module_file
+from tfx_convoy.config.run_fn import recipe_for
+from tfx_convoy.errors import InputError
 
 
 class TrainerSpec(standard_component_specs.TrainerSpec):  # type: ignore[misc]

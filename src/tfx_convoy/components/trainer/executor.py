@@ -12,6 +12,7 @@ from tfx.dsl.components.base import base_executor
 from tfx.types import artifact_utils
 from tfx.utils import io_utils, path_utils
 
+from tfx_convoy import storage
 from tfx_convoy.components.shared import (
     Artifacts,
     options_in,
@@ -19,21 +20,21 @@ from tfx_convoy.components.shared import (
     without_absent,
 )
 from tfx_convoy.components.trainer.options import TrainerOptions
-from tfx_convoy.core import identity, rundir, storage
-from tfx_convoy.core.options import Distribution
-from tfx_convoy.core.run_fn import RunFn, changed_settings, recipe_for
-from tfx_convoy.core.sources import (
+from tfx_convoy.config.module_sources import (
     ModuleSources,
     read_importable_module,
     read_module_file,
     read_module_wheel,
 )
-from tfx_convoy.core.spec import JobSpec, PinnedInput, find_data_files
-from tfx_convoy.core.status import Status
-from tfx_convoy.core.storage import Store
+from tfx_convoy.config.options import Distribution
+from tfx_convoy.config.run_fn import RunFn, changed_settings, recipe_for
+from tfx_convoy.config.spec import JobSpec, PinnedInput, find_data_files
+from tfx_convoy.run import identity, rundir
+from tfx_convoy.run.status import Status
+from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import report
 from tfx_convoy.supervisor.supervise import supervise
-from tfx_convoy.training import audit
+from tfx_convoy.training.diagnostics import audit
 
 
 class Executor(base_executor.BaseExecutor):  # type: ignore[misc]

@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
-from tfx_convoy.core.clusters import AnyCluster
-from tfx_convoy.core.options import Checkpoints, Count, Diagnostics, Distribution, Name, Recovery
-from tfx_convoy.core.records import Document, Settings
+from tfx_convoy.config.clusters import AnyCluster
+from tfx_convoy.config.options import Checkpoints, Count, Diagnostics, Distribution, Name, Recovery
+from tfx_convoy.documents import Document, Settings
 
 
 class RunStorage(Settings):

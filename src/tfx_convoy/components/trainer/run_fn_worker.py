@@ -8,17 +8,18 @@ from tfx.components.util import tfxio_utils
 from tfx.types import standard_artifacts
 from tfx.utils import json_utils, path_utils
 
-from tfx_convoy.core import rundir
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.events import Assignment
-from tfx_convoy.core.options import Checkpoints
-from tfx_convoy.core.run_fn import RunFn
-from tfx_convoy.core.rundir import Result, RunDirectory
-from tfx_convoy.core.spec import JobSpec
-from tfx_convoy.core.storage import Store
-from tfx_convoy.training import cluster, hardware
-from tfx_convoy.training.link import Link
-from tfx_convoy.training.module import blaming_module, import_module
+from tfx_convoy.config.options import Checkpoints
+from tfx_convoy.config.run_fn import RunFn
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.errors import InputError
+from tfx_convoy.run import rundir
+from tfx_convoy.run.events import Assignment
+from tfx_convoy.run.rundir import Result, RunDirectory
+from tfx_convoy.storage import Store
+from tfx_convoy.training.model.module import blaming_module, import_module
+from tfx_convoy.training.process import hardware
+from tfx_convoy.training.process.agent_client import Link
+from tfx_convoy.training.reduce import collective as cluster
 
 
 def work(assignment: Assignment, link: Link) -> None:

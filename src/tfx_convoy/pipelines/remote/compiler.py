@@ -8,8 +8,8 @@ import yaml
 from tfx import v1 as tfx
 
 from tfx_convoy.components.logbook.component import Logbook
-from tfx_convoy.core.deployment import DESCRIPTION, Deployment
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.config.deployment import DESCRIPTION, Deployment
+from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines.parameters import RuntimeParameter, parameters_of
 from tfx_convoy.pipelines.remote import containers, nodes
 from tfx_convoy.pipelines.remote.step import FOUND, HAS_NEWS, Step

@@ -6,8 +6,8 @@ from typing import Any
 from google.protobuf import json_format
 from tfx.dsl.experimental.node_execution_options.utils import NodeExecutionOptions
 
-from tfx_convoy.core.clusters import Resources
-from tfx_convoy.core.deployment import Deployment
+from tfx_convoy.config.clusters import Resources
+from tfx_convoy.config.deployment import Deployment
 from tfx_convoy.launchers.platform import container_env
 from tfx_convoy.pipelines.remote.nodes import refuse
 

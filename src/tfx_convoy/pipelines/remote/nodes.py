@@ -12,13 +12,13 @@ from tfx.dsl.placeholder import placeholder
 from tfx.orchestration.portable import base_driver as portable
 from tfx.types import value_artifact
 
+from tfx_convoy import storage
 from tfx_convoy.components import Baseline, RunStorage, Trainer
 from tfx_convoy.components.shared import OPTIONS_KEY, LookingDriver, options_in
 from tfx_convoy.components.trainer.options import TrainerOptions
-from tfx_convoy.core import storage
-from tfx_convoy.core.deployment import Deployment
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.sources import read_module_file
+from tfx_convoy.config.deployment import Deployment
+from tfx_convoy.config.module_sources import read_module_file
+from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines.parameters import RuntimeParameter, with_defaults
 from tfx_convoy.pipelines.remote.step import Step, packed
 from tfx_convoy.pipelines.remote.views import views_of

@@ -7,9 +7,9 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.records import Document
-from tfx_convoy.core.sources import ModuleSources
+from tfx_convoy.config.module_sources import ModuleSources
+from tfx_convoy.documents import Document
+from tfx_convoy.errors import InputError
 
 FOUND = "convoy_looked"
 """The parameter in which a component's look at the world reaches its work."""

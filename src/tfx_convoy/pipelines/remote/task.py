@@ -24,11 +24,11 @@ from tfx.utils import import_utils
 
 from tfx_convoy.components.logbook.executor import reason_to_rest
 from tfx_convoy.components.shared import STORED_AT, Artifacts, without_absent
-from tfx_convoy.core.deployment import readable
-from tfx_convoy.core.errors import ConvoyError
-from tfx_convoy.core.storage import Store
+from tfx_convoy.config.deployment import readable
+from tfx_convoy.errors import ConvoyError
 from tfx_convoy.pipelines.remote.step import FOUND, HAS_NEWS, Step, unpacked
 from tfx_convoy.pipelines.remote.views import VIEWS
+from tfx_convoy.storage import Store
 
 _PROPERTIES = "tfx_properties"  # as one text, since metadata turns integers into floats
 

@@ -8,8 +8,8 @@ from tfx.components.evaluator import executor as evaluator
 
 from tfx_convoy.components.shared import Artifacts
 from tfx_convoy.components.trainer import executor as trainer
-from tfx_convoy.core.storage import Store
 from tfx_convoy.pipelines import refusal
+from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import report
 
 

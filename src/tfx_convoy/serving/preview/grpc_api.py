@@ -15,7 +15,7 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
-from tfx_convoy.core.training_record import DEFAULT_SIGNATURE
+from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
 from tfx_convoy.serving import requests
 from tfx_convoy.serving.preview.models import Models, RequestError
 

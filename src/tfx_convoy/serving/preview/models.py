@@ -8,13 +8,13 @@ from typing import Any
 import grpc
 from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2, model_pb2
 
-from tfx_convoy.core import storage
-from tfx_convoy.core.errors import ConvoyError
-from tfx_convoy.core.storage import Store
-from tfx_convoy.core.training_record import DEFAULT_SIGNATURE
+from tfx_convoy import storage
+from tfx_convoy.errors import ConvoyError
+from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
 from tfx_convoy.serving import graph, requests
 from tfx_convoy.serving.requests import Arrays
 from tfx_convoy.serving.session import SessionModel
+from tfx_convoy.storage import Store
 
 _POLL_SECONDS = 1.0
 

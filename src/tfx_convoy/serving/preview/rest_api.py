@@ -13,7 +13,7 @@ import numpy as np
 from google.protobuf import json_format
 from tensorflow_serving.apis import model_pb2
 
-from tfx_convoy.core.errors import InputError
+from tfx_convoy.errors import InputError
 from tfx_convoy.serving import rest_json
 from tfx_convoy.serving.preview.models import Models, RequestError, Servable
 from tfx_convoy.serving.requests import Arrays

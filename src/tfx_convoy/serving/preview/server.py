@@ -7,13 +7,13 @@ from typing import Any
 
 from tensorflow_serving.config import model_server_config_pb2
 
-from tfx_convoy.core.errors import InputError
-from tfx_convoy.core.linux import STOP_SIGNALS
+from tfx_convoy.errors import InputError
 from tfx_convoy.serving.launch import Serving
 from tfx_convoy.serving.model_config import read_config
 from tfx_convoy.serving.preview.grpc_api import grpc_server
 from tfx_convoy.serving.preview.models import Models
 from tfx_convoy.serving.preview.rest_api import rest_server
+from tfx_convoy.system.linux import STOP_SIGNALS
 
 
 def serve(serving: Serving, max_request_bytes: int, say: Callable[[str], None]) -> None:

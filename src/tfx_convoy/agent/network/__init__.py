@@ -1,0 +1,1 @@
+"""How the agents of several nodes talk to each other."""

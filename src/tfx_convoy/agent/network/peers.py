@@ -1,0 +1,160 @@
+"""The chief's connections to the agents of the other nodes."""
+
+import contextlib
+import hmac
+import ipaddress
+import secrets
+import select
+import socket
+import time
+from collections.abc import Callable
+
+from tfx_convoy.agent.network.messages import (
+    Hello,
+    Prepare,
+    Ready,
+    Relayed,
+    Vital,
+    Vitals,
+    message_parser,
+)
+from tfx_convoy.run.events import Channel, Command, Event, Failure
+from tfx_convoy.run.launch import MeetingPoint
+
+# Below the watchdog's and TensorFlow's limits, which would blame a worker for its node's silence.
+_SILENT_SECONDS = 4.0
+_SEND_SECONDS = 2.0
+_LEAVE_SECONDS = 30.0
+_EXIT_SECONDS = 1.0
+_MOST_STRANGERS = 300
+
+
+def _for_tensorflow(address: str) -> str:
+    ip = ipaddress.ip_address(address)
+    if isinstance(ip, ipaddress.IPv6Address):
+        return str(ip.ipv4_mapped or f"[{ip}]")
+    return address
+
+
+class Peer:
+    def __init__(self, connection: socket.socket, address: str) -> None:
+        connection.settimeout(_SEND_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.channel = Channel(connection, message_parser())
+        # The two ends of a working connection are addresses that the workers can use too.
+        self.address = _for_tensorflow(address)
+        self.chiefs_address = _for_tensorflow(connection.getsockname()[0])
+        self.hello: Hello | None = None
+        self.ports: list[int] | None = None
+        self.events: dict[int, list[Event]] = {}
+        self.vitals: dict[int, Vital] = {}
+        self.failure: Failure | None = None
+        self.is_leaving = False
+        self._heard = time.monotonic()
+
+    @property
+    def host(self) -> str:
+        return self.hello.host if self.hello else self.address
+
+    def __str__(self) -> str:
+        return f"node {self.hello.node if self.hello else '?'} ({self.host})"
+
+    @property
+    def is_lost(self) -> bool:
+        self.listen()
+        return not self.channel.is_open or time.monotonic() - self._heard > _SILENT_SECONDS
+
+    def prepare(self) -> None:
+        self.ports = self.failure = None
+        self.channel.send(Prepare())
+
+    def listen(self) -> None:
+        for message in self.channel.drain():
+            self._heard = time.monotonic()
+            match message:
+                case Hello():
+                    self.hello = self.hello or message
+                case Ready(ports=ports):  # what came before was about the last attempt
+                    self.ports, self.events, self.vitals = ports, {}, {}
+                case Relayed(rank=rank, event=event):
+                    self.events.setdefault(rank, []).append(event)
+                case Vitals():
+                    self.vitals, self.is_leaving = message.workers, message.is_leaving
+                case Failure():
+                    self.failure = message
+
+
+class Peers:
+    """With a `count` of 1 there are none, and no port is opened."""
+
+    def __init__(self, count: int) -> None:
+        self._wanted = range(1, count)
+        self._token = secrets.token_hex(16)
+        self._listener: socket.socket | None = None
+        self._strangers: list[Peer] = []
+        self._known: dict[int, Peer] = {}
+
+    @property
+    def is_any_leaving(self) -> bool:
+        return any(peer.is_leaving for peer in self._known.values())
+
+    def open(self, hosts: list[str]) -> MeetingPoint:
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        self._listener = socket.create_server(
+            ("", 0), family=family, dualstack_ipv6=both, backlog=_MOST_STRANGERS
+        )
+        self._listener.setblocking(False)
+        return MeetingPoint(hosts=hosts, port=self._listener.getsockname()[1], token=self._token)
+
+    def gather(self, tick: Callable[[list[int]], Failure | None]) -> list[Peer] | Failure:
+        """Wait until each node is ready for an attempt. `tick` is told which are absent."""
+        asked: list[Peer] = []
+        while True:
+            self._admit()
+            for peer in self._known.values():
+                if peer not in asked:
+                    asked.append(peer)
+                    peer.prepare()
+                if peer.failure:
+                    return peer.failure
+            absent = [node for node in self._wanted if node not in self._known]
+            if not absent and all(peer.ports for peer in self._known.values()):
+                return [self._known[node] for node in self._wanted]
+            if failure := tick(absent):
+                return failure
+            time.sleep(0.02)
+
+    def _admit(self) -> None:
+        for node, peer in list(self._known.items()):
+            if peer.is_lost or peer.is_leaving:
+                self._known.pop(node).channel.close()
+        while self._listener and len(self._strangers) < _MOST_STRANGERS:
+            try:
+                connection, (address, *_) = self._listener.accept()
+                self._strangers.append(Peer(connection, address))
+            except OSError:
+                break
+        for peer in [peer for peer in self._strangers if peer.is_lost or peer.hello]:
+            self._strangers.remove(peer)
+            hello = peer.hello
+            is_ours = hello and hmac.compare_digest(hello.token.encode(), self._token.encode())
+            # A replacement that comes while the old node still answers has to try again.
+            if hello and is_ours and hello.node in self._wanted and hello.node not in self._known:
+                self._known[hello.node] = peer
+            else:
+                peer.channel.close()
+
+    def dismiss(self) -> None:
+        """Return once all have left: some platforms end a job as soon as its chief exits."""
+        self._admit()
+        for peer in self._known.values():
+            peer.channel.send(Command(kind="leave"))
+        deadline = time.monotonic() + _LEAVE_SECONDS
+        for peer in self._known.values():
+            while peer.channel.is_open and (seconds := deadline - time.monotonic()) > 0:
+                with contextlib.suppress(OSError):
+                    select.select([peer.channel.connection], [], [], seconds)
+                peer.listen()
+        if self._known:  # a process's sockets close a moment before its end shows
+            time.sleep(_EXIT_SECONDS)

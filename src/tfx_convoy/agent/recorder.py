@@ -1,0 +1,174 @@
+"""Folds the workers' events into the run's status, and keeps the event log."""
+
+import contextlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from tfx_convoy.agent.workers import Worker
+from tfx_convoy.config.options import split_evenly
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.errors import ConvoyError, StoppedError
+from tfx_convoy.run import events
+from tfx_convoy.run.status import Restart, State, Status, WorkerStatus
+
+_STATE_IN_PHASE: dict[events.Phase, State] = {
+    "running": "training",
+    "evaluating": "evaluating",
+    "exporting": "exporting",
+}
+_ACTIVITY_IN_PHASE: dict[events.Phase, str] = {
+    "training": "training",
+    "running": "training",
+    "saving": "saving",
+    "evaluating": "evaluation",
+    "callbacks": "evaluation",
+    "exporting": "export",
+    "done": "export",
+}
+
+
+class Ledger:
+    def __init__(self, job: JobSpec, status: Status, event_log: str) -> None:
+        self.status = status
+        self._job = job
+        self._event_log = Path(event_log)
+        self._started = time.monotonic() - status.elapsed_seconds
+        self._last_progress = time.monotonic()
+        self._steady_steps = 0
+        self._steady_seconds = 0.0
+        self._warm = False
+        self._has_restored = False
+        unrecovered = status.restart_log and status.restart_log[-1].recovery_seconds is None
+        self._activity, self._since = "recovery" if unrecovered else "start-up", time.monotonic()
+
+    @property
+    def saved_step(self) -> int:
+        return self.status.saved[-1].step if self.status.saved else 0
+
+    @property
+    def seconds_between_faults(self) -> float | None:
+        restarts = self.status.restarts
+        return self.status.elapsed_seconds / restarts if restarts else None
+
+    def snapshot(self) -> Status:
+        self.status.elapsed_seconds = time.monotonic() - self._started
+        self._turn_to(self._activity)
+        self.status.updated_at = time.time()
+        return self.status.model_copy(deep=True)
+
+    def begin_attempt(self, workers: list[Worker]) -> None:
+        self._warm = False
+        if len(self.status.rank_seconds) != len(workers):
+            self.status.rank_seconds = [events.StepSeconds() for _ in workers]
+        shares = split_evenly(self._job.global_batch_size or 0, self._job.distribution.workers)
+        self.status.workers = [
+            WorkerStatus(
+                rank=w.rank, pid=w.pid, host=w.host, batch_size=len(slots) or None, phase=w.phase
+            )
+            for w, slots in zip(workers, shares, strict=False)
+        ]
+        self._log({"kind": "attempt", "pids": [worker.pid for worker in workers]})
+
+    def update_workers(self, workers: list[Worker]) -> None:
+        for shown, worker in zip(self.status.workers, workers, strict=True):
+            shown.pid, shown.exit_code = worker.pid, worker.exit_code
+
+    def record(self, rank: int, event: events.Event) -> None:
+        status = self.status
+        match event:
+            case events.Heartbeat():
+                return
+            case events.PhaseChanged(phase=phase):
+                status.workers[rank].phase = phase
+                if rank == 0:  # once it has trained, it builds and waits only to evaluate
+                    otherwise = "evaluation" if self._warm else self._activity
+                    self._turn_to(_ACTIVITY_IN_PHASE.get(phase, otherwise))
+                if rank == 0 and phase in _STATE_IN_PHASE:
+                    self._recovered()
+                    status.state = _STATE_IN_PHASE[phase]
+            case events.Timed(spent=spent):
+                sums = {name: old + getattr(spent, name) for name, old in status.rank_seconds[rank]}
+                status.rank_seconds[rank] = events.StepSeconds(**sums)
+                return
+            case events.Placed(placement=placement):
+                status.placement = placement
+            case events.Packed():
+                status.faults_in_a_row = 0
+            case events.Restored():
+                self._restored(event)
+            case events.Progress():
+                self._progressed(event)
+            case events.Saved(kept=kept):
+                status.saved = kept
+                status.faults_in_a_row = 0
+            case events.Evaluated(metrics=metrics):
+                status.metrics = metrics
+            case events.Notice(text=text):
+                self.notice(text)
+        self._log({"rank": rank, **event.model_dump(mode="json")})
+
+    def notice(self, text: str) -> None:
+        if text not in self.status.notices:
+            self.status.notices.append(text)
+
+    def restart(self, cause: str) -> None:
+        self.status.restart_log.append(Restart(cause=cause, step=self.status.step))
+        self.status.state = "recovering"
+        self._turn_to("recovery")
+        if self._job.run_fn:  # which reports no progress, so it counts as working until now
+            self._last_progress = time.monotonic()
+        self._log({"kind": "restart", "cause": cause})
+
+    def end_with(self, error: ConvoyError) -> None:
+        self.status.state = "stopped" if isinstance(error, StoppedError) else "failed"
+        self.status.failure = events.Failure.of(error)
+
+    def _turn_to(self, activity: str) -> None:
+        now, seconds = time.monotonic(), self.status.seconds
+        seconds[self._activity] = seconds.get(self._activity, 0) + now - self._since
+        self._activity, self._since = activity, now
+
+    def _restored(self, event: events.Restored) -> None:
+        status = self.status
+        if event.step and not self._has_restored:
+            self.notice(f"Resuming from step {event.step}.")
+        self._has_restored = True
+        lost_steps = max(0, status.step - event.step)
+        if status.examples_per_second:
+            lost_examples = lost_steps * self._job.training.global_batch_size
+            seconds = lost_examples / status.examples_per_second
+            status.lost_seconds += seconds
+            status.seconds["redone steps"] = status.seconds.get("redone steps", 0) + seconds
+        for restart in status.restart_log:
+            if restart.resumed_step is None:
+                # A fault during a recovery loses nothing more than the fault before it.
+                restart.resumed_step, restart.lost_steps, lost_steps = event.step, lost_steps, 0
+        status.step, status.total_steps, status.saved = event.step, event.last_step, event.kept
+
+    def _progressed(self, event: events.Progress) -> None:
+        self._recovered()
+        status = self.status
+        status.state, status.step, status.loss = "training", event.step, event.loss
+        if self._warm:
+            self._steady_steps += event.steps
+            self._steady_seconds += event.seconds
+            examples = self._steady_steps * self._job.training.global_batch_size
+            status.examples_per_second = examples / self._steady_seconds
+        self._warm = True  # an attempt's first call includes compilation
+
+    def _recovered(self) -> None:
+        now = time.monotonic()
+        log = self.status.restart_log
+        if log and log[-1].recovery_seconds is None:
+            log[-1].recovery_seconds = now - self._last_progress
+            self.status.lost_seconds += now - self._last_progress
+        self._last_progress = now
+
+    def _log(self, fields: dict[str, Any]) -> None:
+        # A log that cannot be written must not hide the error that names the full disk.
+        with contextlib.suppress(OSError):
+            self._event_log.parent.mkdir(parents=True, exist_ok=True)
+            with self._event_log.open("a") as log:
+                print(json.dumps({"time": time.time(), **fields}), file=log)

@@ -1,0 +1,86 @@
+"""`tfx-convoy join` and `tfx-convoy cancel`."""
+
+import os
+import socket
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from tfx_convoy import storage
+from tfx_convoy.cli.flags.groups import RunDir
+from tfx_convoy.errors import InputError, UnsharedError
+from tfx_convoy.run.launch import read_launch
+from tfx_convoy.run.node_identity import NodeIdentity, own_node
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.status import newest_status, no_run_in
+from tfx_convoy.system import mpi_launch
+
+
+def join(
+    run_dir: RunDir,
+    *,
+    launch: Annotated[
+        int | None, Option(min=1, help="Which submission. Default: the newest.")
+    ] = None,
+    node: Annotated[
+        int | None, Option(help="This node's number. Default: from TF_CONFIG, srun or mpirun.")
+    ] = None,
+    host: Annotated[str | None, Option(help="The name by which the others reach node 0.")] = None,
+    check: Annotated[
+        bool, Option("--check", help="Only make sure that the job is in sight.")
+    ] = False,
+) -> None:
+    """Be one node of a run that train has submitted. Launchers run this for you."""
+    from tfx_convoy.agent.joining import is_over, take_part
+    from tfx_convoy.cli.commands.external_rank import train_as_rank
+
+    found = read_launch(storage.absolute(run_dir), launch)
+    if found is None or found.job.run_dir != storage.absolute(run_dir):
+        raise UnsharedError(
+            f"{socket.gethostname()} sees no job that was submitted to {run_dir}; every node must "
+            "have the run directory at the path that train was given"
+        )
+    if check:
+        return
+    if is_over(found):
+        print("This job is over.")
+        return
+    job, seat = found.job, mpi_launch.own_seat()
+    assert job.cluster
+    workers = job.distribution.workers
+    if job.is_seated and seat:
+        own_node(workers, None, None)
+        train_as_rank(job, seat.rank, lambda: take_part(found, NodeIdentity(0, [])))
+    elif job.distribution.strategy == "mpi" and job.cluster.nodes(workers) > 1:
+        raise InputError(f"strategy mpi joins nodes through MPI; start {workers} ranks with mpirun")
+    else:
+        take_part(found, own_node(job.agents, node, host))
+    if not job.is_seated:
+        sys.stdout.flush()
+        os._exit(0)  # a store's client may have threads that never end
+
+
+def cancel(
+    run_dir: RunDir,
+    *,
+    now: Annotated[bool, Option("--now", help="Do not wait for a last save.")] = False,
+) -> None:
+    """Make a run on a cluster save and stop. Its train command resumes it."""
+    from tfx_convoy.launchers.cluster import live_job
+
+    run = RunDirectory(run_dir)
+    job = live_job(run.root)
+    if job is None:
+        status = newest_status(run)
+        if status and status.is_live() and not status.launch:
+            owner = f"process {status.owner.pid} on {status.owner.host}"
+            raise InputError(f"this run is not on a cluster; press Ctrl-C there, or end {owner}")
+        if status is None and read_launch(run.root) is None:
+            raise no_run_in(run)
+        print("No job of this run is on a cluster.")
+        return
+    job.kill() if now else job.stop()
+    *_, last = job.follow()
+    saved = run.checkpoints()
+    print(f"{job} has {last.state}." + (f" Step {saved[-1].step} is saved." if saved else ""))

@@ -1,0 +1,48 @@
+"""`tfx-convoy train` as one rank of the user's own mpirun or srun."""
+
+import os
+import sys
+from collections.abc import Callable
+
+from tfx_convoy.agent.standby import worker_environment
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.errors import ConvoyError
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.status import Status, newest_status
+
+
+def train_as_rank(job: JobSpec, rank: int, lead: Callable[[], object]) -> None:
+    """Rank 0 calls `lead`, which runs the agent."""
+    run = RunDirectory(job.run_dir)
+    before = newest_status(run)
+    is_done = before and before.state == "finished" and run.finished_result(job)
+    if rank:
+        if not is_done:
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                "tfx_convoy.training.backends.tensorflow.external_rank",
+            ]
+            os.execve(sys.executable, command, worker_environment(job))
+        return
+    try:
+        lead()
+    except ConvoyError:
+        if not is_done:
+            _dismiss_unless_joined(run, before)
+        raise
+    if not is_done:
+        _dismiss_unless_joined(run, before)
+
+
+def _dismiss_unless_joined(run: RunDirectory, before: Status | None) -> None:
+    """If no worker has joined the other ranks, they would wait for one for ever."""
+    after = newest_status(run)
+    if after and after.workers and not (before and before.owner == after.owner):
+        return
+    from tfx_convoy.training.reduce import mpi
+
+    world = mpi.World()
+    world.from_chief(b"")
+    world.leave()

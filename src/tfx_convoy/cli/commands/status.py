@@ -1,0 +1,42 @@
+"""`tfx-convoy status`."""
+
+import json
+from typing import Annotated
+
+from typer import Option
+
+from tfx_convoy.cli.flags.groups import RunDir
+from tfx_convoy.run import diagnosis
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.status import FINAL_STATES, public_fields, read_status
+from tfx_convoy.supervisor import wording
+
+
+def status(
+    run_dir: RunDir,
+    *,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, for programs.")] = False,
+) -> None:
+    """Show where a run stands, during it or afterwards."""
+    run = RunDirectory(run_dir)
+    current = read_status(run)
+    if as_json:
+        findings = {
+            "seconds": diagnosis.breakdown(current),
+            "bottleneck": diagnosis.bottleneck(current),
+            "straggler": diagnosis.straggler(current),
+        }
+        print(json.dumps(public_fields(current, run) | findings, indent=2))
+        return
+    rows = wording.summary_rows(current)
+    rows.append(("checkpoints", ", ".join(f"step {c.step}" for c in current.saved) or "none"))
+    if current.state not in FINAL_STATES:
+        rows += [
+            (f"rank {w.rank}", f"{w.phase}, process {w.pid} on {w.host}") for w in current.workers
+        ]
+    if current.failure:
+        rows.append(("cause", current.failure.message))
+    has_steps = not current.workers or current.workers[0].batch_size  # a run_fn reports none
+    steps = f" at step {current.step} of {current.total_steps or '?'}" if has_steps else ""
+    print(f"{current.state}{steps}")
+    print(wording.aligned(rows))

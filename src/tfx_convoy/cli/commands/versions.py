@@ -1,0 +1,91 @@
+"""`tfx-convoy versions`, `promote` and `rollback`."""
+
+import json
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from tfx_convoy.cli.flags.groups import first_from
+from tfx_convoy.cli.flags.server import ADDRESS_HELP, connection, quietly
+from tfx_convoy.errors import InputError
+from tfx_convoy.serving.options import Label, Server
+from tfx_convoy.supervisor import wording
+
+Folder = Annotated[str, Argument(metavar="DIR", help="The folder that Pusher pushes to.")]
+Address = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help=f"Move the label only once it answers. {ADDRESS_HELP}"),
+]
+LabelFlag = Annotated[Label, Option(case_sensitive=False)]
+LoadTimeout = Annotated[float | None, Option(metavar="SECONDS", help="Default: 300.")]
+
+
+def versions(
+    folder: Folder,
+    *,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, for programs.")] = False,
+) -> None:
+    """List a model's versions, with their labels and where each came from."""
+    from tfx_convoy.serving.registry import Lineage, Registry
+
+    registry = Registry(folder)
+    registry.check_has_versions()
+    labels = registry.labels()
+    listed: list[dict[str, Any]] = []
+    for number in registry.versions():
+        push = registry.ledger.pushes.get(number)
+        moment = push and push.pushed_at and datetime.fromtimestamp(push.pushed_at, UTC)
+        listed.append(
+            {
+                "version": number,
+                "labels": sorted((n for n, at in labels.items() if at == number), reverse=True),
+                "rolled_back": bool(push and push.rolled_back),
+                "pushed_at": moment.isoformat(timespec="seconds") if moment else None,
+                **(push.lineage if push else Lineage()).model_dump(),
+            }
+        )
+    if as_json:
+        print(json.dumps(listed, indent=2))
+        return
+    for each in listed:
+        print(each["version"], *each["labels"], *["(rolled back)"] * each["rolled_back"])
+        each["metrics"] = wording.metrics_line(each["metrics"])
+        names = ("pushed_at", "run", "data", "metrics", "model")
+        rows = [(name.replace("_", " "), each[name]) for name in names if each[name]]
+        print(wording.aligned(rows or [("origin", "unknown: another pusher made it")]))
+
+
+@first_from(connection)
+def _witness(
+    settings: dict[str, Any], *, server: Address = None, load_timeout: LoadTimeout = None
+) -> Server | None:
+    if load_timeout is not None:
+        settings["load_timeout_seconds"] = load_timeout
+    if server is None and settings:
+        raise InputError("a deadline, timeout or certificate is given, but no --server; add it")
+    return None if server is None else Server(address=server, **settings)
+
+
+@first_from(_witness)
+def promote(
+    witness: Server | None,
+    folder: Folder,
+    version: Annotated[int | None, Argument(help="Default: the canary.")] = None,
+    *,
+    label: LabelFlag = "stable",
+) -> None:
+    """Give a version a label."""
+    from tfx_convoy.serving import promotion
+
+    with quietly() as say:
+        promotion.promote(folder, version, label, witness, say)
+
+
+@first_from(_witness)
+def rollback(witness: Server | None, folder: Folder, *, label: LabelFlag = "stable") -> None:
+    """Go back to the stable version before this one, or end a canary."""
+    from tfx_convoy.serving import promotion
+
+    with quietly() as say:
+        promotion.roll_back(folder, label, witness, say)

@@ -1,0 +1,1 @@
+"""What a user asks for: options, the job spec, and where it runs."""

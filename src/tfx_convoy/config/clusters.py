@@ -1,0 +1,234 @@
+"""Where a job runs, if not on this machine: the settings of each launcher."""
+
+import re
+import sys
+from typing import Annotated, ClassVar, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
+
+from tfx_convoy.config.options import Distribution, Name, Seconds
+from tfx_convoy.documents import Settings
+from tfx_convoy.errors import InputError
+
+LauncherName = Literal["local", "slurm", "kubernetes", "ray", "vertex", "manual"]
+Amount = Annotated[int, Field(ge=1)]  # not strict, since the command line gives text
+Lines = Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE)_?KEY)$", re.I)
+_SECRET_INSIDE = re.compile(r'://[^/\s:@]+:[^/\s@]+@|"(secret|password|private_key)"\s*:')
+_SLURM_EARLIEST_SECONDS = 60  # by which Slurm's warning may come sooner than asked
+
+
+def check_env(env: dict[str, str], place_for_secrets: str) -> None:
+    for name, value in env.items():
+        if not _VARIABLE.fullmatch(name):
+            raise InputError(f"{name!r} cannot name an environment variable; use A-Z, 0-9, _")
+        if _SECRET.search(name) or _SECRET_INSIDE.search(value):
+            raise InputError(
+                f"env is stored with the job, and {name} looks like a secret; {place_for_secrets}"
+            )
+
+
+class Resources(Settings):
+    """What each worker gets, and for how long the job may run."""
+
+    cpus: Amount | None = None
+    memory_gb: Annotated[float, Field(gt=0)] | None = None
+    gpus: Amount | None = None
+    tpus: Amount | None = None
+    accelerator_type: Name | None = None
+    """In the platform's own words, such as a100 or NVIDIA_L4."""
+    spot: bool = False
+    time_limit_minutes: Amount | None = None
+
+    @model_validator(mode="after")
+    def _check_accelerators(self) -> Self:
+        if self.gpus and self.tpus:
+            raise InputError("a worker gets either gpus or tpus; leave one out")
+        if self.accelerator_type and not (self.gpus or self.tpus):
+            raise InputError("accelerator_type is set without a count; give gpus or tpus too")
+        return self
+
+
+class Cluster(Settings):
+    title: ClassVar[str]
+    place_for_secrets: ClassVar[str]
+    closes_ports: ClassVar[bool] = False
+    """Whether the platform keeps other hosts away from the workers."""
+    joins_mpi: ClassVar[bool] = False
+
+    workers_per_node: Amount = 1
+    resources: Resources = Field(default_factory=Resources)
+    env: dict[str, str] = Field(default_factory=dict)
+    python: Name = "python3"
+    """The nodes' interpreter, which has tfx-convoy installed."""
+    queue_timeout_seconds: Seconds | None = None
+
+    @model_validator(mode="after")
+    def _check_env(self) -> Self:
+        check_env(self.env, self.place_for_secrets)
+        return self
+
+    def nodes(self, workers: int) -> int:
+        return workers // self.workers_per_node
+
+    def agents(self, workers: int) -> int:
+        return self.nodes(workers)
+
+    def check_fit(self, distribution: Distribution) -> None:
+        workers, resources = distribution.workers, self.resources
+        if workers % self.workers_per_node:
+            raise InputError(
+                f"{workers} workers do not fill nodes of {self.workers_per_node}; "
+                "make --workers a multiple of workers_per_node"
+            )
+        if distribution.strategy == "mpi" and self.nodes(workers) > 1 and not self.joins_mpi:
+            raise InputError(
+                f"{self.title} has no MPI launcher to join several nodes; "
+                f"use strategy multi-worker, or workers_per_node={workers}"
+            )
+        if bool(resources.tpus) != (distribution.strategy == "tpu"):
+            raise InputError("strategy tpu and resources.tpus go together; give both or neither")
+        used = 1 if distribution.has_one_device_each else distribution.devices_asked
+        if resources.gpus and used not in (None, resources.gpus):
+            raise InputError(
+                f"each worker would get {resources.gpus} GPUs and train on {used}; "
+                "change resources.gpus, the strategy or --devices-per-worker"
+            )
+
+
+class Slurm(Cluster):
+    title = "Slurm"
+    place_for_secrets = "export it where you submit, and Slurm passes it on"
+    joins_mpi = True
+
+    kind: Literal["slurm"] = "slurm"
+    python: Name = sys.executable
+    partition: Name | None = None
+    account: Name | None = None
+    setup: Lines = Field(default_factory=list)
+    """Shell lines that run first, such as `module load cuda`."""
+    warning_seconds: Annotated[Amount, Field(le=65535)] = 120
+    """How long before the time limit the job saves and requeues itself."""
+    native: Lines = Field(default_factory=list)
+    """Options for sbatch. They come last, and so win."""
+    native_srun: Lines = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _check_resources(self) -> Self:
+        if self.resources.spot or self.resources.tpus:
+            raise InputError(
+                "Slurm has neither spot nodes nor TPUs; for preemptible nodes, name their "
+                "partition, or their QOS as in native=['--qos=preemptible']"
+            )
+        minutes, lead = self.resources.time_limit_minutes, self.warning_seconds
+        if minutes and minutes * 60 <= lead + _SLURM_EARLIEST_SECONDS:
+            raise InputError(
+                f"a job of {minutes} minutes could be told to requeue as it starts; "
+                f"raise time_limit_minutes, or lower warning_seconds from {lead}"
+            )
+        return self
+
+    def agents(self, workers: int) -> int:
+        """One in each task, so that Slurm shares out a node's cores and GPUs."""
+        return workers
+
+
+class Kubernetes(Cluster):
+    title = "Kubernetes"
+    place_for_secrets = "put it in a Secret, and name that in secrets"
+    closes_ports = True
+
+    kind: Literal["kubernetes"] = "kubernetes"
+    image: Name
+    namespace: Name | None = None
+    """By default the kubeconfig's, or that of the Pod that submits."""
+    context: Name | None = None
+    service_account: Name | None = None
+    volume_claims: dict[Name, Name] = Field(default_factory=dict)
+    """Where each PersistentVolumeClaim is mounted."""
+    secrets: Lines = Field(default_factory=list)
+    """Secrets whose keys become environment variables."""
+    tfjob: bool = False
+    spot_labels: dict[Name, str] = Field(default={"cloud.google.com/gke-spot": "true"})
+    accelerator_label: Name = "cloud.google.com/gke-accelerator"
+    native: dict[str, JsonValue] = Field(default_factory=dict)
+    """Merged into the Job or TFJob."""
+    native_pod: dict[str, JsonValue] = Field(default_factory=dict)
+    """Merged into the Pods' spec."""
+
+
+class Ray(Cluster):
+    title = "Ray"
+    place_for_secrets = "set it in the environment of Ray's nodes"
+
+    kind: Literal["ray"] = "ray"
+    address: Name = "http://127.0.0.1:8265"
+    """Of the cluster's Jobs API."""
+    runtime_env: dict[str, JsonValue] = Field(default_factory=dict)
+    native: dict[Name, float] = Field(default_factory=dict)
+    """Custom resources for each node's bundle."""
+
+    @model_validator(mode="after")
+    def _check_address(self) -> Self:
+        parts = urlsplit(self.address)
+        if parts.password:
+            raise InputError("Ray's address is stored with the job; use RAY_AUTH_TOKEN to log in")
+        if parts.scheme not in ("http", "https"):
+            raise InputError(
+                f"Ray's address is {self.address}; give its dashboard's, as in http://head:8265"
+            )
+        return self
+
+
+class Vertex(Cluster):
+    title = "Vertex AI"
+    place_for_secrets = "give a service_account, and read it from Secret Manager"
+    closes_ports = True
+
+    kind: Literal["vertex"] = "vertex"
+    project: Name
+    region: Name
+    image: Name
+    machine_type: Name | None = None
+    """By default the smallest N1 machine that has the resources."""
+    tpu_topology: Name | None = None
+    service_account: Name | None = None
+    network: Name | None = None
+    endpoint: Name | None = None
+    """HOST:PORT of the API, in place of the region's."""
+    native: dict[str, JsonValue] = Field(default_factory=dict)
+    """Merged into the CustomJob."""
+    native_pool: dict[str, JsonValue] = Field(default_factory=dict)
+    """Merged into each worker pool."""
+
+
+class Manual(Cluster):
+    """Your own scheduler runs `tfx-convoy join` on each node."""
+
+    title = "your scheduler"
+    place_for_secrets = "have your scheduler set it"
+    joins_mpi = True
+
+    kind: Literal["manual"] = "manual"
+
+    @model_validator(mode="after")
+    def _check_unused(self) -> Self:
+        if self.env or self.resources != Resources(cpus=self.resources.cpus):
+            raise InputError(
+                "with launcher manual your scheduler gives the environment and the resources; "
+                "leave out all but resources.cpus, which sets the number of threads"
+            )
+        return self
+
+
+AnyCluster = Annotated[Slurm | Kubernetes | Ray | Vertex | Manual, Field(discriminator="kind")]
+CLUSTERS: dict[str, type[Slurm | Kubernetes | Ray | Vertex | Manual]] = {
+    "slurm": Slurm,
+    "kubernetes": Kubernetes,
+    "ray": Ray,
+    "vertex": Vertex,
+    "manual": Manual,
+}

@@ -1,0 +1,75 @@
+"""What a pipeline needs to be told when it is compiled for a remote orchestrator."""
+
+import contextvars
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from tfx_convoy.config.clusters import Resources, check_env
+from tfx_convoy.config.options import Name
+from tfx_convoy.documents import Settings
+from tfx_convoy.errors import InputError
+
+Target = Literal["kubeflow", "vertex"]
+
+DESCRIPTION = "Compiled by tfx-convoy for {}."
+_SCHEMES = {"kubeflow": ("gs://", "s3://", "minio://"), "vertex": ("gs://",)}
+
+being_compiled: contextvars.ContextVar["Deployment | None"] = contextvars.ContextVar(
+    "being_compiled", default=None
+)
+"""Set while the pipeline file runs, so that it can keep its own folders under the remote root."""
+
+
+class SecretKey(Settings):
+    secret: Name
+    key: Name
+
+
+class Deployment(Settings):
+    target: Target
+    image: Name
+    root: Name
+    retries: Annotated[int, Field(ge=0)] = 2
+    env: dict[str, str] = Field(default_factory=dict)
+    secrets: dict[Name, SecretKey] = Field(default_factory=dict)
+    """By the environment variable that gets each."""
+    volume_claims: dict[Name, Name] = Field(default_factory=dict)
+    resources: dict[Name, Resources] = Field(default_factory=dict)
+    """By component."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        schemes = _SCHEMES[self.target]
+        if not self.root.startswith(schemes) or "?" in self.root:
+            raise InputError(
+                f"{self.target} cannot keep artifacts in {self.root}; "
+                f"give a root on {' or '.join(schemes)}, with no query"
+            )
+        if self.target == "vertex" and (self.secrets or self.volume_claims):
+            raise InputError(
+                "Vertex AI Pipelines has neither Kubernetes Secrets nor volumes; "
+                "use gs://, and submit with a --service-account"
+            )
+        check_env(self.env, "give it as --secret VARIABLE=SECRET:KEY")
+        has_endpoint = {"AWS_ENDPOINT_URL", "FSSPEC_S3"} & {*self.env, *self.secrets}
+        if self.root.startswith("minio://") and not has_endpoint:
+            raise InputError(
+                "checkpoints and models go to a minio:// root through S3's API; give its address "
+                "as --env AWS_ENDPOINT_URL=…, and its keys with --secret"
+            )
+        return self
+
+    @property
+    def own_root(self) -> str:
+        return readable(self.root.rstrip("/"))
+
+    def reaches(self, url: str) -> bool:
+        """Whether a task would find there what the pipeline's author does."""
+        mounts = [*self.volume_claims.values(), *(["/gcs"] if self.target == "vertex" else [])]
+        return "://" in url or any(f"{url}/".startswith(f"{m.rstrip('/')}/") for m in mounts)
+
+
+def readable(url: str) -> str:
+    """minio:// is Kubeflow's own name for an S3 store."""
+    return f"s3://{url.removeprefix('minio://')}" if url.startswith("minio://") else url

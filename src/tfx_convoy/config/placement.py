@@ -1,0 +1,80 @@
+"""Which devices train: what the options ask for, given the hardware that the workers found."""
+
+from collections.abc import Callable
+from typing import Literal, Self
+
+from tfx_convoy.config.options import BATCH_AXIS, Distribution, StrategyName, split_evenly
+from tfx_convoy.documents import Record
+from tfx_convoy.errors import InputError
+
+
+class Placement(Record):
+    """A replica is one device. A worker's replicas have consecutive numbers."""
+
+    strategy: StrategyName = "single"
+    workers: int = 1
+    devices_per_worker: int = 1
+    device_type: Literal["CPU", "GPU", "TPU"] = "CPU"
+    mesh: dict[str, int] | None = None
+    """With one, a replica is all the devices that work on the same rows."""
+
+    @classmethod
+    def choose(
+        cls,
+        distribution: Distribution,
+        gpus: int,
+        global_batch_size: int | None,
+        notice: Callable[[str], None],
+        neighbours: int | None = None,
+    ) -> Self:
+        """The `neighbours`, by default all workers, share the machine's `gpus`, or else its CPU."""
+        workers, asked = neighbours or distribution.workers, distribution.devices_asked
+        if asked and 0 < gpus < asked * workers:
+            raise InputError(
+                f"{workers} x {asked} devices are asked for, and this machine's GPU count is "
+                f"{gpus}; lower --workers or --devices-per-worker, or set CUDA_VISIBLE_DEVICES to "
+                "nothing to train on the CPU"
+            )
+        if 0 < gpus < workers:
+            notice(
+                f"The {workers} workers train on the CPU, since there are GPUs for only {gpus}. "
+                "Lower --workers to use those."
+            )
+            gpus = 0
+        usable = 1 if distribution.has_one_device_each else min(gpus, global_batch_size or gpus)
+        devices = asked or max(1, usable // workers)
+        strategy = distribution.chosen_strategy
+        if distribution.strategy == "auto" and workers == 1 and devices > 1:
+            strategy = "mirrored"
+        mesh = None
+        if distribution.is_on_mesh:
+            mesh = {BATCH_AXIS: 1} | (
+                distribution.mesh or {BATCH_AXIS: distribution.workers * devices}
+            )
+        return cls(
+            mesh=mesh,
+            strategy=strategy,
+            workers=distribution.workers,
+            devices_per_worker=devices,
+            device_type="GPU" if gpus else "CPU",
+        )
+
+    @property
+    def replicas(self) -> int:
+        return self.mesh[BATCH_AXIS] if self.mesh else self.workers * self.devices_per_worker
+
+    def replicas_of(self, rank: int) -> range:
+        return range(rank * self.devices_per_worker, (rank + 1) * self.devices_per_worker)
+
+    def slots(self, global_batch_size: int) -> list[range]:
+        """For each replica, its rows of the global batch."""
+        return split_evenly(global_batch_size, self.replicas)
+
+    def __str__(self) -> str:
+        text = f"{self.workers} worker{'s' if self.workers > 1 else ''}"
+        if (self.device_type, self.devices_per_worker) != ("CPU", 1):
+            count = self.devices_per_worker
+            text += f" with {count} {self.device_type} device{'s' if count > 1 else ''}"
+            text += " each" if self.workers > 1 else ""
+        axes = "".join(f", {axis}={size}" for axis, size in (self.mesh or {}).items())
+        return f"{text} ({self.strategy}{axes})"

@@ -1,0 +1,155 @@
+"""The job spec: all that a worker is told."""
+
+import hashlib
+import json
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from tfx_convoy import storage
+from tfx_convoy.config.clusters import AnyCluster
+from tfx_convoy.config.module_sources import ModuleSources
+from tfx_convoy.config.options import (
+    Checkpoints,
+    Count,
+    Diagnostics,
+    Distribution,
+    Recipe,
+    Recovery,
+    check_batch_split,
+    check_length,
+    split_evenly,
+)
+from tfx_convoy.config.run_fn import RunFn
+from tfx_convoy.documents import Document, Record, Settings
+from tfx_convoy.errors import InputError
+from tfx_convoy.system import mpi_launch
+
+Split = Literal["train", "eval"]
+
+
+class DataFile(Record):
+    url: str
+    size: int
+    stamp: str
+    """Changes when the file is written again."""
+
+    @classmethod
+    def matching(cls, pattern: str) -> list[Self]:
+        found = sorted(storage.find_files(pattern))
+        return [cls(url=url, size=size, stamp=stamp) for url, size, stamp in found]
+
+
+class PinnedInput(Record):
+    """A file or folder, with a digest of its content."""
+
+    url: str
+    digest: str
+
+    @classmethod
+    def of(cls, kind: str, url: str | None) -> Self | None:
+        if url is None:
+            return None
+        store = storage.Store(url)
+        if not store.exists(""):
+            raise InputError(f"the {kind} {url} does not exist; check its path")
+        digests = [(name, storage.file_digest(store.url(name))) for name in store.files("") or [""]]
+        return cls(url=store.root, digest=hashlib.sha256(json.dumps(digests).encode()).hexdigest())
+
+
+class JobSpec(Settings, Document):
+    run_dir: str
+    module: ModuleSources
+    train_files: list[DataFile] = Field(min_length=1)
+    eval_files: list[DataFile] = Field(default_factory=list)
+    schema_file: PinnedInput | None = None
+    transform_graph: PinnedInput | None = None
+    base_model: PinnedInput | None = None
+    recipe: Recipe | None = None
+    run_fn: RunFn | None = None
+    """A job has either a recipe, for the module's model_fn, or this."""
+    steps: Count | None = None
+    epochs: Count | None = None
+    eval_steps: Count | None = None
+    distribution: Distribution = Field(default_factory=Distribution)
+    checkpoints: Checkpoints = Field(default_factory=Checkpoints)
+    recovery: Recovery = Field(default_factory=Recovery)
+    diagnostics: Diagnostics = Field(default_factory=Diagnostics)
+    cluster: AnyCluster | None = None
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if (self.recipe is None) == (self.run_fn is None):
+            raise InputError("a job needs either a recipe or a run_fn")
+        if self.eval_steps and not self.eval_files:
+            raise InputError("eval steps are set, but there is no eval data; give --eval too")
+        if self.recipe:
+            check_length(self.steps, self.epochs)
+            check_batch_split(self.recipe.global_batch_size, self.distribution.least_replicas)
+        elif self.distribution.strategy in ("tpu", "mpi", "keras-distribution"):
+            raise InputError("a run_fn sets up its own strategy; leave this one at auto")
+        if self.cluster:
+            self.cluster.check_fit(self.distribution)
+        return self
+
+    @property
+    def pinned_inputs(self) -> dict[str, PinnedInput | None]:
+        return {
+            "schema": self.schema_file,
+            "transform_graph": self.transform_graph,
+            "base_model": self.base_model,
+        }
+
+    @property
+    def goal(self) -> str:
+        """The length asked for, in words."""
+        plural = "s" if self.epochs != 1 else ""
+        return f"to step {self.steps}" if self.steps else f"for {self.epochs} epoch{plural}"
+
+    @property
+    def splits(self) -> dict[Split, list[DataFile]]:
+        return {"train": self.train_files, "eval": self.eval_files}
+
+    @property
+    def training(self) -> Recipe:
+        """The recipe, where the job is known to have one."""
+        assert self.recipe
+        return self.recipe
+
+    @property
+    def global_batch_size(self) -> int | None:
+        return self.recipe.global_batch_size if self.recipe else None
+
+    @property
+    def is_seated(self) -> bool:
+        """Whether mpirun or srun has started the ranks, and not an agent."""
+        return self.distribution.strategy == "mpi" and mpi_launch.own_seat() is not None
+
+    @property
+    def agents(self) -> int:
+        if self.cluster is None or self.distribution.strategy == "mpi":
+            return 1
+        return self.cluster.agents(self.distribution.workers)
+
+    def ranks_of(self, agent: int) -> range:
+        return split_evenly(self.distribution.workers, self.agents)[agent]
+
+    @property
+    def is_local(self) -> bool:
+        pinned = [item.url for item in self.pinned_inputs.values() if item]
+        files = [file.url for file in self.train_files + self.eval_files]
+        return all(map(storage.is_local, [self.run_dir, *pinned, *files]))
+
+
+def find_data_files(split: Split, patterns: list[str]) -> list[DataFile]:
+    """The files that the patterns match, each once, in the order of their names."""
+    found: dict[str, DataFile] = {}
+    for pattern in patterns:
+        matches = DataFile.matching(pattern)
+        if not matches:
+            raise InputError(
+                f"no {split} files match {pattern}; give TFRecord files, their folder, "
+                "or a quoted pattern such as 'data/train-*'"
+            )
+        found |= {file.url: file for file in matches}
+    return [found[url] for url in sorted(found)]

@@ -1,1 +1,0 @@
-"""What every layer shares: the job spec, the run directory, events and errors."""

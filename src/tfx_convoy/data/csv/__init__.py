@@ -1,0 +1,1 @@
+"""Reads and checks CSV files, for pipelines and for `predict`."""

@@ -1,0 +1,59 @@
+"""How the data is laid out, and what may differ from one span to the next."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from tfx_convoy.config.options import Count, Name
+from tfx_convoy.documents import Settings
+from tfx_convoy.errors import InputError
+
+Kind = Literal["integer", "number", "text"]
+DATE_TOKENS = ("{YYYY}", "{MM}", "{DD}")
+
+
+class CsvFormat(Settings):
+    remedies: ClassVar[dict[str, str]] = {
+        "separator": "give CsvFormat(separator={!r})",
+        "decimal": "give CsvFormat(decimal={!r})",
+        "text": "give CsvFormat(missing=[{!r}]) or the column's kind",
+        "columns": "choose the columns with CsvFormat(columns=…)",
+    }
+    """For messages. The command line has its own."""
+
+    separator: Annotated[str, Field(min_length=1, max_length=1)] = ","
+    decimal: Literal[".", ","] = "."
+    missing: list[str] = Field(default_factory=list)
+    """Cells that count as empty, such as NA."""
+    required: list[Name] = Field(default_factory=list)
+    """Columns that may have no empty cell, such as the label."""
+    columns: dict[Name, Kind] | None = None
+    """Read these and no others. By default all are read, as the narrowest kind that fits."""
+
+
+class Spans(Settings):
+    """Data that arrives in parts, of which each run trains on the newest."""
+
+    pattern: Name
+    """A span's files below the data folder, as in span-{SPAN}/* or {YYYY}-{MM}-{DD}.csv."""
+    newest: Count = 1
+    marker: Name | None = None
+    """A file beside a span's data, without which the span does not count yet."""
+    warm_start: bool = True
+    max_drift: Annotated[float, Field(gt=0, le=1)] = 0.25
+    """The largest change in a share of the rows that a column may show."""
+    may_drift: list[Name] = Field(default_factory=list)
+    """Columns that always do, such as a timestamp."""
+    accepted: list[Name] = Field(default_factory=list)
+    """Spans that may differ from the one before them."""
+    skipped: list[Name] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _check_pattern(self) -> Self:
+        counts = [self.pattern.count(token) for token in ("{SPAN}", *DATE_TOKENS)]
+        if counts not in ([1, 0, 0, 0], [0, 1, 1, 1]):
+            raise InputError(
+                f"the spans' pattern is {self.pattern}; it needs either {{SPAN}}, or each of "
+                "{YYYY}, {MM} and {DD}, once"
+            )
+        return self

@@ -1,0 +1,94 @@
+"""A first guess at a model for a table: its task, its features, and a bar to clear."""
+
+import collections
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tfx_convoy.config.options import Task
+from tfx_convoy.data.csv.reading import Row, key_of, number_in
+from tfx_convoy.data.csv.survey import Column
+from tfx_convoy.errors import InputError
+
+_MOST_CLASSES = 200
+_MOST_NUMBERED_CLASSES = 20
+_POSITIVE_WORDS = ("yes", "y", "true", "t")
+
+
+class Profile(NamedTuple):
+    label: Column
+    task: Task
+    classes: list[str] | list[int] | list[float]
+    """For a binary task, the positive one comes second."""
+    mean: float
+    spread: float
+    commonest_share: float
+    numeric: list[str]
+    categorical: list[str]
+    left_out: dict[str, str]
+    """With the reason."""
+
+    @property
+    def meaning(self) -> str:
+        """Of the model's output."""
+        if self.task == "regression":
+            return f"the value of {self.label.name}"
+        if self.task == "binary":
+            return f"the chance of {self.classes[1]!r}"
+        return f"a chance for each of {self.classes}, in that order"
+
+
+def profile(
+    rows: Sequence[Row], columns: Mapping[str, Column], label: str, task: Task | None, decimal: str
+) -> Profile:
+    key = key_of(label)
+    column, cells = columns[key], [row[key] for row in rows if key in row]
+    numbers = [] if column.kind == "text" else [number_in(cell, decimal) for cell in cells]
+    counts = collections.Counter(numbers or cells)
+    task = task or _likeliest_task(column, len(counts))
+    fits = {
+        "binary": len(counts) == 2,
+        "multiclass": 2 <= len(counts) <= _MOST_CLASSES,
+        "regression": len(set(numbers)) > 1,
+    }
+    if not fits[task]:
+        raise InputError(
+            f"{column.name} holds {len(counts)} different values of kind {column.kind}, which does "
+            f"not suit a {task} task; name another --label, or give --task"
+        )
+    texts = sorted(set(cells), key=lambda cell: (cell.casefold() in _POSITIVE_WORDS, cell))
+    values = sorted(set(map(int, cells))) if column.kind == "integer" else sorted(set(numbers))
+    left_out = {c.name: why for k, c in columns.items() if k != key and (why := _flaw(rows, k, c))}
+    kept = [each for k, each in columns.items() if k != key and each.name not in left_out]
+    if not kept:
+        raise InputError(f"no column but {column.name} could be learned from; add some")
+    return Profile(
+        label=column,
+        task=task,
+        classes=[] if task == "regression" else values or texts,
+        mean=statistics.fmean(numbers or [0]),
+        spread=statistics.pstdev(numbers or [0]),
+        commonest_share=max(counts.values()) / len(cells),
+        numeric=[each.name for each in kept if each.kind != "text"],
+        categorical=[each.name for each in kept if each.kind == "text"],
+        left_out=left_out,
+    )
+
+
+def _likeliest_task(column: Column, distinct: int) -> Task:
+    if distinct <= 2:
+        return "binary"
+    is_numbered = column.kind == "integer" and distinct <= _MOST_NUMBERED_CLASSES
+    return "multiclass" if column.kind == "text" or is_numbered else "regression"
+
+
+def _flaw(rows: Sequence[Row], key: str, column: Column) -> str | None:
+    cells = [row[key] for row in rows if key in row]
+    if len({row.get(key) for row in rows}) < 2:
+        return "it never changes"
+    is_key = column.kind == "text" or (column.kind == "integer" and key.endswith("id"))
+    return (
+        "nearly every row has its own value"
+        if is_key and len(set(cells)) > 0.9 * len(rows)
+        else None
+    )

@@ -1,0 +1,142 @@
+"""One replica's endless stream of parsed batches, each with the numbers of its records."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tfx_convoy.data.order import DataOrder
+from tfx_convoy.data.packed import PackedSplit, Records
+from tfx_convoy.training.model.features import Features
+
+_HANDOVER_RECORDS = 8192  # each handover from Python to tf.data has a fixed cost
+_HANDOVER_SPANS = 1 / 4
+_PREFETCHED_BATCHES = 4
+_REMEMBERED_BYTES = 64 << 20
+
+Columns = list[NDArray[Any]]
+"""Arrays with a row for each record."""
+Read = Callable[[NDArray[np.int64]], Columns]
+
+
+def handovers(read: Read, order: DataOrder, first_step: int, slots: range) -> Iterator[Columns]:
+    """Yield the records' numbers and then their columns, shaped (some steps, slots, ...)."""
+    rows = len(slots)
+    fitting = min(_HANDOVER_RECORDS, int(_HANDOVER_SPANS * order.span * rows / order.batch_size))
+    enough = max(1, fitting // rows) * rows
+    pending: Columns = []
+    for ids in order.record_ids(first_step, slots):
+        new = [ids, *read(ids)]
+        pending = (
+            [np.concatenate(pair) for pair in zip(pending, new, strict=True)] if pending else new
+        )
+        while len(pending[0]) >= enough:
+            yield [column[:enough].reshape(-1, rows, *column.shape[1:]) for column in pending]
+            pending = [column[enough:] for column in pending]
+
+
+def _remembering(read: Read, records: int) -> Read:
+    """Later epochs then neither read nor parse."""
+    known = np.zeros(records, bool)
+    kept: Columns = []
+
+    def recall(ids: NDArray[np.int64]) -> Columns:
+        new = ids[~known[ids]]
+        if len(new) or not kept:
+            columns = read(new)
+            kept[:] = kept or [np.empty((records, *c.shape[1:]), c.dtype) for c in columns]
+            for column, values in zip(kept, columns, strict=True):
+                column[new] = values
+            known[new] = True
+        return [column.take(ids, axis=0) for column in kept]
+
+    return recall
+
+
+class Feed:
+    """Numbers of a fixed shape are parsed many steps at a time. Anything else, batch by batch."""
+
+    def __init__(self, features: Features, batch_size: int) -> None:
+        self.error: Exception | None = None
+        """What the reader raised, which tf.data passes on only as text."""
+        self._sources: list[Iterator[Columns]] = []
+        self._spec = spec = features.spec
+        self._is_dense = all(
+            isinstance(item, tf.io.FixedLenFeature) and item.dtype != tf.string
+            for item in spec.values()
+        )
+        kinds = [(item.dtype, item.shape) for item in spec.values()] if self._is_dense else []
+        kinds = [(tf.int64, []), *(kinds or [(tf.string, [])])]
+
+        def fetch(source: Any) -> tuple[Any, ...]:
+            columns = tf.numpy_function(
+                self._next_handover, [source], [dtype for dtype, _ in kinds]
+            )
+            shapes = ([None, batch_size, *shape] for _, shape in kinds)
+            return tuple(map(tf.ensure_shape, columns, shapes))
+
+        def finish(ids: Any, *columns: Any) -> Any:
+            if self._is_dense:
+                batch = features.for_training(dict(zip(spec, columns, strict=True)))
+            else:
+                batch = features.parse_for_training(*columns)
+            return ids, *(part for part in batch if part is not None)  # unbatch takes no None
+
+        self._fetch, self._finish = map(tf.autograph.experimental.do_not_convert, (fetch, finish))
+        self._is_ready = self._is_dense and features.only_picks
+        element_spec = self._dataset(0).element_spec
+        self.iterator_spec = tf.data.IteratorSpec(element_spec)
+        self.batch_spec = self.split(element_spec)[1]
+
+    def _dataset(self, source: int) -> Any:
+        # Not from_generator, which lowers malloc's trim threshold for the whole process.
+        dataset = tf.data.Dataset.from_tensors(source).repeat().map(self._fetch)
+        if self._is_ready:  # nothing is left to do for each step
+            dataset = dataset.map(self._finish).prefetch(2).unbatch()
+        else:
+            dataset = dataset.prefetch(2).unbatch().map(self._finish)
+            dataset = dataset.prefetch(_PREFETCHED_BATCHES)
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        options.experimental_optimization.apply_default_optimizations = False
+        options.threading.private_threadpool_size = 1
+        return dataset.with_options(options)
+
+    @staticmethod
+    def split(element: Any) -> tuple[Any, Any]:
+        """The records' numbers, and the batch."""
+        ids, inputs, labels, *weights = element
+        return ids, (inputs, labels, weights[0] if weights else None)
+
+    def columns_of(self, records: Records) -> Columns:
+        if not self._is_dense:
+            return [records]
+        with tf.device("CPU:0"):
+            parsed = tf.io.parse_example(tf.constant(records, tf.string), self._spec)
+        return [parsed[key].numpy() for key in self._spec]
+
+    def start(self, data: PackedSplit, order: DataOrder, first_step: int, slots: range) -> Any:
+        def read(ids: NDArray[np.int64]) -> Columns:
+            return self.columns_of(data.read(ids))
+
+        if self._is_dense:
+            row = sum(math.prod(item.shape) * item.dtype.size for item in self._spec.values())
+            fits = row * data.records <= _REMEMBERED_BYTES
+        else:
+            fits = data.records <= order.span
+        source = _remembering(read, data.records) if fits else read
+        return self.iterate(handovers(source, order, first_step, slots))
+
+    def iterate(self, source: Iterator[Columns]) -> Any:
+        self._sources.append(source)
+        return iter(self._dataset(len(self._sources) - 1))
+
+    def _next_handover(self, source: int) -> Columns:
+        try:
+            return next(self._sources[source])
+        except Exception as error:
+            self.error = error
+            raise

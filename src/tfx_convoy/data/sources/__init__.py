@@ -1,0 +1,1 @@
+"""The kinds of data file that a run can train on."""

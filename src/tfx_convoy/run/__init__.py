@@ -1,0 +1,1 @@
+"""What a run stores and reports: its directory, events and status."""

@@ -1,0 +1,172 @@
+"""Decides whether a job may use its run directory, and claims the directory for it."""
+
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.errors import ConvoyError, InputError
+from tfx_convoy.run import identity, rundir, schedule
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.status import Restart, Status, newest_status, status_of_term
+from tfx_convoy.storage.lease import EXPIRY_SECONDS, RENEW_SECONDS, Lease, await_end
+
+_REPLACED_BY_A_RUN = (
+    rundir.JOB,
+    rundir.RESULT,
+    rundir.DATA,
+    rundir.CHECKPOINTS,
+    rundir.MODEL,
+    rundir.KERAS_FILE,
+    rundir.BESIDE_MODEL,
+)
+
+
+class Review(NamedTuple):
+    previous: Status
+    """With the checkpoints to resume from."""
+    is_done: bool
+    has_changed: bool
+
+
+def review(run: RunDirectory, job: JobSpec) -> Review:
+    """Raise unless the job may carry on from what the directory holds. Changes nothing."""
+    if not run.terms(".claim"):
+        _check_unused(run)
+    previous = newest_status(run) or Status(total_steps=job.steps)
+    saved = previous.saved = rundir.oldest_first([*previous.saved, *run.checkpoints()])
+    old_job = run.read_document(rundir.JOB, JobSpec)
+    has_progress = bool(saved) or run.exists(rundir.RESULT)
+    if old_job and old_job.run_fn:
+        has_progress |= bool(run.kept_by_run_fn())
+    changes = identity.differences(run, old_job, job) if old_job else []
+    if has_progress:
+        _check_same_run(run, old_job, changes)
+    if previous.state == "finished" and run.finished_result(job):
+        at_step = f" at step {previous.step}" if job.recipe else ""
+        previous.notices = [f"This run had already finished{at_step}."]
+        return Review(previous, is_done=True, has_changed=False)
+    last_step = schedule.known_last_step(job, run) if saved and job.recipe else None
+    if last_step and saved[-1].step > last_step:
+        raise InputError(schedule.overshoot(run, saved[-1].step, last_step))
+    return Review(previous, is_done=False, has_changed=bool(changes))
+
+
+def admit(
+    job: JobSpec,
+    tell: Callable[[str], None],
+    raise_if_stopped: Callable[[], None],
+    launch_name: str | None = None,
+) -> tuple[RunDirectory | None, Status]:
+    """Return the claimed directory and its first status, or None if the job is already done.
+
+    A job that is refused changes nothing.
+    """
+    run = RunDirectory(job.run_dir)
+    last_term = _wait_until_free(run, tell, raise_if_stopped, launch_name)
+    previous, is_done, has_changed = review(run, job)
+    if is_done:
+        return None, previous
+    status = _carry_over(previous, job, launch_name)
+    claimed = _claim(run, last_term + 1, status)
+    if has_changed:
+        claimed.delete_folder(rundir.DATA)
+    claimed.write(rundir.JOB, job.to_bytes())
+    return claimed, status
+
+
+def _wait_until_free(
+    run: RunDirectory,
+    tell: Callable[[str], None],
+    raise_if_stopped: Callable[[], None],
+    launch_name: str | None,
+) -> int:
+    """Return the last term once its owner is gone; refuse if it shows a sign of life.
+
+    A platform may start a node's replacement before the node has left, so that one is waited for.
+    """
+
+    def newest() -> Lease[Status]:
+        term = max(run.terms(".claim"), default=0)
+        status = status_of_term(run, term) if term else None
+        return Lease(term, status, status is not None and not status.is_live())
+
+    def on_renewal(status: Status | None) -> None:
+        if not (launch_name and status and status.launch == launch_name):
+            raise _in_use(run, status)
+
+    def on_wait(silence: float) -> None:
+        if silence > 2 * RENEW_SECONDS:
+            tell(f"The last run here is silent; taking over within {EXPIRY_SECONDS:.0f} s.")
+        raise_if_stopped()
+
+    return await_end(newest, on_renewal, on_wait)
+
+
+def _in_use(run: RunDirectory, status: Status | None) -> InputError:
+    owner = f" (process {status.owner.pid} on {status.owner.host})" if status else ""
+    return InputError(
+        f"{run.root} is in use by another run{owner}; "
+        "wait for it, stop it, or use another run directory"
+    )
+
+
+def _check_unused(run: RunDirectory) -> None:
+    if run.is_local and run.exists("") and not run.exists("."):
+        raise InputError(f"the run directory {run.root} is a file; name a folder")
+    if taken := [name for name in _REPLACED_BY_A_RUN if run.exists(name)]:
+        raise InputError(
+            f"{run.root} is not a run directory, and a run would replace its "
+            f"{', '.join(taken)}; name a new or empty folder"
+        )
+
+
+def _check_same_run(run: RunDirectory, old_job: JobSpec | None, changes: list[str]) -> None:
+    if old_job is None:
+        raise InputError(
+            f"{run.url(rundir.JOB)} is missing, so nothing shows that the checkpoints there "
+            "belong to this job; restore it, or use a new run directory"
+        )
+    if changes:
+        raise InputError(
+            "\n  ".join([f"{run.root} holds a run that was made differently:", *changes])
+            + "\nGo back to the earlier values, or use a new run directory."
+        )
+
+
+def _carry_over(previous: Status, job: JobSpec, launch_name: str | None) -> Status:
+    restarts = list(previous.restart_log)
+    is_relaunch = launch_name is not None and previous.launch == launch_name
+    is_fault = previous.state != "stopped"
+    if previous.state != "finished" and (previous.step or previous.saved or is_relaunch):
+        cause = previous.failure.message if previous.failure else "the agent or its machine died"
+        restarts.append(Restart(cause=cause.splitlines()[0], step=previous.step))
+    return Status(
+        total_steps=job.steps,
+        step=previous.step,
+        loss=previous.loss,
+        metrics=previous.metrics,
+        examples_per_second=previous.examples_per_second,
+        elapsed_seconds=previous.elapsed_seconds,
+        lost_seconds=previous.lost_seconds,
+        seconds=previous.seconds,
+        rank_seconds=previous.rank_seconds,
+        restart_log=restarts,
+        saved=previous.saved,
+        launch=launch_name,
+        faults_in_a_row=previous.faults_in_a_row + is_fault if is_relaunch and restarts else 0,
+    )
+
+
+def _claim(run: RunDirectory, term: int, status: Status) -> RunDirectory:
+    if not run.create(rundir.claim_file(term)):
+        raise _in_use(run, status_of_term(run, term))
+    claimed = RunDirectory(run.root, term)
+    try:
+        claimed.write(rundir.status_file(term), status.to_bytes())
+    except ConvoyError:
+        # A claim with no status would make the next run wait for it to expire.
+        with contextlib.suppress(ConvoyError):
+            claimed.delete_file(rundir.claim_file(term))
+        raise
+    return claimed

@@ -1,0 +1,235 @@
+"""What agents and workers tell each other."""
+
+import contextlib
+import functools
+import select
+import socket
+import threading
+from typing import Annotated, Generic, Literal, Self, TypeVar
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from tfx_convoy.config.placement import Placement
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.documents import Record
+from tfx_convoy.errors import ConvoyError, LastingStorageError, StorageError, error_named
+from tfx_convoy.run.rundir import CheckpointId, Metrics
+
+HEARTBEAT_SECONDS = 0.25
+_LONGEST_LINE = 256 << 20
+
+MessageT = TypeVar("MessageT", bound=Record)
+
+Phase = Literal[
+    "starting",
+    "joining",
+    "building",
+    "waiting",
+    "packing",
+    "restoring",
+    "compiling",
+    "training",
+    "running",
+    "saving",
+    "evaluating",
+    "callbacks",
+    "exporting",
+    "done",
+]
+
+
+class Assignment(Record):
+    kind: Literal["assignment"] = "assignment"
+    job: JobSpec
+    rank: int
+    addresses: list[str]
+    term: int
+    attempt: int
+    checkpoints: list[CheckpointId]
+    """The candidates to resume from, oldest first; the same list for every rank."""
+    local_folder: str
+    """Where logs and summaries go: the run directory, or a stand-in that the agent uploads."""
+    scratch_folder: str
+    meeting_folder: str
+    """For this attempt's pipes and sockets between workers."""
+    private_network: bool
+    seconds_between_faults: float | None
+    """The mean so far, if there have been any."""
+    has_outside_peers: bool = False
+    """The other ranks were started by the user's mpirun or srun, and have no agent."""
+
+    @property
+    def neighbours(self) -> range:
+        """The ranks of this worker's agent."""
+        return self.job.ranks_of(self.rank // len(self.job.ranks_of(0)))
+
+
+class Command(Record):
+    kind: Literal["stop", "leave"]
+
+
+class Heartbeat(Record):
+    kind: Literal["heartbeat"] = "heartbeat"
+    exchanges: int
+    """Collective operations entered. In a stall, the rank with the fewest holds up the rest."""
+    batches: int
+    """Batches evaluated, which needs no exchange."""
+    stacks: int
+    """A hash of where the threads are."""
+    in_user_code: bool
+
+
+class PhaseChanged(Record):
+    kind: Literal["phase"] = "phase"
+    phase: Phase
+
+
+class Placed(Record):
+    kind: Literal["placed"] = "placed"
+    placement: Placement
+
+
+class Packed(Record):
+    kind: Literal["packed"] = "packed"
+    file: str
+    records: int
+
+
+class Restored(Record):
+    kind: Literal["restored"] = "restored"
+    step: int
+    last_step: int
+    kept: list[CheckpointId]
+
+
+class Progress(Record):
+    kind: Literal["progress"] = "progress"
+    step: int
+    loss: float
+    steps: int
+    seconds: float
+
+
+class StepSeconds(Record):
+    """One worker's time in steps. The exchange includes waiting for slower workers."""
+
+    input: float = 0
+    compute: float = 0
+    exchange: float = 0
+
+    @property
+    def total(self) -> float:
+        return self.input + self.compute + self.exchange
+
+
+class Timed(Record):
+    kind: Literal["timed"] = "timed"
+    spent: StepSeconds
+
+
+class Saved(Record):
+    kind: Literal["saved"] = "saved"
+    step: int
+    kept: list[CheckpointId]
+    stall_seconds: float
+    write_seconds: float
+
+
+class Evaluated(Record):
+    kind: Literal["evaluated"] = "evaluated"
+    step: int
+    metrics: Metrics
+
+
+class Notice(Record):
+    kind: Literal["notice"] = "notice"
+    text: str
+
+
+class Preempted(Record):
+    kind: Literal["preempted"] = "preempted"
+    was_told: bool = False
+    """It has stopped with its peers, which is news only if one of them has no agent."""
+
+
+class Failure(Record):
+    kind: Literal["failure"] = "failure"
+    message: str
+    error: str = ConvoyError.__name__
+    restartable: bool = True
+    collateral: bool = False
+    """Caused by another worker's failure, whose report says more."""
+    one_retry: bool = False
+    """May be a mistake or bad luck. The same failure again shows which."""
+
+    @classmethod
+    def of(cls, error: ConvoyError) -> Self:
+        passing = isinstance(error, StorageError) and not isinstance(error, LastingStorageError)
+        return cls(message=str(error), error=type(error).__name__, restartable=passing)
+
+    def as_error(self) -> ConvoyError:
+        return error_named(self.error, self.message)
+
+
+Event = (
+    Assignment
+    | Command
+    | Heartbeat
+    | PhaseChanged
+    | Placed
+    | Packed
+    | Restored
+    | Progress
+    | Timed
+    | Saved
+    | Evaluated
+    | Notice
+    | Preempted
+    | Failure
+)
+
+
+@functools.cache
+def event_parser() -> TypeAdapter[Event]:
+    return TypeAdapter(Annotated[Event, Field(discriminator="kind")])
+
+
+class Channel(Generic[MessageT]):
+    """Messages as lines of JSON over a socket."""
+
+    def __init__(self, connection: socket.socket, parser: TypeAdapter[MessageT]) -> None:
+        self.connection = connection
+        self.is_open = True
+        self._parser = parser
+        self._unfinished = b""
+        self._sending = threading.Lock()
+
+    def send(self, message: MessageT) -> None:
+        """Safe from any thread. A dead peer is noticed by `receive`, not here."""
+        with self._sending:
+            try:
+                self.connection.sendall(message.model_dump_json().encode() + b"\n")
+            except OSError:
+                with contextlib.suppress(OSError):  # half a line would spoil the next
+                    self.connection.shutdown(socket.SHUT_WR)
+
+    def receive(self) -> list[MessageT]:
+        """Wait for data and return the messages that it completes. Nonsense closes the channel."""
+        with contextlib.suppress(OSError, ValidationError):
+            data = self.connection.recv(1 << 20)
+            *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+            if data and len(self._unfinished) < _LONGEST_LINE:
+                return [self._parser.validate_json(line) for line in lines]
+        self.close()
+        return []
+
+    def drain(self) -> list[MessageT]:
+        """All that has arrived, without waiting."""
+        messages = []
+        while self.is_open and select.select([self.connection], [], [], 0)[0]:
+            messages += self.receive()
+        return messages
+
+    def close(self) -> None:
+        self.is_open = False
+        self.connection.close()

@@ -1,0 +1,86 @@
+"""What makes two jobs the same run."""
+
+import difflib
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+from tfx_convoy import storage
+from tfx_convoy.config.module_sources import ModuleSources
+from tfx_convoy.config.spec import DataFile, JobSpec, Split
+from tfx_convoy.run.rundir import RunDirectory
+
+_DIFF_LINES = 20
+
+
+def _fixed_values(job: JobSpec) -> dict[str, object]:
+    values: dict[str, object] = (
+        job.run_fn.fixed_values if job.run_fn else job.training.model_dump(mode="json")
+    )
+    for name, pinned in job.pinned_inputs.items():
+        values[f"{name}_digest"] = pinned and pinned.digest
+    return values
+
+
+def run_key(job: JobSpec) -> str:
+    """A name for the run that follows from its inputs, code and settings, not its workers."""
+    files = [[file.model_dump() for file in files] for files in job.splits.values()]
+    facts = [_fixed_values(job), job.module.code(), files, job.steps, job.epochs]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def differences(run: RunDirectory, old: JobSpec, new: JobSpec) -> list[str]:
+    """Each reason why `new` cannot carry on from what `old` did, with both values."""
+    before, now = _fixed_values(old), _fixed_values(new)
+    found = [
+        f"{name.replace('_', ' ')}: was {json.dumps(before[name])}, now {json.dumps(now.get(name))}"
+        for name in before
+        if before[name] != now.get(name)
+    ]
+    if old.module.code() != new.module.code():
+        found.append(_code_difference(old.module, new.module))
+    for split, files in new.splits.items():
+        if difference := _data_difference(
+            run, split, old.splits[split], files, packs=not old.run_fn
+        ):
+            found.append(f"{split} data: {difference}")
+    return found
+
+
+def _code_difference(old: ModuleSources, new: ModuleSources) -> str:
+    was, now = ("\n".join(module.code().values()).splitlines() for module in (old, new))
+    changes = list(difflib.unified_diff(was, now, n=0, lineterm=""))[2:]
+    lines = [line for line in changes if not line.startswith("@@")][:_DIFF_LINES]
+    title = f"model code: was (-) {old.folder}/{old.main}, now (+) {new.folder}/{new.main}"
+    return "\n    ".join([title, *lines])
+
+
+def _data_difference(
+    run: RunDirectory, split: Split, old: list[DataFile], new: list[DataFile], *, packs: bool
+) -> str | None:
+    """A run that `packs` its data has checksums. Any other goes by the files' names and times."""
+    if [file.size for file in old] != [file.size for file in new]:
+        return f"was {_describe(old)}, now {_describe(new)}"
+
+    def content_difference(index: int) -> str | None:
+        packed, file = run.pack_manifest(split, index), new[index]
+        if packed is None and not packs and file != old[index]:
+            return f"was {old[index].url} as of then, now {file.url} as written since"
+        if packed is None or (packed.source_url, packed.source_stamp) == (file.url, file.stamp):
+            return None
+        # A moved or copied file has a new stamp, and is still the same data.
+        digest = storage.file_digest(file.url)
+        if digest == packed.source_sha256:
+            return None
+        was = f"{packed.source_url} (sha256 {packed.source_sha256[:12]})"
+        return f"was {was}, now {file.url} (sha256 {digest[:12]})"
+
+    with ThreadPoolExecutor() as pool:
+        return next(filter(None, pool.map(content_difference, range(len(new)))), None)
+
+
+def _describe(files: list[DataFile]) -> str:
+    if not files:
+        return "none"
+    others = f" and {len(files) - 1} more" if len(files) > 1 else ""
+    return f"{files[0].url}{others} ({sum(file.size for file in files):,} bytes)"

@@ -1,0 +1,192 @@
+"""The run directory's layout, and the manifests that make things in it visible."""
+
+import contextlib
+import json
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from tfx_convoy.config.spec import JobSpec, Split
+from tfx_convoy.documents import Document, Record
+from tfx_convoy.errors import SupersededError
+from tfx_convoy.storage import MissingFileError, Store
+
+JOB = "job.json"
+RESULT = "result.json"
+TERMS = "terms"
+LAUNCHES = "launches"
+DATA = "data"
+CHECKPOINTS = "checkpoints"
+MODEL = "model"
+KERAS_FILE = "model.keras"
+BESIDE_MODEL = "beside-model"
+HANDOVER = "handover"
+WORK = "work"
+LOGS = "logs"
+TENSORBOARD = "tensorboard"
+MANIFEST = "manifest.json"
+SAVED_MODEL = "saved_model.pb"
+
+_CHECKPOINT_FILE = re.compile(r"(step-(\d+)-term-(\d+)-attempt-(\d+))/(.+)")
+
+Metrics = dict[str, float | list[float | None] | None]
+
+
+class CheckpointId(Record):
+    """Names its writer as well as its step, so that no two writers ever share a path."""
+
+    step: int
+    term: int
+    attempt: int
+
+    @property
+    def folder(self) -> str:
+        return f"{CHECKPOINTS}/step-{self.step:09d}-term-{self.term}-attempt-{self.attempt}"
+
+    @property
+    def manifest(self) -> str:
+        return f"{self.folder}/{MANIFEST}"
+
+
+def oldest_first(checkpoints: Iterable[CheckpointId]) -> list[CheckpointId]:
+    distinct = {(c.step, c.term, c.attempt): c for c in checkpoints}
+    return [distinct[key] for key in sorted(distinct)]
+
+
+class PackManifest(Document):
+    """Commits the repacked copy of one data file."""
+
+    source_url: str
+    source_stamp: str
+    source_sha256: str
+    part_records: list[int]
+    record_bytes: int
+
+
+class Result(Document):
+    """Commits the exported model."""
+
+    step: int
+    metrics: Metrics
+    asked_for: dict[str, int | None]
+    files: dict[str, int]
+
+
+def asked_for(job: JobSpec) -> dict[str, int | None]:
+    """What may differ between two jobs of one run, and yet changes the result."""
+    return job.model_dump(include={"steps", "epochs", "eval_steps"})
+
+
+def claim_file(term: int) -> str:
+    return f"{TERMS}/{term:06d}.claim"
+
+
+def status_file(term: int) -> str:
+    return f"{TERMS}/{term:06d}.json"
+
+
+def log_file(term: int, process: str) -> str:
+    return f"{LOGS}/term-{term}-{process}.log"
+
+
+def rank_log(folder: str, term: int, rank: int) -> str:
+    return f"{folder}/{log_file(term, f'rank-{rank}')}"
+
+
+def pack_folder(split: Split, file_index: int) -> str:
+    return f"{DATA}/{split}/{file_index:05d}"
+
+
+class RunDirectory(Store):
+    """With a `term`, every change is refused once a later term has been claimed."""
+
+    def __init__(self, url: str, term: int | None = None) -> None:
+        super().__init__(url, guard=self.check_term)
+        self.term = term
+
+    def check_term(self) -> None:
+        if self.term is None:
+            return
+        try:
+            self.read(claim_file(self.term + 1))  # one request, where `exists` takes up to three
+        except MissingFileError:
+            return
+        raise SupersededError(
+            f"another run took over {self.root} while this one was silent; "
+            "this one has stopped, and the other goes on"
+        )
+
+    def terms(self, suffix: str) -> list[int]:
+        stems = (name.removesuffix(suffix) for name in self.files(TERMS))
+        return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+    def pack_manifest(self, split: Split, file_index: int) -> PackManifest | None:
+        name = f"{pack_folder(split, file_index)}/{MANIFEST}"
+        return self.read_document(name, PackManifest, replaceable=True)
+
+    def checkpoints(self, *, committed_only: bool = True) -> list[CheckpointId]:
+        matches = map(_CHECKPOINT_FILE.fullmatch, self.files(CHECKPOINTS))
+        return oldest_first(
+            CheckpointId(step=int(match[2]), term=int(match[3]), attempt=int(match[4]))
+            for match in matches
+            if match and (match[5] == MANIFEST or not committed_only)
+        )
+
+    def log_lines(self, part_of_name: str) -> Iterator[Any]:
+        """From the JSON logs with such a name, but for any line that a kill has cut short."""
+        for name in self.files(LOGS):
+            for line in self.read(f"{LOGS}/{name}").splitlines() if part_of_name in name else ():
+                with contextlib.suppress(ValueError):
+                    yield json.loads(line)
+
+    def kept_by_run_fn(self) -> list[dict[str, int]]:
+        """The files in the two folders where a run_fn may keep its checkpoints."""
+        return [files for folder in (WORK, TENSORBOARD) if (files := self.files(folder))]
+
+    def delete_checkpoint(self, checkpoint: CheckpointId) -> None:
+        self.delete_file(checkpoint.manifest)
+        self.delete_folder(checkpoint.folder)
+
+    def finished_result(self, job: JobSpec) -> Result | None:
+        """The result, if the exported model is whole and is the one that `job` asks for."""
+        result = self.read_document(RESULT, Result, replaceable=True)
+        if not result or result.asked_for != asked_for(job):
+            return None
+        return result if result.files.items() <= self.files(MODEL).items() else None
+
+
+def publish_model(
+    source: Store,
+    source_folder: str,
+    target: Store,
+    folder: str,
+    extras: Mapping[str, bytes] | None = None,
+) -> dict[str, int]:
+    """Copy a SavedModel so that a loader sees all of it or refuses the folder.
+
+    No loader opens a folder without saved_model.pb, so that file goes first and comes last.
+    `extras` are files to add or replace.
+    """
+    files = source.files(source_folder)
+    target.delete_file(f"{folder}/{SAVED_MODEL}")
+    target.delete_folder(folder)
+    for name, content in (extras or {}).items():
+        target.write(f"{folder}/{name}", content)
+    for name in sorted(files.keys() - (extras or {}), key=lambda name: (name == SAVED_MODEL, name)):
+        target.copy_from(source, posixpath.join(source_folder, name), f"{folder}/{name}")
+    return files
+
+
+def delete_run(run: Store) -> None:
+    """In an order that leaves, if it is cut short, a folder that a later run accepts."""
+    for term_file in run.files(TERMS):
+        if term_file.endswith(".json"):
+            run.delete_file(f"{TERMS}/{term_file}")
+    for folder in (CHECKPOINTS, WORK, TENSORBOARD, DATA):
+        run.delete_folder(folder)
+    run.delete_file(RESULT)
+    run.delete_folder(MODEL)
+    run.delete_file(KERAS_FILE)
+    run.delete_file(JOB)
+    run.delete_folder("")

@@ -1,0 +1,125 @@
+"""Where a run stands. The agent keeps it current; anyone may read it."""
+
+import time
+from typing import Literal
+
+from pydantic import Field, JsonValue
+
+from tfx_convoy.config.placement import Placement
+from tfx_convoy.documents import Document, Record
+from tfx_convoy.errors import InputError
+from tfx_convoy.run import rundir
+from tfx_convoy.run.events import Failure, Phase, StepSeconds
+from tfx_convoy.run.rundir import CheckpointId, Metrics, RunDirectory
+from tfx_convoy.storage.lease import EXPIRY_SECONDS
+from tfx_convoy.system.linux import ProcessIdentity
+
+State = Literal[
+    "starting",
+    "training",
+    "recovering",
+    "evaluating",
+    "exporting",
+    "finished",
+    "stopped",
+    "failed",
+    "interrupted",
+]
+FINAL_STATES = ("finished", "stopped", "failed", "interrupted")
+
+
+class WorkerStatus(Record):
+    rank: int
+    pid: int
+    host: str | None = None
+    batch_size: int | None
+    phase: Phase
+    exit_code: int | None = None
+
+
+class Restart(Record):
+    cause: str
+    step: int
+    """The last step that was reported before the fault."""
+    resumed_step: int | None = None
+    lost_steps: int | None = None
+    recovery_seconds: float | None = None
+
+
+class Status(Document):
+    state: State = "starting"
+    step: int = 0
+    total_steps: int | None
+    """None until a run in epochs has counted its records."""
+    loss: float | None = None
+    metrics: Metrics = Field(default_factory=dict)
+    examples_per_second: float | None = None
+    elapsed_seconds: float = 0
+    lost_seconds: float = 0
+    seconds: dict[str, float] = Field(default_factory=dict)
+    """By what the chief was doing. Redone steps are counted in training as well."""
+    rank_seconds: list[StepSeconds] = Field(default_factory=list)
+    placement: Placement | None = None
+    """None until the workers have looked at their hardware."""
+    workers: list[WorkerStatus] = Field(default_factory=list)
+    restart_log: list[Restart] = Field(default_factory=list)
+    saved: list[CheckpointId] = Field(default_factory=list)
+    """Remembered here so that a checkpoint whose manifest is lost counts as damaged."""
+    notices: list[str] = Field(default_factory=list)
+    failure: Failure | None = None
+    launch: str | None = None
+    """On a cluster, the job's name there."""
+    faults_in_a_row: int = 0
+    """Since the last progress that would outlive a restart."""
+    needs_new_ranks: bool = False
+    """The failure is one that a restart could mend, but only mpirun or srun can make that."""
+    owner: ProcessIdentity = Field(default_factory=ProcessIdentity.own)
+    updated_at: float = Field(default_factory=time.time)
+
+    @property
+    def restarts(self) -> int:
+        return len(self.restart_log)
+
+    @property
+    def goodput(self) -> float:
+        """The share of the run's time that went neither to recovery nor to redone steps."""
+        return max(0, 1 - self.lost_seconds / self.elapsed_seconds) if self.elapsed_seconds else 1
+
+    def is_live(self) -> bool:
+        renewed = time.time() - self.updated_at < EXPIRY_SECONDS
+        return self.state not in FINAL_STATES and renewed and not self.owner.is_known_dead()
+
+
+def status_of_term(run: RunDirectory, term: int) -> Status | None:
+    return run.read_document(rundir.status_file(term), Status, replaceable=True)
+
+
+def newest_status(run: RunDirectory) -> Status | None:
+    statuses = (status_of_term(run, term) for term in reversed(run.terms(".json")))
+    return next(filter(None, statuses), None)
+
+
+def no_run_in(run: RunDirectory) -> InputError:
+    return InputError(f"there is no run in {run.root}; give the folder named by --run-dir")
+
+
+def read_status(run: RunDirectory) -> Status:
+    """The status as it is now, allowing for an agent that died without a word."""
+    status = newest_status(run)
+    if status is None:
+        raise no_run_in(run)
+    if status.state not in FINAL_STATES and not status.is_live():
+        status.state = "interrupted"
+    status.saved = run.checkpoints()
+    return status
+
+
+def public_fields(status: Status, run: RunDirectory) -> dict[str, JsonValue]:
+    """What `status --json` prints."""
+    internal = {"saved", "owner", "failure", "faults_in_a_row", "needs_new_ranks"}
+    return status.model_dump(mode="json", exclude=internal) | {
+        "restarts": status.restarts,
+        "goodput": status.goodput,
+        "checkpoints": [{"step": c.step, "path": run.url(c.folder)} for c in status.saved],
+        "error": status.failure.message if status.failure else None,
+    }

@@ -1,0 +1,36 @@
+"""What the trained model answered before it was exported. It travels inside the SavedModel."""
+
+from typing import Any
+
+import pydantic
+
+from tfx_convoy import storage
+from tfx_convoy.documents import Document
+from tfx_convoy.storage import Store
+
+DEFAULT_SIGNATURE = "serving_default"
+NAMED_SIGNATURE = "serving_features"
+TRANSFORM_SIGNATURE = "transform_features"
+TRANSFORMED_SIGNATURE = "serving_transformed"
+
+TRAINING_RECORD = "assets.extra/tfx_convoy_training.json"
+
+
+class TrainingRecord(Document):
+    model_config = pydantic.ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    signature: str
+    examples: list[bytes]
+    outputs: dict[str, Any] | None
+    """Those that are floats, as nested lists. None if the model answers at random."""
+    features: list[str]
+    """Those that a request to the default signature may need. A label is not among them."""
+    assets: dict[str, str]
+    lookups: dict[str, str] = pydantic.Field(default_factory=dict)
+    """A digest of each Keras lookup layer's vocabulary, for a later warm start."""
+
+
+def asset_digests(model: Store) -> dict[str, str]:
+    return {
+        name: storage.file_digest(model.url(f"assets/{name}")) for name in model.files("assets")
+    }

@@ -1,1 +1,0 @@
-"""CSV files as people save them: finding their spans, reading them, and comparing them."""

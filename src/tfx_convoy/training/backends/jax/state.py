@@ -1,0 +1,85 @@
+"""A run's state when its variables are spread over the workers' devices."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+from numpy.typing import NDArray
+
+from tfx_convoy.config.options import Recipe
+from tfx_convoy.training.backends.jax.mesh import MeshStrategy
+from tfx_convoy.training.checkpoint.format import SavedState
+from tfx_convoy.training.checkpoint.slices import Block, Region
+from tfx_convoy.training.step.devices import Strategy
+from tfx_convoy.training.step.state import RunState
+
+
+class _HostVariable:
+    """JAX has no float64, which checkpoints of the other strategies hold."""
+
+    def __init__(self, path: str, value: NDArray[Any]) -> None:
+        self.path, self.shape, self.dtype, self.value = path, value.shape, value.dtype.name, value
+
+    def numpy(self) -> NDArray[Any]:
+        return self.value
+
+    def assign(self, value: Any) -> None:
+        self.value = np.array(value, self.dtype)
+
+
+def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
+    return tuple(range(size)[part] for part, size in zip(index, shape, strict=True))
+
+
+class MeshState(RunState):
+    is_spread = True
+
+    def __init__(self, model: keras.Model, recipe: Recipe, strategy: MeshStrategy) -> None:
+        super().__init__(model, recipe, strategy.replicas)
+        self._is_chief = strategy.is_chief
+        self.last_rate = 0.0
+
+    def _own_variable(self, name: str, value: NDArray[Any]) -> Any:
+        return _HostVariable(name, value)
+
+    def learning_rate(self, step: int) -> float:
+        """As the last step found it, since the chief alone cannot compute on the mesh."""
+        return self.last_rate
+
+    def count_loss(self, loss: Any) -> None:
+        self._round_loss.assign(self._round_loss.value + [float(loss), 1])  # noqa: RUF005
+
+    def take_from_chief(self, strategy: Strategy) -> None:
+        """Whatever changes a variable has run on every worker."""
+
+    def blocks(self) -> Iterator[Block]:
+        for index, variable in enumerate(self.variables):
+            value = variable.value
+            if isinstance(variable, _HostVariable) or value.is_fully_replicated:
+                if self._is_chief:
+                    yield Block(index, None, np.asarray(value))
+                continue
+            for shard in value.addressable_shards:
+                if shard.replica_id == 0:  # the others are copies of it
+                    start = tuple(side.start for side in _region(shard.index, value.shape))
+                    yield Block(index, start, np.asarray(shard.data))
+
+    def read(self, saved: SavedState, index: int) -> Any:
+        variable = self.variables[index]
+        if isinstance(variable, _HostVariable):
+            return saved.values(index)
+        shape, sharding = variable.value.shape, variable.value.sharding
+        own = {_region(i, shape) for i in sharding.addressable_devices_indices_map(shape).values()}
+        return {region: saved.values(index, region) for region in own}
+
+    def assign(self, index: int, values: Any) -> None:
+        variable = self.variables[index]
+        if isinstance(variable, _HostVariable):
+            variable.assign(values)
+            return
+        shape, sharding = variable.value.shape, variable.value.sharding
+        variable.assign(
+            jax.make_array_from_callback(shape, sharding, lambda i: values[_region(i, shape)])
+        )

@@ -1,0 +1,174 @@
+"""The training step and evaluation as XLA programs over the global batch."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.data.feed import Feed
+from tfx_convoy.data.packed import PackedSplit
+from tfx_convoy.run.rundir import Metrics
+from tfx_convoy.training import keras_internals
+from tfx_convoy.training.backends.jax.mesh import MeshStrategy
+from tfx_convoy.training.backends.jax.state import MeshState
+from tfx_convoy.training.diagnostics.audit import AuditLog
+from tfx_convoy.training.model.user_model import Task
+from tfx_convoy.training.process.agent_client import Link
+from tfx_convoy.training.step.evaluation import plain, rows_to_evaluate
+from tfx_convoy.training.step.seeds import key_for
+from tfx_convoy.training.step.train_step import Stretch
+
+
+def _values(variables: Sequence[Any]) -> list[Any]:
+    return [variable.value for variable in variables]
+
+
+def _shardings(variables: Sequence[Any]) -> list[Any]:
+    return [value.sharding for value in _values(variables)]
+
+
+class MeshStep:
+    def __init__(
+        self, job: JobSpec, state: MeshState, strategy: MeshStrategy, audit: AuditLog | None
+    ) -> None:
+        self._recipe = job.training
+        self._state = state
+        self._strategy = strategy
+        self._audit = audit
+        self._model = model = state.model
+        self._seeds = keras_internals.seed_states(model)[:-1]  # JAX bars the one with no owner
+        self._keys = [key_for(self._recipe.seed, int(s.numpy()[0]), 1)[0] for s in self._seeds]
+        self._groups = (
+            model.trainable_weights,
+            model.non_trainable_weights,
+            model.optimizer.variables,
+        )
+        self._read_only = [*self._seeds, *model.metrics_variables]
+        same = strategy.replicated
+        carried = ([_shardings(group) for group in self._groups], same)
+        self._run = jax.jit(self._one_step, donate_argnums=0, out_shardings=(carried, same))
+
+    def __call__(
+        self, iterators: Sequence[Any], step: int, pause_at: int, *, stop: bool
+    ) -> Stretch:
+        strategy, rows = self._strategy, self._recipe.global_batch_size
+        wishes = np.zeros((strategy.workers, 2), np.int64)
+        wishes[strategy.rank] = pause_at, stop
+        pauses, stops = strategy.sum_array(wishes).T
+        last = step + 1 if stops.any() else int(pauses.min())
+
+        carried = (
+            [_values(group) for group in self._groups],
+            strategy.on_all(np.array(step, np.int32)),
+        )
+        fixed = _values(self._read_only), strategy.on_all(np.asarray(self._state.rate_scale))
+        figures, waited = [], 0.0
+        for number in range(step, last):
+            asked = time.monotonic()
+            ids, batch = Feed.split(next(iterators[0]))
+            waited += time.monotonic() - asked
+            self._note(number + 1, ids)
+            carried, figure = self._run(carried, fixed, strategy.spread(batch, rows))
+            figures.append(figure)
+            strategy.steps_begun += 1
+        for group, values in zip(self._groups, carried[0], strict=True):
+            for variable, value in zip(group, values, strict=True):
+                variable.assign(value)
+
+        losses, rates = np.array(jax.device_get(figures), np.float64).T
+        self._state.last_rate = rates[-1]
+        for done, loss in enumerate(losses, 1):
+            if not np.isfinite(loss):
+                return Stretch(step + done, loss, False, False, waited, 0)
+            self._state.count_loss(loss)
+        return Stretch(last, losses.mean(), True, bool(stops.any()), waited, 0)
+
+    def _note(self, step: int, ids: Any) -> None:
+        if self._audit and self._audit.steps[0] <= step <= self._audit.steps[1]:
+            own = self._strategy.own_replicas
+            for replica, some in zip(own, np.split(ids.numpy(), len(own)), strict=True):
+                self._audit.note(step, replica, some)
+
+    def _one_step(self, carried: Any, fixed: Any, batch: Any) -> Any:
+        model, optimizer = self._model, self._model.optimizer
+        ((trained, others, moments), step), (read_only, rate_scale) = carried, fixed
+        variables = [variable for group in (*self._groups, self._read_only) for variable in group]
+
+        def scope_for(weights: Any, **options: Any) -> Any:
+            values = [*weights, *others, *moments, *read_only]
+            return keras.StatelessScope(list(zip(variables, values, strict=True)), **options)
+
+        def loss_of(weights: Any) -> Any:
+            with scope_for(weights, collect_losses=True) as scope:
+                for state, key in zip(self._seeds, self._keys, strict=True):
+                    state.assign((key + step * np.array([1, 0])).astype(state.dtype))
+                inputs, labels, sample_weights = batch
+                outputs = keras_internals.call_model(model, inputs, training=True)
+                loss = keras_internals.compute_loss(
+                    model, inputs, labels, outputs, sample_weights, training=True
+                ).mean()
+                scaled = optimizer.scale_loss(loss)
+            return scaled, (loss, [scope.get_current_value(v) for v in self._groups[1]])
+
+        gradients, (loss, new_others) = jax.grad(loss_of, has_aux=True)(trained)
+        factor = rate_scale * jax.numpy.minimum((step + 1) / max(1, self._recipe.warmup_steps), 1)
+        with scope_for(trained):
+            rate = keras.ops.convert_to_tensor(optimizer.learning_rate) * factor
+        with keras_internals.learning_rate_times(optimizer, factor):
+            trained, moments = optimizer.stateless_apply(moments, gradients, trained)
+        return ([trained, new_others, moments], step + 1), jax.numpy.stack([loss, rate])
+
+
+class MeshEvaluation:
+    """Each row once, as in Keras's own `evaluate`. Every worker must call `run`."""
+
+    def __init__(
+        self, job: JobSpec, task: Task, strategy: MeshStrategy, link: Link, data: PackedSplit
+    ) -> None:
+        self._model = model = task.model
+        self._strategy = strategy
+        self._link = link
+        self._data = data
+        self._batch_size = job.training.global_batch_size
+        self._rows = rows_to_evaluate(job, data)
+        self._parse = tf.function(task.features.parse, [tf.TensorSpec([None], tf.string)])
+        self._step = jax.jit(
+            self._one_batch,
+            out_shardings=(_shardings(model.metrics_variables), strategy.replicated),
+        )
+
+    def run(self) -> Metrics:
+        model, strategy, link = self._model, self._strategy, self._link
+        link.enter("compiling")
+        model.reset_metrics()
+        sums, total = _values(model.metrics_variables), 0.0
+        for start in range(0, self._rows, self._batch_size):
+            rows = min(self._batch_size, self._rows - start)
+            if rows < self._batch_size:
+                link.enter("compiling")
+            records = self._data.read(start + np.array(strategy.own_rows(rows)))
+            batch = strategy.spread(self._parse(tf.constant(records)), rows)
+            sums, loss = self._step(_values(model.variables), sums, batch)
+            total += float(loss) * rows
+            link.enter("evaluating")
+            link.batches_evaluated += 1
+        for variable, value in zip(model.metrics_variables, sums, strict=True):
+            variable.assign(value)
+        results = dict(model.get_metrics_result()) | {"loss": total / self._rows}
+        return {name: plain(value) for name, value in results.items()}
+
+    def _one_batch(self, values: Any, sums: Any, batch: Any) -> Any:
+        model, (inputs, labels, weights) = self._model, batch
+        pairs = zip([*model.variables, *model.metrics_variables], [*values, *sums], strict=True)
+        with keras.StatelessScope(list(pairs), collect_losses=True) as scope:
+            outputs = keras_internals.call_model(model, inputs, training=False)
+            loss = keras_internals.compute_loss(
+                model, inputs, labels, outputs, weights, training=False
+            )
+            model.compute_metrics(inputs, labels, outputs, weights)
+        return [scope.get_current_value(v) for v in model.metrics_variables], loss.mean()

@@ -1,0 +1,1 @@
+"""CPUs and GPUs under TensorFlow, where each device holds the whole model."""

@@ -1,0 +1,1 @@
+"""One machine's TPU cores under TensorFlow."""

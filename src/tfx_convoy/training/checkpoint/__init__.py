@@ -1,0 +1,1 @@
+"""Saves a run's state, and restores it."""

@@ -1,0 +1,145 @@
+"""Saves in the background. The chief alone does, unless the state is spread over the workers."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from tfx_convoy.errors import ConvoyError, DivergedError
+from tfx_convoy.run.events import Assignment, Failure, Saved
+from tfx_convoy.run.rundir import CheckpointId, RunDirectory
+from tfx_convoy.training.checkpoint.format import write_checkpoint
+from tfx_convoy.training.checkpoint.slices import Block, await_parts, write_part
+from tfx_convoy.training.model import plain_data
+from tfx_convoy.training.model.plain_data import Encoded
+from tfx_convoy.training.step import state
+
+_SHORTEST_INTERVAL = 1.0
+_FAULT_INTERVALS = (30.0, 600.0)  # the least and the most seconds that are assumed between faults
+
+
+def save_interval(cost_seconds: float, seconds_between_faults: float | None) -> float:
+    """Young's formula, which balances the time spent saving against the time lost to faults."""
+    least, most = _FAULT_INTERVALS
+    between_faults = min(most, max(least, seconds_between_faults or most))
+    return max(_SHORTEST_INTERVAL, math.sqrt(2 * cost_seconds * between_faults))
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        run_state: state.RunState,
+        run: RunDirectory,
+        assignment: Assignment,
+        restored: CheckpointId | None,
+        report: Callable[[Saved | Failure], None],
+    ) -> None:
+        self._run = run
+        self._assignment = assignment
+        self._options = assignment.job.checkpoints
+        self._report = report
+        self._state = run_state
+        self._variables = run_state.variables
+        self._is_chief = not run_state.is_spread or assignment.rank == 0
+        self._trainable = {id(weight) for weight in run_state.model.trainable_weights}
+        # The one extra copy of the state. Reusing it saves faulting in new pages on every save.
+        self._copies: list[Block] = []
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="convoy_save")
+        self._writing: Future[None] | None = None
+        self._due_at = time.monotonic() + _SHORTEST_INTERVAL
+        committed = run.checkpoints()
+        self.kept = committed[: committed.index(restored) + 1] if restored else []
+        if self._is_chief:
+            self._delete_others(after=None)
+
+    def is_due(self, step: int) -> bool:
+        """Also raises the error of a background save that has failed."""
+        if self._writing and self._writing.done():
+            self.wait()
+        if self._options.every_steps:
+            return step % self._options.every_steps == 0
+        return self._writing is None and time.monotonic() >= self._due_at
+
+    def save(self, step: int, callbacks: Encoded) -> None:
+        """Return as soon as the state is copied."""
+        started = time.monotonic()
+        self._copy()
+        self._writing = self._writer.submit(
+            self._write, step, callbacks, time.monotonic() - started
+        )
+        if not self._is_chief:  # whose own save would wait for this one for ever
+            self._writing.add_done_callback(self._report_failure)
+
+    def save_aside(self, checkpoint: CheckpointId) -> None:
+        """Return when it is written. It is not among those to resume from."""
+        self._copy()
+        self._write_files(checkpoint, plain_data.encode([]))
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _copy(self) -> None:
+        self.wait()
+        for place, block in enumerate(self._state.blocks()):
+            if place == len(self._copies):
+                self._copies.append(block._replace(values=np.empty_like(block.values, order="C")))
+            np.copyto(self._copies[place].values, block.values)
+
+    def _report_failure(self, writing: Future[None]) -> None:
+        if isinstance(error := writing.exception(), ConvoyError):
+            self._report(Failure.of(error))
+
+    def _write_files(self, checkpoint: CheckpointId, callbacks: Encoded) -> None:
+        for index, _, copy in self._copies:
+            # The least and the greatest value show any NaN or infinity, and need no scratch array.
+            variable = self._variables[index]
+            trained = id(variable) in self._trainable and copy.size
+            if trained and not (np.isfinite(copy.min()) and np.isfinite(copy.max())):
+                raise diverged(checkpoint.step, f"{variable.path} is")
+        run, pieces = self._run, []
+        if self._state.is_spread:
+            own = [block for block in self._copies if block.start is not None]
+            write_part(run, checkpoint, self._assignment.rank, own)
+            if not self._is_chief:
+                return
+            pieces = await_parts(run, checkpoint, self._assignment.job.distribution.workers)
+        whole = {index: copy for index, start, copy in self._copies if start is None}
+        arrays = [whole.get(index, np.empty(0)) for index in range(len(self._variables))]
+        write_checkpoint(
+            run, checkpoint, state.describe(self._variables), arrays, callbacks, pieces
+        )
+
+    def _write(self, step: int, callbacks: Encoded, stall_seconds: float) -> None:
+        started, assignment = time.monotonic(), self._assignment
+        checkpoint = CheckpointId(step=step, term=assignment.term, attempt=assignment.attempt)
+        self._write_files(checkpoint, callbacks)
+        if not self._is_chief:
+            return
+        self.kept = [*self.kept, checkpoint][-self._options.keep :]
+        self._delete_others(after=checkpoint)
+        seconds = time.monotonic() - started
+        interval = save_interval(stall_seconds + seconds, assignment.seconds_between_faults)
+        self._due_at = started + interval
+        self._report(
+            Saved(step=step, kept=self.kept, stall_seconds=stall_seconds, write_seconds=seconds)
+        )
+
+    def _delete_others(self, after: CheckpointId | None) -> None:
+        """Old, damaged and unfinished ones; never those of a later owner of the directory."""
+        for checkpoint in self._run.checkpoints(committed_only=False):
+            if after and checkpoint.step > after.step:
+                continue  # another worker has begun the next
+            if checkpoint not in self.kept and checkpoint.term <= self._assignment.term:
+                self._run.delete_checkpoint(checkpoint)
+
+
+def diverged(step: int, subject: str) -> DivergedError:
+    return DivergedError(
+        f"{subject} NaN or infinite at step {step}, so that step was not saved and nothing was "
+        "exported; check the data for such values, lower the learning rate or clip the gradients, "
+        "then start again in a new run directory"
+    )

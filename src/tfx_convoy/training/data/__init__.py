@@ -1,1 +1,0 @@
-"""From TFRecord files to the batches of one replica."""

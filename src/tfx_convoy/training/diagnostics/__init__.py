@@ -1,0 +1,1 @@
+"""What a worker notes for people: summaries, profiles and the audit."""

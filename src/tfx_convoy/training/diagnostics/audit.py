@@ -1,0 +1,89 @@
+"""Which records each replica really trained on. The step notes them as it takes its batch."""
+
+import collections
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfx_convoy.config.options import StepRange
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.data.packed import PackedSplit
+from tfx_convoy.errors import InputError
+from tfx_convoy.run import rundir
+from tfx_convoy.run.rundir import RunDirectory
+
+_STEPS_SHOWN = 3
+_RECORDS_SHOWN = 8
+
+
+class AuditLog:
+    def __init__(self, folder: str, term: int, attempt: int, steps: StepRange) -> None:
+        self.steps = steps
+        self._stem = f"{folder}/{rundir.LOGS}/term-{term}-audit"
+        self._start = [term, attempt]
+
+    def note(self, step: Any, replica: Any, ids: Any) -> None:
+        line = {
+            "start": self._start,
+            "step": int(step),
+            "replica": int(replica),
+            "ids": ids.tolist(),
+        }
+        file = Path(f"{self._stem}-{replica}.jsonl")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("a") as log:
+            print(json.dumps(line), file=log)
+
+
+def _noted(run: RunDirectory) -> dict[int, dict[int, list[int]]]:
+    """By step and replica. Of a step that was redone, the last try counts."""
+    tries: dict[int, dict[tuple[int, ...], dict[int, list[int]]]] = {}
+    for line in run.log_lines("-audit-"):
+        tries.setdefault(line["step"], {}).setdefault(tuple(line["start"]), {})[line["replica"]] = (
+            line["ids"]
+        )
+    return {step: dict(sorted(found[max(found)].items())) for step, found in sorted(tries.items())}
+
+
+def describe(run: RunDirectory, steps: list[int]) -> Iterator[str]:
+    """In full for the given steps; without any, in short for the first few."""
+    job, noted = run.read_document(rundir.JOB, JobSpec), _noted(run)
+    if not (job and noted):
+        raise InputError(f"{run.root} has no audit; train with --audit-steps, such as 1-500")
+    if absent := [step for step in steps if step not in noted]:
+        raise InputError(f"step {absent[0]} was not audited, only {min(noted)} to {max(noted)}")
+    data = PackedSplit(run, "train", job.train_files)
+    for step in steps or list(noted)[:_STEPS_SHOWN]:
+        yield f"step {step}"
+        for replica, ids in noted[step].items():
+            shown = ids if steps else ids[:_RECORDS_SHOWN]
+            places = [
+                f"{Path(job.train_files[f].url).name}:{n + 1}" for f, n in data.origins(shown)
+            ]
+            more = " …" if len(shown) < len(ids) else ""
+            yield f"  replica {replica} got {len(ids)} records: {' '.join(places)}{more}"
+    yield from _coverage(noted, job.training.global_batch_size, data.records)
+
+
+def _coverage(
+    noted: dict[int, dict[int, list[int]]], batch_size: int, records: int
+) -> Iterator[str]:
+    """A batch may straddle two epochs, so each row goes by its own position."""
+    epochs = collections.defaultdict(list)
+    for step, replicas in noted.items():
+        ids = [one for some in replicas.values() for one in some]
+        for position, one in enumerate(
+            ids if len(ids) == batch_size else (), (step - 1) * batch_size
+        ):
+            epochs[position // records].append(one)
+    for epoch, ids in sorted(epochs.items()):
+        distinct = len(np.unique(ids))
+        if distinct < len(ids):
+            yield f"epoch {epoch + 1}: {len(ids) - distinct:,} records came MORE THAN ONCE"
+        elif distinct == records:
+            yield f"epoch {epoch + 1}: each of the {records:,} records came once"
+        else:
+            yield f"epoch {epoch + 1}: {distinct:,} of {records:,} records audited, none twice"

@@ -1,0 +1,1 @@
+"""Writes the trained model for TF Serving."""

@@ -1,0 +1,103 @@
+"""Writes a SavedModel that the session loader, and so TF Serving, can run."""
+
+import tempfile
+from collections.abc import Callable
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.data.sources.tfrecord import keeping
+from tfx_convoy.run import rundir
+from tfx_convoy.run.events import Assignment
+from tfx_convoy.run.rundir import Metrics, Result, RunDirectory
+from tfx_convoy.run.training_record import (
+    DEFAULT_SIGNATURE,
+    TRAINING_RECORD,
+    TRANSFORMED_SIGNATURE,
+    TrainingRecord,
+    asset_digests,
+)
+from tfx_convoy.storage import Store, reporting
+from tfx_convoy.training import keras_internals
+from tfx_convoy.training.export.signatures import Signatures
+from tfx_convoy.training.model.features import first_records, keys_read_by
+from tfx_convoy.training.model.module import blaming_module
+from tfx_convoy.training.model.user_model import Task
+from tfx_convoy.training.model.vocabularies import lookup_digests
+
+_RECORDED_EXAMPLES = 8
+
+
+def export(
+    task: Task,
+    run: RunDirectory,
+    assignment: Assignment,
+    step: int,
+    metrics: Metrics,
+    notice: Callable[[str], None],
+) -> None:
+    """For the chief alone."""
+    job = assignment.job
+    with tempfile.TemporaryDirectory(dir=assignment.scratch_folder) as staging:
+        with blaming_module(job.module, "the model cannot be exported"):
+            signatures = Signatures(task)
+            archive = _archive(task, signatures, notice)
+            try:
+                archive.write_out(f"{staging}/{rundir.MODEL}", verbose=False)
+            except (OSError, tf.errors.ResourceExhaustedError):
+                with reporting("write", staging):
+                    raise
+            saved = Store(f"{staging}/{rundir.MODEL}")
+            signatures.restore_names(saved)
+            saved.write(TRAINING_RECORD, _record(task, signatures, job, saved).to_bytes())
+        run.delete_file(rundir.RESULT)
+        files = rundir.publish_model(Store(staging), rundir.MODEL, run, rundir.MODEL)
+        run.delete_file(rundir.KERAS_FILE)
+        try:
+            task.model.save(f"{staging}/{rundir.KERAS_FILE}")
+        except Exception as error:  # the SavedModel is whole, and needs no get_config
+            reason = str(error).strip().partition("\n")[0]
+            notice(f"No {rundir.KERAS_FILE} was written: {type(error).__name__}: {reason}")
+        else:
+            run.copy_from(Store(staging), rundir.KERAS_FILE, rundir.KERAS_FILE)
+    result = Result(step=step, metrics=metrics, asked_for=rundir.asked_for(job), files=files)
+    run.write(rundir.RESULT, result.to_bytes())
+
+
+def _archive(
+    task: Task, signatures: Signatures, notice: Callable[[str], None]
+) -> keras.export.ExportArchive:
+    # tf.saved_model.save on the model itself gives variables that the session loader cannot find.
+    archive = keras_internals.repeatable_archive()
+    archive.track(task.model)
+    for value in vars(task.module).values():  # lookup tables that inputs_fn may use
+        is_table = isinstance(value, tf.saved_model.experimental.TrackableResource)
+        if is_table or (isinstance(value, keras.Layer) and value.built):
+            archive.track(value)
+
+    if signatures.transform:
+        archive.track(signatures.transform.saved)
+    for name, (function, specs) in signatures.endpoints(notice).items():
+        archive.add_endpoint(name, function, specs)
+    return archive
+
+
+def _record(task: Task, signatures: Signatures, job: JobSpec, saved: Store) -> TrainingRecord:
+    """The answers come from the model in memory, so they can show a fault in the export."""
+    examples = first_records(job.train_files)[0][:_RECORDED_EXAMPLES]
+    is_read = keys_read_by(task.features.input_spec).__contains__
+    examples = [keeping(tf.train.Example.FromString(record), is_read) for record in examples]
+    with tf.device("CPU:0"):
+        first, second = (signatures.from_training_records(tf.constant(examples)) for _ in range(2))
+    floats = {name: t.numpy() for name, t in first.items() if t.dtype.is_floating}
+    repeatable = all(np.array_equal(array, second[name], True) for name, array in floats.items())
+    return TrainingRecord(
+        signature=TRANSFORMED_SIGNATURE if signatures.transform else DEFAULT_SIGNATURE,
+        examples=examples,
+        outputs={name: array.tolist() for name, array in floats.items()} if repeatable else None,
+        features=sorted(keys_read_by(signatures.request_spec)),
+        assets=asset_digests(saved),
+        lookups=lookup_digests(task.model),
+    )

@@ -1,0 +1,242 @@
+"""From serialized tf.Examples to a model's inputs, labels and sample weights."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from tfx_convoy.config.options import Recipe
+from tfx_convoy.config.spec import DataFile
+from tfx_convoy.data.packed import empty_split
+from tfx_convoy.data.sources.tfrecord import read_records
+from tfx_convoy.errors import InputError, listed
+
+_SAMPLE_RECORDS = 32
+
+FeatureSpec = dict[str, Any]
+
+
+def first_records(files: list[DataFile]) -> tuple[list[bytes], str]:
+    """A few training records, and their file."""
+    for file in files:
+        if records := list(itertools.islice(read_records(file.url), _SAMPLE_RECORDS)):
+            return records, file.url
+    raise empty_split("train", files)
+
+
+def keys_in(record: bytes) -> set[str] | None:
+    """The features that a record holds; None if it is no tf.Example."""
+    try:
+        features = tf.train.Example.FromString(record).features.feature
+    except DecodeError:
+        return None
+    return {key for key, feature in features.items() if feature.WhichOneof("kind")}
+
+
+def keys_read_by(spec: FeatureSpec) -> set[str]:
+    """A sparse or ragged feature may be made of several that have other names."""
+    keys = set()
+    for name, item in spec.items():
+        keys.add(getattr(item, "value_key", None) or name)
+        keys.update(tf.nest.flatten(getattr(item, "index_key", [])))
+        keys.update(part.key for part in getattr(item, "partitions", ()) if hasattr(part, "key"))
+    return keys
+
+
+def check_targets(spec: FeatureSpec, recipe: Recipe, in_data: set[str]) -> None:
+    for key in recipe.target_keys:
+        role = "sample weight" if key == recipe.sample_weight_key else "label"
+        if key not in spec and key not in in_data:
+            raise _not_in_data(role, key, in_data)
+        if key not in spec:
+            raise InputError(
+                f"the {role} {key} is not in the feature spec, which has {listed(spec)}; "
+                "add it to feature_spec_fn or the schema"
+            )
+        dense = isinstance(spec[key], tf.io.FixedLenFeature | tf.io.FixedLenSequenceFeature)
+        if not dense or spec[key].dtype == tf.string:
+            raise InputError(
+                f"the {role} {key} is {spec[key]}, but Keras needs a number in every record; "
+                "make it a FixedLenFeature of int64 or float32, in Transform if need be"
+            )
+
+
+def _not_in_data(role: str, key: str, in_data: Iterable[str]) -> InputError:
+    return InputError(
+        f"the {role} {key} is not in the data, which has {listed(in_data)}; check the name"
+    )
+
+
+class Features:
+    """`inputs` serves training, evaluation and the exported signature alike."""
+
+    def __init__(
+        self,
+        spec: FeatureSpec,
+        recipe: Recipe,
+        model: keras.Model,
+        inputs_fn: Callable[[dict[str, Any]], Any] | None,
+    ) -> None:
+        self._recipe = recipe
+        self._inputs_fn = inputs_fn
+        available = {key: spec[key] for key in spec if key not in recipe.target_keys}
+        self._input_keys = None if inputs_fn else _match_inputs(model, available, recipe)
+        used = available if self._input_keys is None else keras.tree.flatten(self._input_keys)
+        self.input_spec = {key: spec[key] for key in used}
+        self.spec = self.input_spec | {key: spec[key] for key in recipe.target_keys}
+        self._label_keys = _match_labels(model, recipe)
+
+    def inputs(self, features: dict[str, Any]) -> Any:
+        if self._input_keys is not None:
+            return keras.tree.map_structure(features.__getitem__, self._input_keys)
+        chosen = {key: features[key] for key in self.input_spec}
+        return self._inputs_fn(chosen) if self._inputs_fn else chosen
+
+    @property
+    def only_picks(self) -> bool:
+        """Whether a batch is just some of the features, with nothing computed from them."""
+        return not (self._inputs_fn or self._recipe.class_weight)
+
+    def parse(self, serialized: Any) -> tuple[Any, Any, Any]:
+        return self._batch(tf.io.parse_example(serialized, self.spec))
+
+    def parse_for_training(self, serialized: Any) -> tuple[Any, Any, Any]:
+        return self.for_training(tf.io.parse_example(serialized, self.spec))
+
+    def _batch(self, features: dict[str, Any]) -> tuple[Any, Any, Any]:
+        labels = keras.tree.map_structure(features.__getitem__, self._label_keys)
+        weight_key = self._recipe.sample_weight_key
+        weights = tf.cast(features[weight_key], keras.config.floatx()) if weight_key else None
+        # tf.data takes a list for one tensor; Keras's own fit makes the same change.
+        inputs, labels = keras.tree.lists_to_tuples((self.inputs(features), labels))
+        return inputs, labels, weights
+
+    def for_training(self, features: dict[str, Any]) -> tuple[Any, Any, Any]:
+        """As in Keras's own fit, class weights count in training and not in evaluation."""
+        inputs, labels, weights = self._batch(features)
+        if class_weight := self._recipe.class_weight:
+            by_class = _class_weights(class_weight, labels)
+            weights = by_class if weights is None else tf.reshape(weights, [-1]) * by_class
+        return inputs, labels, weights
+
+    def absent_from(self, in_data: set[str]) -> set[str]:
+        """Features that would parse to their defaults; refuses a label among them."""
+        plain = tf.io.FixedLenFeature | tf.io.VarLenFeature | tf.io.FixedLenSequenceFeature
+        absent = {key for key, item in self.spec.items() if isinstance(item, plain)} - in_data
+        for key in keras.tree.flatten(self._label_keys):
+            if key in absent:
+                raise _not_in_data("label", key, in_data)
+        return absent
+
+    def check_records(self, records: list[bytes], url: str, records_before: int) -> None:
+        """Parse now, while the file and the record's place in it are still known."""
+        try:
+            tf.io.parse_example(tf.constant(records), self.spec)
+        # TensorFlow's message quotes the bad record, which may not be text.
+        except (tf.errors.InvalidArgumentError, UnicodeDecodeError) as error:
+            if len(records) > 1:
+                half = len(records) // 2
+                self.check_records(records[:half], url, records_before)
+                self.check_records(records[half:], url, records_before + half)
+            raise self._unfit(records[0], f"record {records_before + 1} of {url}", error) from None
+
+    def _unfit(self, record: bytes, place: str, error: Any) -> InputError:
+        present = keys_in(record)
+        if present is None:
+            return InputError(f"{place} is not a tf.Example; write the file again, or leave it out")
+        for key, item in self.spec.items():
+            required = isinstance(item, tf.io.FixedLenFeature) and item.default_value is None
+            if required and key not in present:
+                return InputError(
+                    f"{place} has no {key}, only {listed(present)}; "
+                    "check the name, or give the feature a default value"
+                )
+        cause = str(error).rpartition("}} ")[2].partition(" [Op:")[0].strip()
+        return InputError(f"{place} does not fit the feature spec: {cause}")
+
+
+def _class_weights(class_weight: dict[int, float], labels: Any) -> Any:
+    if keras.tree.is_nested(labels) or labels.shape.rank > 2:
+        raise InputError(
+            "class weights need one output with one class for each row; use a sample weight instead"
+        )
+    one_hot = labels.shape.rank == 2 and labels.shape[1] != 1
+    classes = tf.argmax(labels, 1) if one_hot else tf.cast(tf.round(labels), tf.int64)
+    matches = tf.reshape(classes, [-1, 1]) == tf.constant(list(class_weight), tf.int64)
+    values = tf.constant(list(class_weight.values()), keras.config.floatx())
+    named = tf.reduce_sum(tf.cast(matches, values.dtype) * values, 1)
+    return tf.where(tf.reduce_any(matches, 1), named, 1)
+
+
+def _match_inputs(model: keras.Model, available: FeatureSpec, recipe: Recipe) -> Any:
+    """The model's input structure with a feature name for each input; None if it has none."""
+    try:
+        structure = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+    except (AttributeError, ValueError):
+        structure = None
+    if structure is None:
+        only_feature = isinstance(model, keras.Sequential) and len(available) == 1
+        return next(iter(available)) if only_feature else None
+    if isinstance(structure, dict) and not any(map(keras.tree.is_nested, structure.values())):
+        keys: Any = {
+            key: tensor.name if key not in available and tensor.name in available else key
+            for key, tensor in structure.items()
+        }
+    else:
+        keys = keras.tree.map_structure(lambda tensor: tensor.name, structure)
+    names = keras.tree.flatten(keys)
+    unnamed = len(names) == 1 and names[0].startswith(("keras_tensor", "input_layer"))
+    if unnamed and len(available) == 1:
+        return keras.tree.pack_sequence_as(keys, list(available))
+    for name in names:
+        if name in recipe.target_keys:
+            raise InputError(
+                f"the model input {name} is the label or the sample weight, which the model "
+                "must not see; remove that input"
+            )
+        if name not in available:
+            raise InputError(
+                f"the model input {name} is not in the data, which has {listed(available)}; "
+                "name each keras.Input after its feature, or define inputs_fn"
+            )
+    return keys
+
+
+def _match_labels(model: keras.Model, recipe: Recipe) -> Any:
+    """The model's output structure with a feature name for each output."""
+    key = recipe.label_key
+    if isinstance(model, keras.Sequential):
+        keys = keras.tree.flatten(key)
+        if len(keys) > 1:
+            raise InputError(f"the model has one output, but the label key is {key}; give one")
+        return keys[0]
+    if not hasattr(model, "output_names"):  # a subclass, whose outputs are known only by a call
+        return key
+    output = model.output
+    names = list(output) if isinstance(output, dict) else model.output_names
+    labels = dict.fromkeys(names[:1], key) if isinstance(key, str) else key
+    trained = [name for name in names if _has_loss(model, name, names)]
+    if isinstance(key, str) and len(trained) == 1:
+        labels = {trained[0]: key}
+    if not set(trained) <= set(labels) <= set(names):
+        raise InputError(
+            f"the model's outputs are {listed(names)}, but the label key is {key}; "
+            "give one OUTPUT=FEATURE for each output that has a loss"
+        )
+    if not keras.tree.is_nested(output):
+        return labels[names[0]]
+    # Keras wants a label for every output, and ignores those of outputs without a loss.
+    complete = {name: labels.get(name, next(iter(labels.values()))) for name in names}
+    return complete if isinstance(output, dict) else type(output)(complete.values())
+
+
+def _has_loss(model: keras.Model, name: str, names: list[str]) -> bool:
+    loss = model.loss
+    if isinstance(loss, dict):
+        return loss.get(name) is not None
+    if isinstance(loss, list | tuple) and len(loss) == len(names):
+        return loss[names.index(name)] is not None
+    return loss is not None

@@ -1,0 +1,155 @@
+"""Builds what the model module describes, and checks it against the data."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.errors import InputError, listed
+from tfx_convoy.training import keras_internals
+from tfx_convoy.training.model import features, schema, transform
+from tfx_convoy.training.model.callbacks import Callbacks
+from tfx_convoy.training.model.features import Features, FeatureSpec
+from tfx_convoy.training.model.module import import_model_module
+
+
+@dataclass(frozen=True)
+class ModelContext:
+    """What `model_fn` and `callbacks_fn` are given."""
+
+    custom_config: dict[str, Any]
+    hyperparameters: dict[str, Any] | None
+    feature_spec: FeatureSpec
+    """How the training records parse, label included."""
+    transform_output: Any
+    """Works as a `tft.TFTransformOutput`; None without Transform."""
+    global_batch_size: int
+    replica_batch_size: int
+    replica_count: int
+
+
+@dataclass(frozen=True)
+class Task:
+    module: ModuleType
+    model: keras.Model
+    features: Features
+    callbacks: Callbacks
+    transform_output: Any
+    vocabulary_rows: dict[str, str]
+
+
+class Builder:
+    """The two parts of building that depend on Keras's backend."""
+
+    def model(
+        self, module: ModuleType, context: ModelContext, notice: Callable[[str], None]
+    ) -> Any:
+        if hasattr(module, "layout_fn"):
+            notice("layout_fn has no effect: only strategy keras-distribution shards variables.")
+        return module.model_fn(context)
+
+    def first_pass(self, model: keras.Model, matched: Features, records: list[bytes]) -> None:
+        inputs, labels, weights = matched.parse_for_training(tf.constant(records))
+        outputs = keras_internals.call_model(model, inputs, training=False)
+        keras_internals.compute_loss(model, inputs, labels, outputs, weights, training=False)
+        model.compute_metrics(inputs, labels, outputs, weights)
+
+
+def build_task(
+    job: JobSpec,
+    rows: int,
+    replicas: int,
+    notice: Callable[[str], None],
+    builder: Builder | None = None,
+) -> Task:
+    """Return a model whose weights, loss, metrics and optimizer are all built."""
+    recipe, builder = job.training, builder or Builder()
+    keras.utils.set_random_seed(recipe.seed)
+    transform_output = None
+    if job.transform_graph:
+        transform.defer_library()
+        transform_output = transform.TransformOutput(job.transform_graph.url)
+    module = import_model_module(job.module)
+    spec = _feature_spec(job, module, transform_output, notice)
+    sample, sample_url = features.first_records(job.train_files)
+    in_data = set().union(*(features.keys_in(record) or () for record in sample))
+    features.check_targets(spec, recipe, in_data)
+
+    context = ModelContext(
+        custom_config=copy.deepcopy(recipe.custom_config),
+        hyperparameters=copy.deepcopy(recipe.hyperparameters),
+        feature_spec=dict(spec),
+        transform_output=transform_output,
+        global_batch_size=recipe.global_batch_size,
+        replica_batch_size=rows,
+        replica_count=replicas,
+    )
+    model = _checked(builder.model(module, context, notice))
+    matched = Features(spec, recipe, model, getattr(module, "inputs_fn", None))
+    matched.check_records(sample, sample_url, 0)
+    if absent := matched.absent_from(in_data):
+        notice(f"The first records have no {listed(absent)}; defaults stand in for them.")
+
+    builder.first_pass(model, matched, sample[:2])
+    if not model.trainable_weights:
+        raise InputError("the model has no trainable weights; unfreeze at least one layer")
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_weights)
+    callbacks = module.callbacks_fn(context) if hasattr(module, "callbacks_fn") else []
+    if recipe.eval_every_steps and not (callbacks or job.eval_files):
+        raise InputError("--eval-every-steps is set, but there is no eval data; give --eval too")
+    rows_of = module.vocabulary_rows_fn(context) if hasattr(module, "vocabulary_rows_fn") else {}
+    return Task(
+        module, model, matched, Callbacks(callbacks, model), transform_output, dict(rows_of)
+    )
+
+
+def _feature_spec(
+    job: JobSpec, module: ModuleType, transform_output: Any, notice: Callable[[str], None]
+) -> FeatureSpec:
+    if hasattr(module, "feature_spec_fn"):
+        spec = module.feature_spec_fn()
+        if not isinstance(spec, dict):
+            raise InputError(
+                f"feature_spec_fn returned {type(spec).__name__}; "
+                "return a dict of tf.io.FixedLenFeature and the like"
+            )
+        if job.schema_file and not transform_output:
+            notice("The records are parsed by feature_spec_fn, not by the schema.")
+        return spec
+    if transform_output:
+        return dict(transform_output.transformed_feature_spec())
+    if job.schema_file:
+        return schema.feature_spec(schema.read_schema(job.schema_file.url))
+    raise InputError(
+        "nothing says how to parse the records; "
+        "define feature_spec_fn() in the model module, or give a schema"
+    )
+
+
+def _checked(model: Any) -> keras.Model:
+    if any(kind.__module__.startswith("tf_keras.") for kind in type(model).__mro__):
+        raise InputError(
+            "model_fn returned a Keras 2 (tf_keras) model; build it with `import keras` instead"
+        )
+    if not isinstance(model, keras.Model):
+        raise InputError(f"model_fn returned {type(model).__name__}; return a keras.Model")
+    if not model.compiled or model.optimizer is None:
+        raise InputError(
+            "model_fn returned a model that is not compiled; "
+            "call model.compile(optimizer=..., loss=...) before returning it"
+        )
+    for method in ("train_step", "test_step"):
+        if getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method):
+            raise InputError(
+                f"the model has its own {method}, which tfx-convoy's step would bypass; "
+                "move that logic into compute_loss or compute_metrics"
+            )
+    if model.run_eagerly:
+        raise InputError("the step always runs as a graph; remove run_eagerly from model.compile")
+    return model

@@ -1,0 +1,104 @@
+"""Gives a worker its own devices. It all has to happen before the first TensorFlow op."""
+
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+import tensorflow as tf
+
+from tfx_convoy.config.options import split_evenly
+from tfx_convoy.config.placement import Placement
+from tfx_convoy.errors import InputError
+from tfx_convoy.run.events import Assignment
+from tfx_convoy.training.backends.tpu import cores as tpu
+from tfx_convoy.training.process import cuda
+from tfx_convoy.training.reduce.collective import HostGroup, set_tf_config, start_cluster
+from tfx_convoy.training.reduce.mpi import World
+from tfx_convoy.training.reduce.shared_memory import SharedMemory
+from tfx_convoy.training.step.devices import Strategy
+
+
+def choose_placement(
+    assignment: Assignment, gpus: int, notice: Callable[[str], None], world: World | None = None
+) -> Placement:
+    job, (_, neighbours) = assignment.job, place_of(assignment, world)
+    if job.cluster and job.cluster.resources.gpus and not gpus:
+        raise InputError(
+            f"resources.gpus is set, but no GPU can be used on {socket.gethostname()}; check the "
+            "driver, and install tensorflow[and-cuda] on the nodes or use the image's gpu variant"
+        )
+    placement = Placement.choose(job.distribution, gpus, job.global_batch_size, notice, neighbours)
+    if placement.device_type == "GPU" and job.recipe and not job.distribution.deterministic_ops:
+        notice("On GPUs, a resume gives the very same bits only with --deterministic-ops.")
+    return placement
+
+
+def claim_devices(
+    assignment: Assignment, notice: Callable[[str], None], world: World | None = None
+) -> Placement:
+    """CPUs or GPUs."""
+    if assignment.job.distribution.deterministic_ops:
+        tf.config.experimental.enable_op_determinism()
+    gpus = tf.config.list_physical_devices("GPU")
+    if not gpus and cuda.count_gpus():
+        notice("TensorFlow cannot use this machine's GPUs; for that, install tensorflow[and-cuda].")
+    placement = choose_placement(assignment, len(gpus), notice, world)
+    place, _ = place_of(assignment, world)
+    on_gpus = placement.device_type == "GPU"
+    own = [gpus[replica] for replica in placement.replicas_of(place)] if on_gpus else []
+    tf.config.set_visible_devices(own, "GPU")
+    for gpu in own:
+        tf.config.experimental.set_memory_growth(gpu, True)
+    if not on_gpus and placement.devices_per_worker > 1:
+        parts = [tf.config.LogicalDeviceConfiguration()] * placement.devices_per_worker
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
+    return placement
+
+
+def join(assignment: Assignment, notice: Callable[[str], None], world: World | None) -> Strategy:
+    """Returns once every peer has arrived."""
+    job, distribution = assignment.job, assignment.job.distribution
+    # With more, the order in which TensorFlow adds up a gradient's parts can depend on timing.
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    alone_and_free = distribution.strategy == "auto" and distribution.workers == 1
+    if distribution.strategy == "tpu" or (
+        alone_and_free and tf.config.list_physical_devices("TPU")
+    ):
+        return tpu.connect(job)
+    placement = claim_devices(assignment, notice, world)
+    if world:
+        is_bound = assignment.has_outside_peers and len(os.sched_getaffinity(0)) != os.cpu_count()
+        if not is_bound:  # by the user's launcher
+            pin(world.local_rank, world.local_size)
+        set_tf_config(assignment)  # only so that a module can learn its rank in the same way
+        group = HostGroup(world.sum)
+        return Strategy(placement, world.rank, in_steps=group, between_steps=group)
+    in_steps = None
+    if placement.strategy == "multi-worker":
+        on_cpus = (placement.device_type, placement.devices_per_worker) == ("CPU", 1)
+        if on_cpus and placement.workers > 1 and job.agents == 1 and distribution.shared_memory:
+            folder = Path(assignment.meeting_folder)
+            in_steps = HostGroup(SharedMemory(folder, assignment.rank, placement.workers).sum)
+        if placement.device_type == "CPU":
+            pin(*place_of(assignment))
+        start_cluster(assignment)
+    return Strategy(placement, assignment.rank, in_steps=in_steps)
+
+
+def place_of(assignment: Assignment, world: World | None = None) -> tuple[int, int]:
+    """The worker's number among those that share its devices, and how many they are."""
+    cluster = assignment.job.cluster
+    if cluster and cluster.kind == "slurm":  # which gives each task its own
+        return 0, 1
+    if world:
+        return world.local_rank, world.local_size
+    return assignment.neighbours.index(assignment.rank), len(assignment.neighbours)
+
+
+def pin(place: int, neighbours: int) -> None:
+    """Threads that start later inherit it."""
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) >= neighbours:
+        own = split_evenly(len(cores), neighbours)[place]
+        os.sched_setaffinity(0, cores[own.start : own.stop])

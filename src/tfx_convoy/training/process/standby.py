@@ -1,0 +1,114 @@
+"""Imports TensorFlow once, then forks a worker whenever the agent asks.
+
+The import is most of a cold start. This process never runs a TensorFlow op, so it holds none of the
+threads that would make forking unsafe, and each worker can still build its own strategy.
+"""
+
+import argparse
+import contextlib
+import faulthandler
+import functools
+import importlib
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+from tfx_convoy.system import imports, linux
+
+_PRELOADED = (
+    "tensorflow",
+    "keras",
+    "fsspec.implementations.local",
+    "tensorboard.summary.v2",
+    "tfx_convoy.training.process.main",
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("agent_pid", type=int)
+    parser.add_argument("control", type=int)
+    parser.add_argument("worker", help="The module whose work() a worker runs.")
+    parser.add_argument("--private-network", action="store_true")
+    arguments = parser.parse_args()
+
+    refusal = ""
+    if arguments.private_network:
+        try:
+            linux.enter_private_network()
+        except OSError as error:
+            refusal = error.strerror or str(error)
+    linux.die_with_parent(arguments.agent_pid)
+    # A new worker holds these back until its own handler is in place.
+    signal.pthread_sigmask(signal.SIG_BLOCK, linux.STOP_SIGNALS)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+
+    with imports.uncollected():
+        with _without_jax() if os.environ["KERAS_BACKEND"] != "jax" else contextlib.nullcontext():
+            for name in _PRELOADED:
+                importlib.import_module(name)
+        work = importlib.import_module(arguments.worker).work
+
+    control = socket.socket(fileno=arguments.control)
+    control.send(f"ready{refusal}".encode())
+    while True:
+        request, descriptors, _, _ = socket.recv_fds(control, 16, 2)
+        if not request:
+            os._exit(0)
+        pid = _fork_for_agent(
+            control, functools.partial(_become_worker, work, arguments.agent_pid, *descriptors)
+        )
+        for descriptor in descriptors:
+            os.close(descriptor)
+        control.send(pid)
+
+
+@contextlib.contextmanager
+def _without_jax() -> Iterator[None]:
+    """Where it is installed, TensorFlow imports it for TFLite's sake, which takes half a second."""
+    sys.modules["jax"] = None  # type: ignore[assignment]
+    yield
+    del sys.modules["jax"]
+
+
+def _fork_for_agent(control: socket.socket, become_worker: Callable[[], NoReturn]) -> bytes:
+    """Fork twice: the agent adopts the orphan, and so sees its exit status directly."""
+    reader, writer = os.pipe()
+    if middle := os.fork():
+        os.close(writer)
+        os.waitpid(middle, 0)
+        with open(reader, "rb", buffering=0) as pipe:
+            return pipe.read(16)
+    if not (worker := os.fork()):
+        control.close()
+        os.close(reader)
+        os.close(writer)
+        become_worker()
+    os.write(writer, str(worker).encode())
+    os._exit(0)
+
+
+def _become_worker(work: Callable[..., None], agent_pid: int, channel: int, log: int) -> NoReturn:
+    from tfx_convoy.training.process import main as process
+
+    code = 1
+    try:
+        os.setpgid(0, 0)  # so that processes which the user's code starts end with the worker
+        for descriptor in (1, 2):
+            os.dup2(log, descriptor)
+        os.close(log)
+        os.set_inheritable(channel, False)
+        code = process.main(socket.socket(fileno=channel), agent_pid, work)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The ways in which workers add up their tensors."""

@@ -1,0 +1,125 @@
+"""Horovod's method: a process for each device, and one fused all-reduce through MPI."""
+
+import contextlib
+import ctypes
+import importlib.metadata
+import os
+import select
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfx_convoy.errors import ConvoyError, InputError
+from tfx_convoy.run.events import Assignment
+from tfx_convoy.system import linux, mpi_launch
+from tfx_convoy.training.reduce.shared_memory import aligned_like
+
+_LAUNCHERS_OWN = ("HYDRA_", "OMPI_COMM_", "PMI_", "PMIX_", "SLURM_")
+_kept_open: list[Any] = []
+
+
+class World:
+    """Making one starts MPI, and returns once every rank has arrived."""
+
+    def __init__(self) -> None:
+        if "SLURM_STEP_ID" in os.environ and any(importlib.metadata.distributions(name="mpich")):
+            # The wheel's UCX addresses can be too long for the 1,024 bytes that Slurm reads.
+            os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
+        try:
+            from mpi4py import MPI
+        except (ImportError, RuntimeError) as error:
+            reason = str(error).splitlines()[0]
+            raise InputError(f"mpi4py cannot start: {reason}; install tfx-convoy[mpi]") from None
+        self._mpi, self._all = MPI, MPI.COMM_WORLD
+        self.rank, self.size = self._all.Get_rank(), self._all.Get_size()
+        neighbours = self._all.Split_type(MPI.COMM_TYPE_SHARED)
+        self.local_rank, self.local_size = neighbours.Get_rank(), neighbours.Get_size()
+        self._add_halves = MPI.Op.Create(_add_halves, commute=True)
+
+    def sum(self, array: NDArray[Any]) -> NDArray[Any]:
+        total, mpi = aligned_like(array), self._mpi
+        if array.dtype == np.float16:  # which MPI has no sum for
+            self._all.Allreduce([array, mpi.UINT16_T], [total, mpi.UINT16_T], self._add_halves)
+        else:
+            self._all.Allreduce(array, total)
+        return total
+
+    def from_chief(self, data: bytes) -> bytes:
+        """Not mpi4py's bcast, which pickles."""
+        length = np.array([len(data)])
+        self._all.Bcast(length)
+        buffer = bytearray(data if self.rank == 0 else int(length[0]))
+        self._all.Bcast(buffer)
+        return bytes(buffer)
+
+    def leave(self) -> None:
+        """Waits for all. A launcher takes a rank that ends without this for a failure."""
+        self._all.Barrier()
+        self._mpi.Finalize()
+
+    def exit(self) -> None:
+        """MPICH tells its launcher that it has left only from a C exit handler."""
+        ctypes.CDLL(None).exit(0)
+
+    def check_size(self, expected: int) -> None:
+        if self.size != expected:
+            raise InputError(
+                f"{expected} ranks were started, but MPI sees {self.size}: the launcher belongs to "
+                "another MPI than mpi4py's; use that one's mpirun, or srun --mpi=pmi2"
+            )
+
+
+def _add_halves(source: Any, target: Any, _: Any) -> None:
+    with np.errstate(all="ignore"):
+        total = np.frombuffer(target, np.float16)
+        total += np.frombuffer(source, np.float16)
+
+
+def join(assignment: Assignment) -> World:
+    """For a worker that the agent has started."""
+    size = assignment.job.distribution.workers
+    if not assignment.has_outside_peers:
+        # What a launcher of a single task, or a Slurm allocation, has left would mislead MPI.
+        for name in [name for name in os.environ if name.startswith(_LAUNCHERS_OWN)]:
+            del os.environ[name]
+        _take_seat(assignment, size)
+    world = World()
+    world.check_size(size)
+    if assignment.has_outside_peers:
+        world.from_chief(assignment.model_dump_json().encode())
+    return world
+
+
+def _take_seat(assignment: Assignment, size: int) -> None:
+    folder = Path(assignment.meeting_folder)
+    folder.mkdir(exist_ok=True)
+    # By a relative name, since a socket's path has room for only 107 bytes.
+    with contextlib.chdir(folder), socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"rank-{assignment.rank}")
+        listener.listen()
+        Path(f"ready-{assignment.rank}").touch()
+        if assignment.rank == 0:
+            while len(list(folder.glob("ready-*"))) < size:
+                time.sleep(0.005)
+            launcher = _start_launcher(size)
+            while not select.select([listener], [], [], 0.1)[0]:
+                if launcher.poll() is not None:
+                    ending = linux.describe_exit(launcher.returncode)
+                    raise ConvoyError(f"mpiexec {ending}; see rank 0's log in the run directory")
+        _kept_open.append(mpi_launch.take_seat(listener))
+
+
+def _start_launcher(size: int) -> "subprocess.Popen[bytes]":
+    beside_python = os.path.dirname(sys.executable)
+    program = shutil.which("mpiexec", path=beside_python) or shutil.which("mpiexec")
+    if program is None:
+        raise InputError("strategy mpi finds no mpiexec; install tfx-convoy[mpi], or load an MPI")
+    command = [program, "-n", str(size), sys.executable, "-I", "-S", mpi_launch.__file__]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL)

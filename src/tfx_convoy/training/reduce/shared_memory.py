@@ -1,0 +1,88 @@
+"""Sums arrays over the workers of one machine, without the copies and waits of a socket."""
+
+import contextlib
+import mmap
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfx_convoy.config.options import split_evenly
+from tfx_convoy.storage import reporting
+
+_PIECE_BYTES = 1 << 20  # small enough to stay in a core's cache between its writing and reading
+_SHARED_WORK_BYTES = 64 << 10  # below this, a second meeting costs more than sharing the work saves
+_ALIGNMENT = 64  # TensorFlow takes over an array that has it, and copies any other
+
+
+class SharedMemory:
+    """Making one is not collective, but all must have theirs before the first sum."""
+
+    def __init__(self, folder: Path, rank: int, workers: int) -> None:
+        self._rank = rank
+        self._workers = workers
+        self._turn = 0
+        # Two sets of slots, used in turn, so that a quick worker can go on to the next piece.
+        size = 2 * workers * _PIECE_BYTES
+        with reporting("write", str(folder)):
+            folder.mkdir(exist_ok=True)
+            descriptor = os.open(folder / "slots", os.O_RDWR | os.O_CREAT, 0o600)
+            os.posix_fallocate(descriptor, 0, size)
+            self._memory = mmap.mmap(descriptor, size)
+            os.close(descriptor)
+            self._bells = [_open_pipe(folder / f"bell-{other}") for other in range(workers)]
+
+    def sum(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Added in the order of the ranks, so every worker and every run gets the same bits."""
+        values, total = array.reshape(-1), aligned_like(array)
+        slots = np.frombuffer(self._memory, array.dtype).reshape(2, self._workers, -1)
+        for start in range(0, values.size, slots.shape[2]):
+            piece = slice(start, start + slots.shape[2])
+            self._turn ^= 1
+            self._sum_piece(values[piece], slots[self._turn], total.reshape(-1)[piece])
+        return total
+
+    def _sum_piece(self, values: NDArray[Any], slots: NDArray[Any], total: NDArray[Any]) -> None:
+        slots = slots[:, : values.size]
+        slots[self._rank] = values
+        self._meet()
+        if self._workers == 2 or values.nbytes < _SHARED_WORK_BYTES:
+            _add_rows(slots, total)
+            return
+        own = split_evenly(values.size, self._workers)[self._rank]
+        columns = slots[:, own.start : own.stop]
+        _add_rows(columns, columns[0])
+        self._meet()
+        total[:] = slots[0]
+
+    def _meet(self) -> None:
+        """A ring from a later meeting may stand in for one: its sender has seen everybody come."""
+        for other, bell in enumerate(self._bells):
+            if other != self._rank:
+                os.write(bell, b"!")
+        missing = self._workers - 1
+        while missing:
+            missing -= len(os.read(self._bells[self._rank], missing))
+
+
+def _add_rows(rows: NDArray[Any], total: NDArray[Any]) -> None:
+    with np.errstate(all="ignore"):  # a loss scaler expects overflows
+        np.add(rows[0], rows[1], out=total)
+        for row in rows[2:]:
+            total += row
+
+
+def _open_pipe(path: Path) -> int:
+    with contextlib.suppress(FileExistsError):
+        os.mkfifo(path, 0o600)
+    return os.open(path, os.O_RDWR)
+
+
+def aligned_like(array: NDArray[Any]) -> NDArray[Any]:
+    if array.nbytes < _SHARED_WORK_BYTES:
+        return np.empty_like(array)
+    room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    return room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)

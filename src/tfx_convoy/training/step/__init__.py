@@ -1,0 +1,1 @@
+"""One training step, one evaluation, and the state that they change."""

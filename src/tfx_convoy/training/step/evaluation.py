@@ -1,0 +1,95 @@
+"""Evaluates each row once. Replicas work alone, and add up their metrics' state at the end."""
+
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfx_convoy.config.options import split_evenly
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.data.packed import PackedSplit
+from tfx_convoy.run.rundir import Metrics
+from tfx_convoy.training.model.user_model import Task
+from tfx_convoy.training.process.agent_client import Link
+from tfx_convoy.training.step.devices import Strategy
+from tfx_convoy.training.step.objective import Elsewhere, Objective
+
+_READ_BYTES = 4 << 20
+
+
+def rows_to_evaluate(job: JobSpec, data: PackedSplit) -> int:
+    return min(data.records, (job.eval_steps or data.records) * job.training.global_batch_size)
+
+
+class Evaluation:
+    def __init__(
+        self,
+        job: JobSpec,
+        task: Task,
+        objective: Objective,
+        strategy: Strategy,
+        link: Link,
+        data: PackedSplit,
+    ) -> None:
+        self._task = task
+        self._objective = objective
+        self._strategy = strategy
+        self._link = link
+        self._data = data
+        batch_size = job.training.global_batch_size
+        self._batch_size = len(split_evenly(batch_size, strategy.workers)[strategy.rank])
+        self._own_rows = split_evenly(rows_to_evaluate(job, data), strategy.workers)[strategy.rank]
+        self._step: Any = None
+
+    def run(self) -> Metrics:
+        """Every worker must call this, and every worker gets the result."""
+        model, strategy = self._task.model, self._strategy
+        model.reset_metrics()
+        at_reset = [variable.numpy() for variable in model.metrics_variables]
+        strategy.mirrors.refresh()
+        losses = self._run_own_rows()
+
+        self._link.enter("waiting")
+        for variable, initial in zip(model.metrics_variables, at_reset, strict=True):
+            values = np.asarray(strategy.values_of(variable.value), np.float64)
+            gain = np.asarray(np.sum(values - initial, axis=0))
+            variable.assign((strategy.sum_array(gain) + initial).astype(variable.dtype))
+        totals, counts = strategy.sum_array(losses).T
+        *means, rest = np.divide(totals, counts, out=np.zeros_like(totals), where=counts != 0)
+
+        results = dict(model.get_metrics_result())
+        results["loss"] = rest
+        for (name, weight), mean in zip(self._objective.terms, means, strict=True):
+            results["loss"] += weight * mean
+            if f"{name}_loss" in results:
+                results[f"{name}_loss"] = mean
+        return {name: plain(value) for name, value in results.items()}
+
+    def _run_own_rows(self) -> Any:
+        data, link, own, batch_size = self._data, self._link, self._own_rows, self._batch_size
+        if self._step is None:  # traced late, which keeps it out of a restart's way
+            link.enter("building")
+            self._step = self._strategy.trace_evaluation(self._evaluate_batch, batch_size)
+            link.enter("compiling")
+        losses = np.zeros((len(self._objective.terms) + 1, 2))
+        fitting = _READ_BYTES * data.records // max(1, data.record_bytes)
+        read_size = max(1, fitting // batch_size) * batch_size
+        for start in own[::read_size]:
+            records = data.read(np.arange(start, min(start + read_size, own.stop)))
+            for offset in range(0, len(records), batch_size):
+                losses += self._step(records[offset : offset + batch_size])
+                link.enter("evaluating")
+                link.batches_evaluated += 1
+        return losses
+
+    def _evaluate_batch(self, records: Any, elsewhere: Elsewhere | None) -> Any:
+        batch = self._task.features.parse(records)
+        return self._objective.evaluate(batch, tf.size(records), elsewhere)
+
+
+def plain(value: Any) -> float | list[float | None] | None:
+    """JSON has no NaN, so it becomes None."""
+    array = np.asarray(value, np.float64)
+    numbers = [number if math.isfinite(number) else None for number in array.ravel().tolist()]
+    return numbers if array.ndim else numbers[0]

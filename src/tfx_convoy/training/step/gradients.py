@@ -1,0 +1,109 @@
+"""The first phase of a step: a replica's loss and gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfx_convoy.errors import InputError
+from tfx_convoy.training import graphs
+from tfx_convoy.training.step.devices import Strategy
+from tfx_convoy.training.step.objective import Batch, Objective
+
+_STATEFUL_RANDOM = {
+    "Multinomial",
+    "RandomGamma",
+    "RandomPoissonV2",
+    "RandomShuffle",
+    "RandomStandardNormal",
+    "RandomUniform",
+    "RandomUniformInt",
+    "RngReadAndSkip",
+    "TruncatedNormal",
+}
+_MANY_OPS = 500  # with fewer, fusing them saves less than the call into XLA costs
+# Dense layers, their norms and their losses. On a CPU, XLA is far slower at convolutions, and it
+# would pass over an index that is out of range, or an assertion, without a word.
+_QUICKER_WITH_XLA = set(
+    """
+    Abs AddN AddV2 AssignAddVariableOp AssignVariableOp BiasAdd BiasAddGrad BroadcastGradientArgs
+    BroadcastTo Cast ConcatOffset ConcatV2 Const DivNoNan DynamicStitch Elu EluGrad Equal Erf Exp
+    ExpandDims Fill FloorDiv FloorMod Greater GreaterEqual Identity IdentityN LeakyRelu
+    LeakyReluGrad Less LessEqual Log Log1p LogSoftmax LogicalAnd LogicalNot MatMul Maximum Mean
+    Minimum Mul Neg NoOp OnesLike Pack Placeholder Pow Prod Range Rank ReadVariableOp RealDiv
+    Reciprocal Relu ReluGrad Reshape Rsqrt RsqrtGrad Select SelectV2 Shape ShapeN Sigmoid
+    SigmoidGrad Sign Size Slice Softmax SoftmaxCrossEntropyWithLogits Softplus
+    SparseSoftmaxCrossEntropyWithLogits Sqrt SqrtGrad Square SquaredDifference Squeeze StopGradient
+    StridedSlice Sub Sum Tanh TanhGrad Tile Transpose Unpack ZerosLike
+    """.split()  # noqa: SIM905
+)
+
+
+class LocalGradients:
+    """`compute(batch)` gives the loss and a gradient for each of `variables`.
+
+    A table's gradient is a pair (row numbers, rows) where their count is known, else a tensor.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        objective: Objective,
+        strategy: Strategy,
+        batch_spec: Any,
+        rows: int,
+        notice: Callable[[str], None],
+    ) -> None:
+        self.batch_spec = batch_spec
+        self.share = objective.share(rows)
+        self.variables: list[keras.Variable] = []
+        self.rows_used: list[int | None] = []
+        self._model = model
+        self._objective = objective
+        self._rows = rows
+
+        strategy.restart_keys()
+        self.compute = traced = graphs.trace(self._compute, batch_spec)
+        self.statistics = graphs.possibly_written(traced, model.non_trainable_weights)
+        """State that the forward pass updates, such as BatchNorm's."""
+        ops = graphs.op_types(traced)
+        if unrepeatable := ops & _STATEFUL_RANDOM:
+            notice(
+                f"The model draws from tf.random ({', '.join(sorted(unrepeatable))}), which a "
+                "resume cannot repeat. For the same bits, use keras.random with a SeedGenerator."
+            )
+        self.must_compile = bool(model.jit_compile)
+        if model.jit_compile and strategy.sums_traced:
+            notice("jit_compile is off: XLA cannot hold the model's own exchanges between workers.")
+            self.must_compile = False
+        is_long = len(traced.graph.get_operations()) >= _MANY_OPS
+        self.suits_xla = (
+            is_long
+            and ops <= _QUICKER_WITH_XLA
+            and all(
+                isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined()
+                for spec in tf.nest.flatten(batch_spec)
+                if spec is not None
+            )
+        )
+        """Decided by the graph and never by timing, so that every run has the same bits."""
+
+    def _compute(self, batch: Batch) -> tuple[Any, list[Any]]:
+        weights = self._model.trainable_weights
+        with tf.GradientTape() as tape:
+            loss = self._objective.training_loss(batch, self._rows)
+            scaled = self._model.optimizer.scale_loss(loss)
+        gradients, self.variables, self.rows_used = [], [], []
+        for weight, gradient in zip(weights, tape.gradient(scaled, weights), strict=True):
+            if gradient is None:
+                continue
+            rows = gradient.indices.shape[0] if isinstance(gradient, tf.IndexedSlices) else None
+            self.variables.append(weight)
+            self.rows_used.append(rows)
+            gradients.append(
+                (gradient.indices, gradient.values) if rows else tf.convert_to_tensor(gradient)
+            )
+        if not gradients:
+            raise InputError("the loss depends on no trainable weight; check model.compile's loss")
+        return loss, gradients

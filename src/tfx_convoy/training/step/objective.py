@@ -1,0 +1,168 @@
+"""The model's loss, made independent of how the global batch is split."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tfx_convoy.training import keras_internals
+from tfx_convoy.training.step.devices import Strategy
+
+Batch = tuple[Any, Any, Any]
+"""Inputs, labels, and sample weights or None."""
+
+
+class Predicted(NamedTuple):
+    """All that a forward pass leaves for the loss and the metrics."""
+
+    outputs: Any
+    masks: Any
+    added_loss: Any
+
+
+Forward = Callable[[Any], Predicted]
+Elsewhere = Callable[[Forward, Any], Predicted]
+"""Runs a forward pass on the inputs, on devices that the loss is not computed on."""
+
+
+@dataclass
+class _Pass:
+    """The batch that is being traced."""
+
+    training: bool
+    rows: Any
+    terms: list[Any]
+
+
+class Objective:
+    """A replica's loss counts by its share of the rows, which is right for a mean over rows.
+
+    The compiled losses that are something else (sums, and means over a mask or over weights) are
+    rescaled so that the same rule holds for them.
+    """
+
+    def __init__(self, model: keras.Model, strategy: Strategy, global_rows: int) -> None:
+        self.terms: list[tuple[str, float]] = []
+        """The name and weight of each compiled loss."""
+        self._model = model
+        self._strategy = strategy
+        self._global_rows = global_rows
+        self._pass: _Pass | None = None
+        keras_internals.wrap_compiled_losses(model, self._wrap)
+        for layer in keras_internals.layers_of(model) if strategy.replicas > 1 else ():
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized:
+                keras_internals.replace_moments(layer, self._global_moments)
+
+    def share(self, rows: int) -> float:
+        return rows / self._global_rows
+
+    def training_loss(self, batch: Batch, rows: int) -> Any:
+        """This replica's part of the global batch's loss."""
+        outputs = keras_internals.call_model(self._model, batch[0], training=True)
+        loss = self._loss(batch, outputs, _Pass(training=True, rows=rows, terms=[]))
+        return loss * self.share(rows)
+
+    def evaluate(self, batch: Batch, rows: Any, elsewhere: Elsewhere | None) -> Any:
+        """Update the model's metrics, and return a (total, count) row for each loss term.
+
+        A last row holds the rest of the loss, such as regularizers.
+        """
+        rows = tf.cast(rows, tf.float64)
+        this_pass = _Pass(training=False, rows=rows, terms=[])
+        with self._predicting(batch[0], elsewhere) as outputs:
+            loss = self._loss(batch, outputs, this_pass)
+        self._model.compute_metrics(batch[0], batch[1], outputs, batch[2])
+        rest = tf.cast(loss, tf.float64)
+        # A compute_loss of the user's may never call the compiled losses.
+        terms = this_pass.terms[: len(self.terms)]
+        for (value, _), (_, weight) in zip(terms, self.terms, strict=False):
+            rest -= value * weight
+        uncalled = [(tf.zeros_like(rows),) * 2] * (len(self.terms) - len(terms))
+        return tf.convert_to_tensor([[x * n, n] for x, n in [*terms, *uncalled, (rest, rows)]])
+
+    @contextlib.contextmanager
+    def _predicting(self, inputs: Any, elsewhere: Elsewhere | None) -> Iterator[Any]:
+        if elsewhere is None:
+            yield keras_internals.call_model(self._model, inputs, training=False)
+            return
+        outputs, masks, added_loss = elsewhere(self._forward, inputs)
+        tf.nest.map_structure(keras_internals.set_mask, outputs, masks)
+        with keras_internals.added_loss_given(self._model, added_loss):
+            yield outputs
+
+    def _forward(self, inputs: Any) -> Predicted:
+        outputs = keras_internals.call_model(self._model, inputs, training=False)
+        losses = [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in self._model.losses]
+        masks = tf.nest.map_structure(keras_internals.mask_of, outputs)
+        return Predicted(outputs, masks, tf.reduce_sum(losses))
+
+    def _loss(self, batch: Batch, outputs: Any, this_pass: _Pass) -> Any:
+        self._pass = this_pass
+        inputs, labels, weights = batch
+        loss = keras_internals.compute_loss(
+            self._model, inputs, labels, outputs, weights, training=this_pass.training
+        )
+        self._pass = None
+        return tf.reduce_mean(loss)
+
+    def _wrap(self, loss: keras.Loss, name: str, loss_weight: float) -> Any:
+        self.terms.append((name, loss_weight))
+
+        def rescaled(labels: Any, outputs: Any, weights: Any = None) -> Any:
+            value = tf.reduce_sum(loss(labels, outputs, weights))
+            this_pass = self._pass
+            if this_pass is None:  # a callback is using the model on data of its own
+                return value
+            divisor = None
+            if loss.reduction in ("sum", "none", None):
+                value *= tf.cast(self._global_rows / this_pass.rows, value.dtype)
+            else:
+                divisor = _divisor(loss, labels, outputs, weights)
+            if not this_pass.training:
+                count = this_pass.rows if divisor is None else tf.cast(divisor, tf.float64)
+                this_pass.terms.append((tf.cast(value, tf.float64), count))
+            elif divisor is not None and self._strategy.replicas > 1:
+                part = tf.math.divide_no_nan(divisor, self._strategy.sum(divisor))
+                value *= tf.cast(part / self.share(this_pass.rows), value.dtype)
+            return value
+
+        return rescaled
+
+    def _global_moments(self, inputs: Any, mask: Any, axes: list[int]) -> tuple[Any, Any]:
+        @tf.custom_gradient  # type: ignore[untyped-decorator]
+        def total(local: Any) -> tuple[Any, Any]:
+            return self._strategy.sum(local), self._strategy.sum
+
+        counted = tf.ones_like(inputs)
+        if mask is not None:
+            counted *= tf.cast(mask, inputs.dtype)[..., None]
+        local = [tf.reduce_sum(x, axes, keepdims=True) for x in (inputs * counted, counted)]
+        sums, count = tf.unstack(total(tf.stack(local)))
+        mean = tf.math.divide_no_nan(sums, count)
+        squares = tf.reduce_sum(tf.square(inputs - mean) * counted, axes, keepdims=True)
+        variance = tf.math.divide_no_nan(total(squares), count)
+        return tf.squeeze(mean, axes), tf.squeeze(variance, axes)
+
+
+def _divisor(loss: keras.Loss, labels: Any, outputs: Any, weights: Any) -> Any:
+    """What Keras divided this mean by; None if that is in proportion to the rows."""
+    converted = keras.tree.map_structure(
+        lambda tensor: keras.ops.convert_to_tensor(tensor, loss.dtype), (labels, outputs)
+    )
+    values = loss.call(*converted)  # only its shape and mask are used, so it is never computed
+    masks = [keras_internals.mask_of(tensor) for tensor in (outputs, values)]
+    factors = [tf.cast(mask, tf.float32) for mask in masks if mask is not None]
+    if loss.reduction == "mean_with_sample_weight" and weights is not None:
+        factors.append(tf.cast(weights, tf.float32))
+    if not values.shape.rank:
+        return None
+    if not factors:
+        return None if values.shape[1:].is_fully_defined() else tf.size(values, tf.float32)
+    rank = max(factor.shape.rank for factor in factors)
+    product = 1.0
+    for factor in factors:
+        product *= factor[(..., *[None] * (rank - factor.shape.rank))]
+    return tf.stop_gradient(tf.reduce_sum(product))

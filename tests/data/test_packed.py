@@ -1,0 +1,111 @@
+import gzip
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.support.data import write_records
+from tfx_convoy.config.options import split_evenly
+from tfx_convoy.config.spec import find_data_files
+from tfx_convoy.data.feed import Feed
+from tfx_convoy.data.order import DataOrder
+from tfx_convoy.data.packed import PackedSplit, pack_file
+from tfx_convoy.data.sources.tfrecord import read_records
+from tfx_convoy.errors import InputError
+from tfx_convoy.run.rundir import RunDirectory
+
+RECORDS = [b"", b"\0", b"ends with zeros\0\0", bytes(range(256)) * 9]
+
+
+def packed(folder, records):
+    run = RunDirectory(str(folder / "run"))
+    files = find_data_files("train", [str(write_records(folder / "source", records))])
+    pack_file(run, "train", 0, files[0], check=lambda *_: None)
+    return run, PackedSplit(run, "train", files)
+
+
+@pytest.mark.parametrize("compression", ["GZIP", ""])
+def test_files_are_told_apart_by_content_not_by_name(tmp_path, compression):
+    path = write_records(tmp_path / "data.gz", RECORDS, compression)
+    assert list(read_records(str(path))) == RECORDS
+
+
+def test_a_plain_file_that_begins_like_gzip(tmp_path):
+    path = write_records(tmp_path / "data", [bytes(0x088B1F)], "")
+    assert path.read_bytes().startswith(b"\x1f\x8b\x08")
+    assert list(read_records(str(path))) == [bytes(0x088B1F)]
+
+
+def test_gzip_files_that_were_concatenated(tmp_path):
+    path = write_records(tmp_path / "data", RECORDS)
+    path.write_bytes(path.read_bytes() * 2)
+    assert list(read_records(str(path))) == RECORDS * 2
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda data: data[:-9], "damaged at record 4 .the file is cut short"),
+        (lambda data: data[:-9] + b"?" + data[-8:], "damaged at record 4 .a wrong checksum"),
+        (lambda data: data[:17] + b"?" + data[18:], "damaged at record 2 .a bad header"),
+        (lambda data: gzip.compress(data)[:-4], "damaged at record .* .GZIP"),
+        (lambda _: b"fare,tips\n1,2\n", "is not a TFRecord file.*fare,tips"),
+        (lambda _: gzip.compress(b"fare,tips\n1,2\n"), "is not a TFRecord file.*fare,tips"),
+    ],
+)
+def test_damage_is_named_with_its_file(tmp_path, spoil, message):
+    path = write_records(tmp_path / "data", RECORDS, "")
+    path.write_bytes(spoil(path.read_bytes()))
+    with pytest.raises(InputError, match=f"{path} .*{message}"):
+        list(read_records(str(path)))
+
+
+def test_records_reach_the_graph_byte_for_byte(tmp_path):
+    _, data = packed(tmp_path, RECORDS)
+    order = DataOrder.for_data(data.records, data.record_bytes, 4, seed=0)
+    spec = {"text": tf.io.FixedLenFeature([], tf.string)}
+    features = SimpleNamespace(spec=spec, parse_for_training=lambda records: (records, records))
+    iterator = Feed(features, 4).start(data, order, 0, range(4))
+    for _ in range(3):
+        assert sorted(next(iterator)[1].numpy()) == sorted(RECORDS)
+
+
+@pytest.mark.parametrize("count", [600, 30_000])
+def test_each_worker_reads_its_share_of_one_file(tmp_path, count):
+    records = [number.to_bytes(4) * 250 for number in range(count)]
+    run, data = packed(tmp_path, records)
+    order = DataOrder.for_data(data.records, data.record_bytes, 30, seed=0)
+    read_ranges, seen = run.read_ranges, []
+    for slots in split_evenly(30, 3):
+        sizes = []
+
+        def counting(ranges, sizes=sizes):
+            sizes.append(sum(stop - start for _, start, stop in ranges))
+            return read_ranges(ranges)
+
+        run.read_ranges = counting
+        stream, own = order.record_ids(0, slots), []
+        while len(own) < count // 3:
+            own += list(data.read(next(stream)))
+        seen += own
+        assert sum(sizes) == pytest.approx(data.record_bytes / 3, rel=0.02)
+        assert max(sizes) < 6 << 20  # a third of a span, however large the file
+    assert sorted(seen) == records
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda data: data[:-1] + b"?",
+        lambda data: data[:20],
+        lambda data: bytes(len(data)),
+        lambda data: b"\xff" * len(data),
+    ],
+)
+def test_damage_to_the_packed_copy_is_caught(tmp_path, spoil):
+    _, data = packed(tmp_path, [b"first", b"second", b"third"])
+    (part,) = tmp_path.glob("run/data/train/*/part-*")
+    part.write_bytes(spoil(part.read_bytes()))
+    with pytest.raises(InputError, match=r"is damaged; delete .*run/data"):
+        data.read(np.arange(3))

@@ -1,0 +1,216 @@
+"""Strategy keras-distribution, on 2 processes of 2 CPU devices unless a test says otherwise."""
+
+import json
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.data import example
+from tests.support.runs import MODELS, Run, cli
+from tests.support.tasks import make_job, write_module
+from tfx_convoy.errors import InputError
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.serving.session import SessionModel
+from tfx_convoy.training.checkpoint.format import SavedState
+
+
+def mesh_run(folder, data, faults=(), **options):
+    settings = {
+        "module": MODELS / "sharded.py",
+        "strategy": "keras-distribution",
+        "mesh": "batch=2,model=2",
+        "steps": 40,
+        "global_batch_size": 16,
+        "checkpoint_every_steps": 10,
+        "eval_every_steps": 10,
+        "warmup_steps": 5,
+    }
+    return Run(folder, data, faults, **settings | options)
+
+
+def state_of(run):
+    directory = RunDirectory(str(run.dir))
+    saved = SavedState(directory, directory.checkpoints()[-1])
+    return [(v.path, saved.values(index)) for index, v in enumerate(saved.manifest.variables)]
+
+
+def named(run, ending):
+    (value,) = (value for path, value in state_of(run) if path.endswith(ending))
+    return value
+
+
+def assert_close(left, right):
+    for (path, one), (_, other) in zip(state_of(left), state_of(right), strict=True):
+        np.testing.assert_allclose(one, other, rtol=1e-3, atol=1e-5, err_msg=path)
+
+
+@pytest.fixture(scope="module")
+def sharded(data, tmp_path_factory):
+    run = mesh_run(tmp_path_factory.mktemp("sharded"), data, audit_steps="1-2")
+    run.train()
+    return run
+
+
+def test_the_summary_and_the_audit_show_the_layout(sharded):
+    assert "(keras-distribution, batch=2, model=2); global batch 16 = 8 + 8" in sharded.output
+    assert "table/embeddings [400, 16] along ('model', None): 12,800 bytes" in sharded.output
+    assert "replica 1" in cli("audit", sharded.dir)
+    assert named(sharded, "learning_rate") == pytest.approx(0.1 / 4)
+
+
+def test_the_export_is_plain_tensorflow_and_answers_as_the_mesh_did(sharded, data):
+    assert b"XlaCallModule" not in (sharded.dir / "model/saved_model.pb").read_bytes()
+    assert not (sharded.dir / "handover").exists()
+    with SessionModel(sharded.dir / "model") as model:
+        chances = model.predict([example(**row) for row in data.eval])["outputs"][:, 0]
+    labels = np.array([row["label"] for row in data.eval])
+    penalty = 0.01 * np.sum(named(sharded, "hidden_kernel_average") ** 2)
+    loss = -np.mean(np.log(np.where(labels, chances, 1 - chances))) + penalty
+    accuracy = np.mean((chances > 0.5) == labels)
+    assert sharded.status()["metrics"] == pytest.approx(
+        {"loss": loss, "accuracy": accuracy}, rel=1e-4
+    )
+    assert accuracy > 0.8
+
+
+def test_kills_end_bit_identical(sharded, data, tmp_path):
+    faults = [{"at": "commit", "step": 20, "rank": 1, "do": "kill"}]  # as it writes its part
+    run = mesh_run(tmp_path, data, faults)
+    run.train()
+    assert [restart["resumed_step"] for restart in run.status()["restart_log"]] == [10]
+    assert run.model_bits() == sharded.model_bits()
+
+
+def test_it_resumes_on_another_mesh_past_a_damaged_part(sharded, data, tmp_path):
+    run = mesh_run(tmp_path, data, mesh="model=4")
+    shutil.copytree(sharded.dir, run.dir)
+    (run.dir / "result.json").unlink()
+    part = Path(run.status()["checkpoints"][-1]["path"], "part-0.bin")
+    part.write_bytes(part.read_bytes()[:-1])
+    assert "step 40 (" in run.train()
+    assert "Going back to step 30" in run.output
+    assert_close(run, sharded)
+
+
+def test_an_unsharded_run_gives_the_same_model(sharded, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("WHOLE", "1")
+    run = mesh_run(tmp_path, data, mesh=None, workers=1)
+    run.train()
+    assert_close(run, sharded)
+
+
+@pytest.mark.soak
+def test_checkpoints_pass_between_the_backends(data, tmp_path):
+    run = mesh_run(tmp_path, data, workers=1)
+    assert "layout_fn has no effect" in run.train(strategy="single", mesh=None, steps=10)
+    run.train(steps=20)
+    run.train(strategy="single", mesh=None, steps=30)
+    assert [event["step"] for event in run.events("restored")] == [0, 10, 20]
+    assert named(run, "iteration") == 30
+
+
+@pytest.mark.soak
+def test_a_warm_start_and_a_profile(sharded, data, tmp_path):
+    run = mesh_run(tmp_path, data, base_model=sharded.dir / "model", profile_steps="1-2", steps=2)
+    assert "Warm start: loaded 9 of 9 weights" in run.train()
+    assert run.status()["metrics"]["accuracy"] > 0.8
+    assert list(run.dir.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
+
+
+def test_on_one_device_a_large_weight_is_whole_and_a_stray_class_stops_the_run(data, tmp_path):
+    changes = """
+        def model_fn(context):
+            layers = [keras.layers.Dense(2**16, name="wide"), keras.layers.Dense(1)]
+            model = keras.Sequential([keras.Input((4,), name="x"), *layers], name="net")
+            model.compile("sgd", "sparse_categorical_crossentropy")  # of classes 0 and 1
+            return model
+    """
+    run = mesh_run(tmp_path, data, module=write_module(tmp_path, changes), mesh=None, workers=1)
+    output = run.train(expect=1)
+    assert "net/wide/kernel [4, 65536] whole: 1.0 MB" in output
+    assert "a class or a table's row that is out of range" in output
+    assert "the loss is NaN or infinite at step 1," in output
+
+
+def test_no_worker_holds_or_saves_the_whole_of_a_200_mb_table(data, tmp_path):
+    options = {"custom_config": json.dumps({"rows": 3_125_000}), "steps": 1, "mesh": "model=4"}
+    run = mesh_run(tmp_path, data, **options)
+    with run.start() as process:
+        status = run.wait_for_status(lambda status: status.saved)
+        process.kill()
+    assert (
+        "Each device holds 50.0 MB of weights and 100.0 MB of optimizer state."
+        in status.notices[-1]
+    )
+    sizes = RunDirectory(str(run.dir)).files(status.saved[0].folder)
+    shutil.rmtree(run.dir)
+    assert sizes["state.npz"] < 100_000
+    assert [round(sizes[f"part-{rank}.bin"] / 1e6) for rank in (0, 1)] == [300, 300]
+
+
+MISTAKES = {
+    "layout_fn = lambda _: {'kernel': ('model', None)}": "pattern kernel matches no variable",
+    "layout_fn = lambda _: {'.*/kernel': (None, 'model')}": "1 does not divide by the 2 devices",
+    "layout_fn = lambda _: {'.*/kernel': ('model',)}": "an axis or None for each dimension",
+    "layout_fn = lambda _: {'.*/kernel': ('rows', None)}": "which are batch, model",
+    "layout_fn = lambda _: {}": "no variable is sharded along model",
+    "before = keras.layers.Lambda(tf.abs, (4,))": "a layer calls TensorFlow",
+    "before = keras.layers.Hashing(5)": "runs only on TensorFlow",
+    "inputs_fn = lambda features: tf.as_string(features['x'])": "JAX takes dense numbers",
+}
+TRY_EACH = """
+import sys
+from types import SimpleNamespace
+import jax
+jax.config.update("jax_num_cpu_devices", 2)
+from tfx_convoy.errors import InputError
+from tfx_convoy.config.placement import Placement
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.training.backends.jax.mesh import MeshStrategy
+from tfx_convoy.training.backends.jax.worker import MeshReplica
+
+strategy = MeshStrategy(Placement(devices_per_worker=2, mesh={"batch": 1, "model": 2}), 0)
+for line in sys.stdin:
+    assignment = SimpleNamespace(job=JobSpec.model_validate_json(line), private_network=False)
+    try:
+        MeshReplica(assignment, strategy, SimpleNamespace(enter=len, notice=len))
+        print("no error")
+    except InputError as error:
+        print(repr(str(error)))
+"""
+
+
+def test_each_mistake_gets_its_own_message(data, tmp_path, monkeypatch):
+    usual = """
+        layout_fn = lambda _: {".*/kernel": ("model", None)}
+        before = keras.layers.Identity()
+        def model_fn(context):
+            x = keras.Input((4,), name="x")
+            return compiled(keras.Model(x, keras.layers.Dense(1)(before(x))))
+    """
+    jobs = [make_job(tmp_path, data, textwrap.dedent(usual) + change) for change in MISTAKES]
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    lines = "\n".join(job.model_dump_json() for job in jobs)
+    output = subprocess.check_output([sys.executable, "-c", TRY_EACH], input=lines, text=True)
+    for line, message in zip(output.splitlines(), MISTAKES.values(), strict=True):
+        assert message in line
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mesh": "batch=3"}, "the mesh has 3 devices, which does not fit 2 workers"),
+        ({"devices_per_worker": 4}, "does not fit 2 x 4 devices"),
+        ({"mesh": "batch=3,model=2"}, "cannot share a batch axis of 3"),
+        ({"mesh": "2x2"}, "as in batch=2,model=2"),
+        ({"strategy": "auto"}, "a mesh is for strategy keras-distribution"),
+    ],
+)
+def test_a_mesh_that_does_not_fit(data, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        mesh_run(tmp_path, data, **options).call()
