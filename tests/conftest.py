@@ -1,9 +1,11 @@
 import os
+import subprocess
 import warnings
 
 import hypothesis
 import pytest
 
+from tests.support import forks
 from tfx_convoy.system.linux import enter_private_network
 
 # Only loopback exists from here on, for these tests and every process that they start.
@@ -12,6 +14,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
         enter_private_network()
     except OSError as error:
         warnings.warn(f"the tests run without a private network: {error}", stacklevel=1)
+    fork_servers = forks.share_servers()
+subprocess.Popen = forks.Popen
 
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -46,9 +50,9 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def undisturbed(data, tmp_path_factory):
-    """The run that every disturbed run must equal."""
+    """The run that every disturbed run must equal. It imports TensorFlow itself."""
     from tests.support.runs import Run
 
     run = Run(tmp_path_factory.mktemp("undisturbed"), data)
-    run.train()
+    run.train(fresh=True)
     return run

@@ -6,16 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.forks import forked_cli
 from tests.support.pipelines import artifacts
-from tests.support.runs import CHECKOUT, Run
+from tests.support.runs import CHECKOUT, Run, cli
 
 DIGITS = CHECKOUT / "pipelines/digits"
 
 
 @pytest.mark.soak
 def test_the_cnn_is_blessed_and_its_augmentation_resumes_exactly(tmp_path):
-    output = forked_cli("run", DIGITS / "pipeline.py", cwd=tmp_path)
+    output = cli("run", DIGITS / "pipeline.py", cwd=tmp_path)
     assert float(re.search(r"Evaluator +sparse_categorical_accuracy ([\d.]+)", output)[1]) > 0.95
 
     root = tmp_path / "runs/digits"

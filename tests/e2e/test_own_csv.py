@@ -11,7 +11,6 @@ import psutil
 import pytest
 
 from tests.support.data import customers
-from tests.support.forks import forked_cli
 from tests.support.pipelines import artifacts
 from tests.support.runs import CLI, MODELS, cli, is_gone, wait_for
 from tfx_convoy.serving.session import SessionModel
@@ -43,7 +42,7 @@ def test_the_written_pipeline_pushes_a_model_that_has_learned(tmp_path, label, t
     output = init(tmp_path, label, None, *(["--task", task] if task == "multiclass" else []))
     assert f"600 rows; a {task} task" in output
     assert "Left out: Customer ID, since nearly every row has its own value" in output
-    assert "The model is blessed." in forked_cli("run", "churn/pipeline.py", cwd=tmp_path)
+    assert "The model is blessed." in cli("run", "churn/pipeline.py", cwd=tmp_path)
     (version,) = tmp_path.glob("churn/runs/serving/[0-9]*")
     row = {"Age (years)": [22.0], "plan": ["free"], "fee": [2.7], "churned": ["yes"]}
     del row[label.lower()]
@@ -114,7 +113,7 @@ def test_a_killed_pipeline_leaves_no_process_and_resumes_its_trainer(tmp_path):
 def test_an_error_in_preprocessing_shows_the_users_own_line(tmp_path):
     init(tmp_path)
     edit(tmp_path / "churn/model.py", '"fee"', '"Fee"')
-    output = forked_cli("run", "churn/pipeline.py", cwd=tmp_path, expect=2)
+    output = cli("run", "churn/pipeline.py", cwd=tmp_path, expect=2)
     assert "Transform failed in your code" in output
     assert "KeyError: 'Fee'" in output
     assert "site-packages" not in output
@@ -126,6 +125,6 @@ def test_data_that_breaks_a_schema_file_stops_the_run(tmp_path):
         'feature { name: "fee" type: FLOAT float_domain { max: 5 } }'
     )
     edit(tmp_path / "churn/pipeline.py", "spans=SPANS,", 'schema_file="schema.pbtxt",')
-    output = forked_cli("run", "churn/pipeline.py", cwd=tmp_path, expect=2)
+    output = cli("run", "churn/pipeline.py", cwd=tmp_path, expect=2)
     assert "\n  fee: Unexpectedly high value" in output
     assert "Transform" not in output

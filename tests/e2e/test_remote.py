@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from tests.support.data import customers
-from tests.support.forks import forked_cli
 from tests.support.orchestrator import Orchestrator, TaskFailedError
 from tests.support.runs import MODELS, cli
 from tfx_convoy.config.deployment import readable
@@ -60,7 +59,7 @@ def model_fn(context):
 
 def compiled(folder, target, root, *flags):
     arguments = ["--target", target, "--image", "example.invalid/tfx", "--root", root, *flags]
-    forked_cli("compile", "project/pipeline.py", "--output", "out.yaml", *arguments, cwd=folder)
+    cli("compile", "project/pipeline.py", "--output", "out.yaml", *arguments, cwd=folder)
     return folder / "out.yaml"
 
 

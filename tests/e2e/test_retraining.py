@@ -7,8 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.forks import forked_cli
-from tests.support.runs import CHECKOUT
+from tests.support.runs import CHECKOUT, cli
 from tfx_convoy.serving.registry import Registry
 from tfx_convoy.storage import lock
 
@@ -24,7 +23,7 @@ def test_models_are_pushed_replaced_and_refused_as_spans_arrive(tmp_path):
         subprocess.run([sys.executable, "pipelines/retraining/arrive.py"], cwd=tmp_path, check=True)
 
     def run(expect=0):
-        return forked_cli("run", "pipelines/retraining/pipeline.py", cwd=tmp_path, expect=expect)
+        return cli("run", "pipelines/retraining/pipeline.py", cwd=tmp_path, expect=expect)
 
     def serving():
         return Registry(str(root / "serving")).labels()["stable"]

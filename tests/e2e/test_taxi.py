@@ -20,7 +20,7 @@ from tfx_convoy.serving.session import SessionModel
 def taxi(tmp_path_factory):
     folder = tmp_path_factory.mktemp("taxi")
     shutil.copytree(CHECKOUT / "pipelines/taxi", folder / "taxi")
-    return folder, cli("run", "taxi/pipeline.py", cwd=folder)
+    return folder, cli("run", "taxi/pipeline.py", cwd=folder, fresh=True)
 
 
 def test_the_model_is_trained_on_two_workers_blessed_and_pushed(taxi):

@@ -1,10 +1,7 @@
-import pytest
-
 from tests.faults import chaos
 from tests.support.runs import Run
 
 
-@pytest.mark.soak
 def test_a_sample_of_random_faults(data, tmp_path):
     reference = Run(tmp_path / "undisturbed", data, steps=chaos.STEPS)
     reference.train()

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.runs import Run
 
-# Later threads follow an empty line. None is sure to be there, as the worker is killed meanwhile.
+# Later threads follow an empty line.
 DUMP_START = re.compile(r"(?<!\n\n)(?:Thread|Current thread) 0x")
 
 

@@ -9,7 +9,6 @@ import itertools
 import json
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from google.protobuf import json_format
 from kfp.pipeline_spec import pipeline_spec_pb2
 
 from tests.support.clusters.containers import command_and_environment
-from tests.support.forks import run_module
+from tests.support.runs import call
 from tfx_convoy.config.deployment import readable
 from tfx_convoy.storage import Store
 
@@ -167,13 +166,10 @@ class Orchestrator:
 
     def _execute(self, command, pod, environment):
         environment = os.environ | environment | {"HOME": str(pod)}
-        if self._forks:
-            assert command[:3] == ["python3", "-P", "-m"]
-            return run_module(command[3], command[4:], pod, environment)
+        assert command[:3] == ["python3", "-P", "-m"]
         environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        result = subprocess.run(command, cwd=pod, env=environment, **options)
-        return result.returncode, result.stdout
+        python = sys.executable if self._forks else command[0]
+        return call([python, *command[1:]], cwd=pod, env=environment)
 
 
 def _copy(source, target):

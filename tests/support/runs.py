@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from tests.support import forks
 from tfx_convoy.cli.main import app
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.run.status import newest_status
@@ -32,16 +33,15 @@ def flags(**options):
 
 def cli(*arguments, expect=0, **options):
     """Return everything that the command printed."""
-    result = subprocess.run(
-        [*CLI, *map(str, arguments)],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=400,
-        **options,
-    )
-    assert result.returncode == expect, result.stdout
-    return result.stdout
+    status, output = call([*CLI, *map(str, arguments)], **options)
+    assert status == expect, output
+    return output
+
+
+def call(command, **options):
+    with Background(command, **options) as process:
+        output = process.communicate(timeout=400)[0]
+    return process.returncode, output
 
 
 def wait_for(condition, seconds=120):
@@ -59,7 +59,11 @@ def is_gone(process):
         return True
 
 
-class Background(subprocess.Popen):
+class Background(forks.Popen):
+    def __init__(self, command, **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        super().__init__(command, **pipes, **options)
+
     def __exit__(self, error, *details):
         if error:  # or a failed test would wait for the run
             self.kill()
@@ -94,8 +98,9 @@ class Run:
     def arguments(self, **changes):
         return ["train", *flags(**self.options | changes)]
 
-    def train(self, expect=0, **changes):
-        self.output = cli(*self.arguments(**changes), expect=expect, env=self.environment)
+    def train(self, expect=0, fresh=False, **changes):
+        arguments = self.arguments(**changes)
+        self.output = cli(*arguments, expect=expect, env=self.environment, fresh=fresh)
         return self.output
 
     def call(self, **changes):
@@ -103,14 +108,8 @@ class Run:
         app(self.arguments(**changes), standalone_mode=False)
 
     def start(self, **changes):
-        return Background(
-            [*CLI, *self.arguments(**changes)],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            env=self.environment,
-            start_new_session=True,
-        )
+        command = [*CLI, *self.arguments(**changes)]
+        return Background(command, env=self.environment, start_new_session=True)
 
     def status(self):
         return json.loads(cli("status", self.dir, "--json"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+import time
 from collections.abc import Callable
 
 from tfx_convoy.agent.network.peers import Peers
@@ -10,6 +11,7 @@ from tfx_convoy.agent.publisher import Publisher
 from tfx_convoy.agent.recorder import Ledger
 from tfx_convoy.agent.restarts import RestartLoop
 from tfx_convoy.agent.stop import StopRequest
+from tfx_convoy.agent.watchdog import Clock
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.errors import ConvoyError, StoppedError
 from tfx_convoy.run import rundir
@@ -25,8 +27,12 @@ def lead(
     peers: Peers,
     launch_name: str | None = None,
     on_admitted: Callable[[], None] = lambda: None,
+    clock: Clock = time.monotonic,
 ) -> Status:
-    """Run the job, and return its final status. `report` must not block."""
+    """Run the job, and return its final status. `report` must not block.
+
+    `clock` times the watchdog's limits.
+    """
 
     def tell(notice: str) -> None:
         report(Status(total_steps=job.steps, notices=[notice]))
@@ -48,7 +54,7 @@ def lead(
         with Publisher(run, ledger, node.local_folder, report) as publisher:
             try:
                 on_admitted()
-                RestartLoop(job, run, ledger, publisher, stop, node, peers).run()
+                RestartLoop(job, run, ledger, publisher, stop, node, peers, clock).run()
             except ConvoyError as error:
                 ledger.end_with(error)
     return ledger.status

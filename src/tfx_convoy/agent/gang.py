@@ -7,9 +7,16 @@ from collections.abc import Iterable, Iterator
 
 from tfx_convoy.agent.workers import Worker
 from tfx_convoy.run.events import Command, Event, PhaseChanged
+from tfx_convoy.system.linux import DUMP_AND_DIE
 
 _LEAVE_SECONDS = 10.0
-_STACK_SECONDS = 0.3
+_STACK_SECONDS = 5.0
+
+
+def _await_exits(workers: list[Worker], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and None in [worker.reap() for worker in workers]:
+        time.sleep(0.01)
 
 
 class Gang:
@@ -41,22 +48,17 @@ class Gang:
             worker.send(command)
 
     def log_stacks(self, ranks: list[int]) -> None:
-        """Also kills the other ranks, so that a thawed worker cannot carry on training."""
-        for worker in self.workers:
-            if worker.rank in ranks:
-                worker.signal(signal.SIGUSR1)
-                worker.signal(signal.SIGCONT)  # a stopped process handles no signal
-        for worker in self.workers:
-            if worker.rank not in ranks:
-                worker.signal(signal.SIGKILL)
-        time.sleep(_STACK_SECONDS)
+        """Those ranks end once their stacks are written, so no kill can cut a dump short."""
+        hung = [worker for worker in self.workers if worker.rank in ranks]
+        for worker in hung:
+            worker.signal(DUMP_AND_DIE)
+            worker.signal(signal.SIGCONT)  # a stopped process handles no signal
+        _await_exits(hung, _STACK_SECONDS)
 
     def dismiss(self) -> None:
         """Let all exit by themselves. One that left earlier would break its peers' collectives."""
         self.tell(Command(kind="leave"))
-        deadline = time.monotonic() + _LEAVE_SECONDS
-        while time.monotonic() < deadline and None in [w.reap() for w in self.workers]:
-            time.sleep(0.01)
+        _await_exits(self.workers, _LEAVE_SECONDS)
 
     def kill(self) -> None:
         for worker in self.workers:

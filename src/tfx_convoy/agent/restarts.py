@@ -15,6 +15,7 @@ from tfx_convoy.agent.recorder import Ledger
 from tfx_convoy.agent.standby import StandbyError
 from tfx_convoy.agent.stop import StopRequest
 from tfx_convoy.agent.watch import TICK_SECONDS, Watch
+from tfx_convoy.agent.watchdog import Clock
 from tfx_convoy.agent.workers import RemoteWorker
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.errors import InputError, StorageError, error_named
@@ -41,6 +42,7 @@ class RestartLoop:
         stop: StopRequest,
         node: Node,
         peers: Peers,
+        clock: Clock,
     ) -> None:
         self._job = job
         self._run = run
@@ -49,6 +51,7 @@ class RestartLoop:
         self._stop = stop
         self._node = node
         self._peers = peers
+        self._clock = clock
         self._count = 0
 
     def run(self) -> None:
@@ -114,7 +117,7 @@ class RestartLoop:
                 return peers
             self._start(gang, peers)
             self._ledger.begin_attempt(gang.workers)
-            watch = Watch(self._job, gang, peers, self._ledger, self._stop, preemption)
+            watch = Watch(self._job, gang, peers, self._ledger, self._stop, preemption, self._clock)
             try:
                 return watch.until_end(self._publisher.tick, self._run.term or 0)
             finally:

@@ -8,7 +8,7 @@ from tfx_convoy.agent.gang import Gang
 from tfx_convoy.agent.network.peers import Peer
 from tfx_convoy.agent.recorder import Ledger
 from tfx_convoy.agent.stop import StopRequest
-from tfx_convoy.agent.watchdog import Watchdog
+from tfx_convoy.agent.watchdog import Clock, Watchdog
 from tfx_convoy.agent.workers import Worker
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.config.spec import JobSpec
@@ -31,8 +31,10 @@ class Watch:
         ledger: Ledger,
         stop: StopRequest,
         preemption: StopRequest,
+        clock: Clock,
     ) -> None:
         self._job = job
+        self._clock = clock
         self._gang = gang
         self._peers = peers
         self._ledger = ledger
@@ -46,9 +48,9 @@ class Watch:
     def until_end(self, tick: Callable[[], None], term: int) -> Failure | None:
         """None means that no fault ended the attempt."""
         gang = self._gang
-        seconds_since_report = 0.0
+        reported_at = None
         told_to_stop = False
-        last_tick = time.monotonic()
+        last_tick = self._clock()
         while True:
             gang.wait(TICK_SECONDS)
             # Exits first: whatever a worker said before it ended is then sure to be read below.
@@ -61,7 +63,7 @@ class Watch:
                     self._preemption.make(f"{peer} got SIGTERM")
             self._ledger.update_workers(gang.workers)
             tick()
-            now = time.monotonic()
+            now = self._clock()
             passed, last_tick = min(now - last_tick, _LONGEST_TICK_SECONDS), now
 
             if all(worker.phase == "done" for worker in gang.workers):
@@ -70,9 +72,9 @@ class Watch:
             if failure := self._unannounced_end(exited, lost):
                 return failure
             if self._reports:
-                seconds_since_report += passed
+                reported_at = reported_at or time.monotonic()
                 cause = min(self._reports.values(), key=lambda f: (f.collateral, f.restartable))
-                if not cause.collateral or seconds_since_report > _ROOT_CAUSE_SECONDS:
+                if not cause.collateral or time.monotonic() - reported_at > _ROOT_CAUSE_SECONDS:
                     return cause
             elif hang := self._watchdog.check(passed):
                 gang.log_stacks(hang.ranks)

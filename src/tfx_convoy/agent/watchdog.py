@@ -16,6 +16,9 @@ _IDLE_TICKS = 0.1 * os.sysconf("SC_CLK_TCK")  # a second; heartbeats and health 
 # In any other phase a worker may rightly take as long as its model or data demands.
 _PACED_PHASES = ("training", "evaluating", "waiting", "done")
 
+Clock = Callable[[], float]
+"""Seconds since any fixed moment."""
+
 
 class Hang(NamedTuple):
     ranks: list[int]

@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 from tfx_convoy.documents import Record
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+DUMP_AND_DIE = signal.SIGRTMIN + 4  # no library that we know of uses it, and it leaves no core
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36

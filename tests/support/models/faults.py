@@ -49,6 +49,8 @@ def stuck_in_user_code():
 def act(fault, store):
     agent = psutil.Process().parent()
     workers = [child for child in agent.children() if os.getpgid(child.pid) == child.pid]
+    if fault["do"] in ("freeze", "stick"):
+        (FOLDER / "hung").write_text(str(os.getpid()))  # which starts the watchdog's clock
     match fault["do"].split():
         case ["kill"]:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -47,11 +47,10 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, linux.STOP_SIGNALS)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
+    faulthandler.register(linux.DUMP_AND_DIE, chain=True)
 
     with imports.uncollected():
-        with _without_jax() if os.environ["KERAS_BACKEND"] != "jax" else contextlib.nullcontext():
-            for name in _PRELOADED:
-                importlib.import_module(name)
+        preload()
         work = importlib.import_module(arguments.worker).work
 
     control = socket.socket(fileno=arguments.control)
@@ -66,6 +65,13 @@ def main() -> None:
         for descriptor in descriptors:
             os.close(descriptor)
         control.send(pid)
+
+
+def preload() -> None:
+    is_unwanted = os.environ["KERAS_BACKEND"] != "jax" and "jax" not in sys.modules
+    with _without_jax() if is_unwanted else contextlib.nullcontext():
+        for name in _PRELOADED:
+            importlib.import_module(name)
 
 
 @contextlib.contextmanager
