@@ -143,7 +143,7 @@ def lone_step(arguments):
     link = SimpleNamespace(enter=lambda _: None, notice=print)
     replica = Replica(SimpleNamespace(job=job, private_network=False), Strategy(Placement()), link)
     records = tf.data.TFRecordDataset(job.train_files[0].url, "GZIP").batch(WORKLOAD.batch, True)
-    inputs, labels, _ = replica.task.features.parse_for_training(next(iter(records)))
+    inputs, labels, _ = replica.user_model.features.parse_for_training(next(iter(records)))
     element = tf.range(WORKLOAD.batch, dtype=tf.int64), inputs, labels
     iterators = [iter(tf.data.Dataset.from_tensors(element).repeat())]
     return lambda: replica.step(iterators, 0, WORKLOAD.steps_per_call, stop=False)

@@ -97,7 +97,7 @@ def test_the_standard_pipeline_pushes_after_its_trainer_is_killed(bucket, target
     _, retry = backend.logs["trainer"]
     assert "Resuming from step 150." in retry
     (version,) = (registry := Registry(f"{base}/root/serving")).versions()
-    assert registry.ledger.pushes[version].lineage.data.startswith(f"{base}/root/run/transform/")
+    assert registry.history.pushes[version].lineage.data.startswith(f"{base}/root/run/transform/")
     shown = backend.outputs["trainer"] | backend.outputs["evaluator"]
     assert shown["training_metrics"]["metadata"]["restarts"] == 1
     assert shown["evaluation_metrics"]["metadata"]["auc"] > 0.9

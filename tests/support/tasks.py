@@ -17,7 +17,7 @@ from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.training.backends.tensorflow.program import Replica
 from tfx_convoy.training.export.saved_model import export
 from tfx_convoy.training.model.module import blaming_module
-from tfx_convoy.training.model.user_model import build_task
+from tfx_convoy.training.model.user_model import build_user_model
 from tfx_convoy.training.step.devices import Strategy
 
 MODULE = """
@@ -72,7 +72,7 @@ def imports_undone():
 
 def build(job, notices=None):
     with imports_undone(), blaming_module(job.module, "cannot train"):
-        return build_task(job, 8, 1, (notices if notices is not None else []).append)
+        return build_user_model(job, 8, 1, (notices if notices is not None else []).append)
 
 
 class Stepper:
@@ -85,7 +85,7 @@ class Stepper:
         link = SimpleNamespace(enter=lambda _: None, notice=notices.append)
         with imports_undone():
             self.replica = Replica(self._assignment, strategy or Strategy(Placement()), link)
-        self.task = self.replica.task
+        self.task = self.replica.user_model
         self.iterators = []
         for feed, rows in zip(self.replica.feeds, self.replica.slots, strict=True):
             own = feed.columns_of(np.array(records[rows.start : rows.stop], object))
@@ -97,4 +97,4 @@ class Stepper:
 
     def export(self):
         run = RunDirectory(self._assignment.job.run_dir)
-        export(self.task, run, self._assignment, 0, {}, self.replica.link.notice)
+        export(self.task, run, self._assignment, 0, {}, self.replica.agent.notice)

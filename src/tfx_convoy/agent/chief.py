@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tfx_convoy.agent.network.peers import Peers
 from tfx_convoy.agent.node import Node
 from tfx_convoy.agent.publisher import Publisher
-from tfx_convoy.agent.recorder import Ledger
+from tfx_convoy.agent.recorder import StatusRecorder
 from tfx_convoy.agent.restarts import RestartLoop
 from tfx_convoy.agent.stop import StopRequest
 from tfx_convoy.agent.watchdog import Clock
@@ -50,11 +50,11 @@ def lead(
         contextlib.closing(Node(job, 0, scratch, rundir.log_file(run.term, "standby"))) as node,
     ):
         event_log = f"{node.local_folder}/{rundir.LOGS}/term-{run.term}-events.jsonl"
-        ledger = Ledger(job, status, event_log)
-        with Publisher(run, ledger, node.local_folder, report) as publisher:
+        recorder = StatusRecorder(job, status, event_log)
+        with Publisher(run, recorder, node.local_folder, report) as publisher:
             try:
                 on_admitted()
-                RestartLoop(job, run, ledger, publisher, stop, node, peers, clock).run()
+                RestartLoop(job, run, recorder, publisher, stop, node, peers, clock).run()
             except ConvoyError as error:
-                ledger.end_with(error)
-    return ledger.status
+                recorder.end_with(error)
+    return recorder.status

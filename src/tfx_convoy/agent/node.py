@@ -43,7 +43,7 @@ class Node:
         self._meeting_folder = f"{scratch_folder}/meeting"
         distribution = job.distribution
         joined = distribution.workers > 1 or distribution.strategy in ("multi-worker", "mpi")
-        joined &= not job.is_seated
+        joined &= not job.has_external_ranks
         is_closed = job.cluster and job.cluster.closes_ports
         self._should_hide = joined and distribution.private_network and not is_closed
         self._isolate = self._should_hide and job.is_local and job.agents == 1
@@ -85,7 +85,7 @@ class Node:
     def start(self, attempt: Attempt) -> Iterator[LocalWorker]:
         assert self._standby
         job, ranks = self._job, self._job.ranks_of(self._number)
-        for rank in ranks[:1] if job.is_seated else ranks:
+        for rank in ranks[:1] if job.has_external_ranks else ranks:
             assignment = Assignment(
                 job=job,
                 rank=rank,
@@ -98,7 +98,7 @@ class Node:
                 meeting_folder=self._meeting_folder,
                 private_network=self._isolate and not self._refusal,
                 seconds_between_faults=attempt.seconds_between_faults,
-                has_outside_peers=job.is_seated,
+                has_external_ranks=job.has_external_ranks,
             )
             log = Path(rundir.rank_log(self.local_folder, attempt.term, rank))
             yield LocalWorker(self._standby, assignment, log)

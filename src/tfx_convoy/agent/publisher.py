@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Generic, Self, TypeVar
 
-from tfx_convoy.agent.recorder import Ledger
+from tfx_convoy.agent.recorder import StatusRecorder
 from tfx_convoy.errors import StorageError, SupersededError
 from tfx_convoy.run import rundir
 from tfx_convoy.run.rundir import RunDirectory
@@ -88,10 +88,14 @@ class Publisher:
     """Each write of the status also renews the claim on the run directory."""
 
     def __init__(
-        self, run: RunDirectory, ledger: Ledger, local_folder: str, report: Callable[[Status], None]
+        self,
+        run: RunDirectory,
+        recorder: StatusRecorder,
+        local_folder: str,
+        report: Callable[[Status], None],
     ) -> None:
         self._run = run
-        self._ledger = ledger
+        self._recorder = recorder
         self._report = report
         self._writer = LatestOnly(self._write)
         self._logs = LogUploader(run, local_folder)
@@ -102,7 +106,7 @@ class Publisher:
         return self
 
     def __exit__(self, *_: object) -> None:
-        status = self._ledger.snapshot()
+        status = self._recorder.snapshot()
         if status.state in FINAL_STATES:
             self._logs.close()
             self._writer.offer(status)
@@ -115,7 +119,7 @@ class Publisher:
         if now - self._published < _PUBLISH_SECONDS:
             return
         self._published = now
-        status = self._ledger.snapshot()
+        status = self._recorder.snapshot()
         self._report(status)
         if self._run.is_local or now - self._written > RENEW_SECONDS:
             self._written = now

@@ -29,7 +29,7 @@ _ACTIVITY_IN_PHASE: dict[events.Phase, str] = {
 }
 
 
-class Ledger:
+class StatusRecorder:
     def __init__(self, job: JobSpec, status: Status, event_log: str) -> None:
         self.status = status
         self._job = job

@@ -11,7 +11,7 @@ from tfx_convoy.agent.network.messages import Attempt
 from tfx_convoy.agent.network.peers import Peer, Peers
 from tfx_convoy.agent.node import Node
 from tfx_convoy.agent.publisher import Publisher
-from tfx_convoy.agent.recorder import Ledger
+from tfx_convoy.agent.recorder import StatusRecorder
 from tfx_convoy.agent.standby import StandbyError
 from tfx_convoy.agent.stop import StopRequest
 from tfx_convoy.agent.watch import TICK_SECONDS, Watch
@@ -37,7 +37,7 @@ class RestartLoop:
         self,
         job: JobSpec,
         run: RunDirectory,
-        ledger: Ledger,
+        recorder: StatusRecorder,
         publisher: Publisher,
         stop: StopRequest,
         node: Node,
@@ -46,7 +46,7 @@ class RestartLoop:
     ) -> None:
         self._job = job
         self._run = run
-        self._ledger = ledger
+        self._recorder = recorder
         self._publisher = publisher
         self._stop = stop
         self._node = node
@@ -56,13 +56,13 @@ class RestartLoop:
 
     def run(self) -> None:
         """Return once the model is exported; raise if the run stops or fails."""
-        status, failure = self._ledger.status, None
+        status, failure = self._recorder.status, None
         if status.faults_in_a_row:  # counted by an earlier chief of this launch
             self._check_patience(Failure(message=status.restart_log[-1].cause))
         while True:
             kept, saved = self._kept_by_run_fn(), status.saved
             # Where a platform replaces what it has preempted, that only interrupts the run.
-            goes_on = self._job.cluster and not self._job.is_seated
+            goes_on = self._job.cluster and not self._job.has_external_ranks
             preemption = StopRequest() if goes_on else self._stop
             earlier, failure = failure, self._attempt(preemption)
             if failure and not failure.restartable:
@@ -77,10 +77,10 @@ class RestartLoop:
                 if not (self._peers.is_any_leaving or has_kept_more or status.saved != saved):
                     status.faults_in_a_row += 1
                     self._check_patience(Failure(message=preemption.cause))
-                self._ledger.restart(preemption.cause)
+                self._recorder.restart(preemption.cause)
                 continue
             failure = failure or Failure(message="the exported model went missing")
-            if self._job.is_seated:  # MPI cannot be joined a second time
+            if self._job.has_external_ranks:  # MPI cannot be joined a second time
                 status.needs_new_ranks = True
                 advice = "" if self._job.cluster else "\nLaunch it again to resume."
                 raise error_named(failure.error, failure.message + advice)
@@ -88,12 +88,12 @@ class RestartLoop:
             if failure.one_retry and faults > 1 and earlier and _gist(earlier) == _gist(failure):
                 raise InputError(f"the same error came twice: {failure.message}")
             self._check_patience(failure)
-            self._ledger.restart(failure.message.splitlines()[0])
+            self._recorder.restart(failure.message.splitlines()[0])
             if failure.error == StorageError.__name__:  # an outage needs time, not new processes
                 self._pause(min(2**faults - 2, _LONGEST_PAUSE_SECONDS))
 
     def _check_patience(self, failure: Failure) -> None:
-        if (faults := self._ledger.status.faults_in_a_row) > self._job.recovery.max_restarts:
+        if (faults := self._recorder.status.faults_in_a_row) > self._job.recovery.max_restarts:
             raise error_named(
                 failure.error,
                 f"gave up after {faults - 1} restarts in a row with no new checkpoint "
@@ -111,20 +111,22 @@ class RestartLoop:
         try:
             self._node.prepare(self._idle)
             if notice := self._node.open_ports_notice:
-                self._ledger.notice(notice)
+                self._recorder.notice(notice)
             peers = self._gather()
             if isinstance(peers, Failure):
                 return peers
             self._start(gang, peers)
-            self._ledger.begin_attempt(gang.workers)
-            watch = Watch(self._job, gang, peers, self._ledger, self._stop, preemption, self._clock)
+            self._recorder.begin_attempt(gang.workers)
+            watch = Watch(
+                self._job, gang, peers, self._recorder, self._stop, preemption, self._clock
+            )
             try:
                 return watch.until_end(self._publisher.tick, self._run.term or 0)
             finally:
                 gang.kill()
                 for rank, event in gang.receive():
-                    self._ledger.record(rank, event)
-                self._ledger.update_workers(gang.workers)
+                    self._recorder.record(rank, event)
+                self._recorder.update_workers(gang.workers)
         except StandbyError as error:
             return Failure(message=str(error))
         except StorageError as error:
@@ -150,7 +152,7 @@ class RestartLoop:
             waited = time.monotonic() - started
             who = f"node{'s' if len(absent) > 1 else ''} {', '.join(map(str, absent))}"
             if absent and waited > _LATE_SECONDS:
-                self._ledger.notice(f"Waiting for {who} to start, and to connect to node 0.")
+                self._recorder.notice(f"Waiting for {who} to start, and to connect to node 0.")
             if absent and waited > limit:
                 late = f"did not connect within the start-up deadline of {limit:g} s"
                 return Failure(message=f"{who} {late}; nodes must reach each other on any TCP port")
@@ -167,8 +169,10 @@ class RestartLoop:
             term=self._run.term,
             number=self._count,
             addresses=addresses,
-            checkpoints=rundir.oldest_first([*self._ledger.status.saved, *self._run.checkpoints()]),
-            seconds_between_faults=self._ledger.seconds_between_faults,
+            checkpoints=rundir.oldest_first(
+                [*self._recorder.status.saved, *self._run.checkpoints()]
+            ),
+            seconds_between_faults=self._recorder.seconds_between_faults,
         )
         gang.add(self._node.start(attempt))
         for number, peer in enumerate(peers, 1):

@@ -89,7 +89,7 @@ class Standby:
                 stderr=output,
                 pass_fds=[
                     theirs.fileno(),
-                    *(mpi_launch.launcher_descriptors() if job.is_seated else ()),
+                    *(mpi_launch.launcher_descriptors() if job.has_external_ranks else ()),
                 ],
                 env=worker_environment(job),
             )

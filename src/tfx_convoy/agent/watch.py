@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tfx_convoy.agent.gang import Gang
 from tfx_convoy.agent.network.peers import Peer
-from tfx_convoy.agent.recorder import Ledger
+from tfx_convoy.agent.recorder import StatusRecorder
 from tfx_convoy.agent.stop import StopRequest
 from tfx_convoy.agent.watchdog import Clock, Watchdog
 from tfx_convoy.agent.workers import Worker
@@ -28,7 +28,7 @@ class Watch:
         job: JobSpec,
         gang: Gang,
         peers: list[Peer],
-        ledger: Ledger,
+        recorder: StatusRecorder,
         stop: StopRequest,
         preemption: StopRequest,
         clock: Clock,
@@ -37,7 +37,7 @@ class Watch:
         self._clock = clock
         self._gang = gang
         self._peers = peers
-        self._ledger = ledger
+        self._recorder = recorder
         self._stop = stop
         self._preemption = preemption
         ranks = [worker.rank for worker in gang.workers]
@@ -61,7 +61,7 @@ class Watch:
             for peer in self._peers:
                 if peer.is_leaving:
                     self._preemption.make(f"{peer} got SIGTERM")
-            self._ledger.update_workers(gang.workers)
+            self._recorder.update_workers(gang.workers)
             tick()
             now = self._clock()
             passed, last_tick = min(now - last_tick, _LONGEST_TICK_SECONDS), now
@@ -90,7 +90,7 @@ class Watch:
 
     def _observe(self, rank: int, event: Event) -> None:
         self._watchdog.observe(rank, event)
-        self._ledger.record(rank, event)
+        self._recorder.record(rank, event)
         match event:
             case Failure():
                 self._reports[rank] = event
@@ -122,7 +122,7 @@ class Watch:
         return None
 
     def _nothing_to_save(self) -> bool:
-        ledger = self._ledger
-        if ledger.status.step > ledger.saved_step and self._gang.has_trained:
+        recorder = self._recorder
+        if recorder.status.step > recorder.saved_step and self._gang.has_trained:
             return False
         return self._gang.workers[0].phase not in ("training", "saving", "done")

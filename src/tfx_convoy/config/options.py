@@ -19,7 +19,7 @@ RateScaling = Literal["none", "linear", "sqrt"]
 StrategyName = Literal[
     "auto", "single", "mirrored", "multi-worker", "tpu", "mpi", "keras-distribution"
 ]
-Task = Literal["binary", "multiclass", "regression"]
+Problem = Literal["binary", "multiclass", "regression"]
 Compression = Literal["none", "float16"]
 StepRange = tuple[Count, Count]
 """The first and the last step, counted from 1."""

@@ -121,9 +121,9 @@ class JobSpec(Settings, Document):
         return self.recipe.global_batch_size if self.recipe else None
 
     @property
-    def is_seated(self) -> bool:
-        """Whether mpirun or srun has started the ranks, and not an agent."""
-        return self.distribution.strategy == "mpi" and mpi_launch.own_seat() is not None
+    def has_external_ranks(self) -> bool:
+        """Whether the user's mpirun or srun has started the ranks, and not an agent."""
+        return self.distribution.strategy == "mpi" and mpi_launch.external_rank() is not None
 
     @property
     def agents(self) -> int:

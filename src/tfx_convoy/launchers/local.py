@@ -26,7 +26,7 @@ class LocalJob:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
-            pass_fds=mpi_launch.launcher_descriptors() if job.is_seated else (),
+            pass_fds=mpi_launch.launcher_descriptors() if job.has_external_ranks else (),
             # The terminal's Ctrl-C is for the supervisor alone, which turns it into a clean stop.
             start_new_session=True,
         )

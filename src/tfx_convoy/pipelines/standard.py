@@ -33,7 +33,7 @@ from tfx_convoy.components.logbook.executor import LogbookOptions
 from tfx_convoy.config.clusters import AnyCluster
 from tfx_convoy.config.deployment import being_compiled
 from tfx_convoy.config.module_sources import read_module_file
-from tfx_convoy.config.options import RateScaling, Task
+from tfx_convoy.config.options import Problem, RateScaling
 from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines.parameters import RuntimeParameter
 from tfx_convoy.pipelines.thresholds import Threshold, eval_config
@@ -53,7 +53,7 @@ def standard_pipeline(
     epochs: int | None = None,
     global_batch_size: int,
     thresholds: Sequence[Threshold],
-    task: Task | None = None,
+    task: Problem | None = None,
     slices: Sequence[str] = (),
     spans: Spans | None = None,
     csv_format: CsvFormat | None = None,

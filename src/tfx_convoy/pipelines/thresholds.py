@@ -8,13 +8,13 @@ import tensorflow_model_analysis as tfma
 import tf_keras
 from pydantic import Field, model_validator
 
-from tfx_convoy.config.options import Name, Task
+from tfx_convoy.config.options import Name, Problem
 from tfx_convoy.documents import Settings
 from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines import guards
 from tfx_convoy.run.training_record import DEFAULT_SIGNATURE, TRANSFORM_SIGNATURE
 
-_REPORTED: dict[Task | None, list[str]] = {
+_REPORTED: dict[Problem | None, list[str]] = {
     None: [],
     "binary": ["AUC", "BinaryAccuracy", "BinaryCrossentropy"],
     "multiclass": ["SparseCategoricalAccuracy", "SparseCategoricalCrossentropy"],
@@ -80,7 +80,7 @@ def eval_config(
     sample_weight_key: str | None = None,
     thresholds: Sequence[Threshold] = (),
     *,
-    task: Task | None = None,
+    task: Problem | None = None,
     slices: Sequence[str] = (),
     transform: bool = True,
 ) -> tfma.EvalConfig:
@@ -118,13 +118,13 @@ def _slicing(feature: str | None) -> tfma.SlicingSpec:
     return tfma.SlicingSpec(feature_keys=[feature] if feature else [])
 
 
-def _task_of(metric: str) -> Task | None:
+def _task_of(metric: str) -> Problem | None:
     if _BINARY.fullmatch(metric):
         return "binary"
     return "multiclass" if _MULTICLASS.fullmatch(metric) else None
 
 
-def _guard(thresholds: Sequence[Threshold], task: Task | None) -> type:
+def _guard(thresholds: Sequence[Threshold], task: Problem | None) -> type:
     # Picking the largest output works on logits too.
     reading = (t.metric for t in thresholds if not t.metric.endswith("CategoricalAccuracy"))
     task = task or next(filter(None, map(_task_of, reading)), None)
@@ -132,7 +132,7 @@ def _guard(thresholds: Sequence[Threshold], task: Task | None) -> type:
     return classes.get(task or "", guards.NotFinite)
 
 
-def _check(thresholds: Sequence[Threshold], task: Task | None, slices: Sequence[str]) -> None:
+def _check(thresholds: Sequence[Threshold], task: Problem | None, slices: Sequence[str]) -> None:
     if not thresholds:
         raise InputError("without thresholds no model is ever blessed; give at least one")
     if task not in _REPORTED:

@@ -55,7 +55,7 @@ class Assignment(Record):
     private_network: bool
     seconds_between_faults: float | None
     """The mean so far, if there have been any."""
-    has_outside_peers: bool = False
+    has_external_ranks: bool = False
     """The other ranks were started by the user's mpirun or srun, and have no agent."""
 
     @property

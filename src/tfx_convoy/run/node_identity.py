@@ -27,8 +27,8 @@ def own_node(
         pass
     elif "JOB_COMPLETION_INDEX" in environment:
         number = int(environment["JOB_COMPLETION_INDEX"])
-    elif seat := mpi_launch.own_seat(environment):
-        number, started = seat
+    elif mpi_rank := mpi_launch.external_rank(environment):
+        number, started = mpi_rank
     elif count == 1:  # for which Vertex AI and TFJob set no TF_CONFIG
         number = 0
     elif "TF_CONFIG" in environment:

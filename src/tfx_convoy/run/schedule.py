@@ -9,11 +9,11 @@ from tfx_convoy.run.rundir import RunDirectory
 
 @dataclass(frozen=True)
 class Schedule:
-    """A round is what a Keras callback calls an epoch: `eval_every_steps`, or else a real one."""
+    """An epoch is `eval_every_steps` steps, or without that one pass over the data."""
 
     last_step: int
     batch_size: int
-    round_examples: int
+    epoch_examples: int
 
     @classmethod
     def of(cls, job: JobSpec, train_records: int) -> Self:
@@ -21,14 +21,14 @@ class Schedule:
         last_step = job.steps or -(-(job.epochs or 0) * train_records // batch_size)
         return cls(last_step, batch_size, every * batch_size if every else train_records)
 
-    def rounds_done(self, step: int) -> int:
-        return step * self.batch_size // self.round_examples
+    def epochs_done(self, step: int) -> int:
+        return step * self.batch_size // self.epoch_examples
 
-    def ends_round(self, step: int) -> bool:
-        return step > 0 and self.rounds_done(step) > self.rounds_done(step - 1)
+    def ends_epoch(self, step: int) -> bool:
+        return step > 0 and self.epochs_done(step) > self.epochs_done(step - 1)
 
-    def next_round_end(self, step: int) -> int:
-        return -(-(self.rounds_done(step) + 1) * self.round_examples // self.batch_size)
+    def next_epoch_end(self, step: int) -> int:
+        return -(-(self.epochs_done(step) + 1) * self.epoch_examples // self.batch_size)
 
 
 def known_last_step(job: JobSpec, run: RunDirectory) -> int | None:

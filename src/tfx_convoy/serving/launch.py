@@ -44,7 +44,7 @@ class Serving:
         if is_empty and prepare:
             config.write("", b"model_config_list {}\n")  # for the first push to fill
         config_file = config.root if has_config or is_empty else None
-        return cls(store.root, registry.ledger.model_name, config_file, host, port, rest_port)
+        return cls(store.root, registry.history.model_name, config_file, host, port, rest_port)
 
     def base_paths(self) -> dict[str, str]:
         """For each folder of versions, from where the config has it to where it is."""

@@ -15,7 +15,7 @@ _POLL_SECONDS = 0.2
 _OTHER_HARDWARE = 10  # times the usual tolerance: a server's GPU may round its products
 
 
-class Witness:
+class LoadProbe:
     """Make one before the server is told to load the version."""
 
     def __init__(
@@ -24,7 +24,7 @@ class Witness:
         self._server = server
         self._client = connect(server)
         self._registry = registry
-        self._target = Target(registry.ledger.model_name, version)
+        self._target = Target(registry.history.model_name, version)
         self._say = say
         self._had_failed = self._state()[0] == "END"
 

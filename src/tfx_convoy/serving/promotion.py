@@ -45,7 +45,7 @@ def push(
         raise InputError(f"{model} holds no {rundir.SAVED_MODEL}, so TF Serving could not load it")
     key = hashlib.sha256(pinned.model_dump_json().encode()).hexdigest()
     with _locked(base) as registry:
-        pushes = registry.adopt(promotion).ledger.pushes
+        pushes = registry.adopt(promotion).history.pushes
         _clear_unfinished(registry, but=key)
         version = next((number for number, each in pushes.items() if each.key == key), None)
         if version and pushes[version].finished and version in registry.versions():
@@ -103,7 +103,7 @@ def roll_back(base: str, label: Label, server: Server | None, say: Say) -> None:
 def _clear_unfinished(registry: Registry, but: str | None = None) -> None:
     """What killed pushes have left. One that got as far as its label counts as finished."""
     labels = registry.config.labels()
-    for version, each in list(registry.ledger.pushes.items()):
+    for version, each in list(registry.history.pushes.items()):
         if version in labels.values():
             each.finished = True
             each.was_stable |= labels.get("stable") == version
@@ -120,16 +120,16 @@ def _move(registry: Registry, label: Label, version: int, server: Server | None,
     config, before = registry.config, registry.labels()
     # Requests without a label go to the highest loaded version, so no canary outlives its stable.
     after = {"stable": version} | before | {"canary": version, label: version}
-    pause = 2 * registry.ledger.config_poll_seconds
-    witness = None
+    pause = 2 * registry.history.config_poll_seconds
+    probe = None
     if server:
-        from tfx_convoy.serving.probe import Witness  # which imports TensorFlow
+        from tfx_convoy.serving.probe import LoadProbe  # which imports TensorFlow
 
-        witness = Witness(server, registry, version, say)
+        probe = LoadProbe(server, registry, version, say)
     config.write(before, also_loaded=[version])
     try:
-        if witness:
-            witness.confirm()
+        if probe:
+            probe.confirm()
         elif before and version not in before.values():
             time.sleep(pause)
     except BaseException:
@@ -138,6 +138,6 @@ def _move(registry: Registry, label: Label, version: int, server: Server | None,
     config.write(after)
     registry.note_move(version, before, after)
     moved = [name for name in ("stable", "canary") if after[name] == version]
-    say(f"Version {version} of {registry.ledger.model_name} is {' and '.join(moved)}.")
-    if witness:
-        witness.await_label(label, pause)
+    say(f"Version {version} of {registry.history.model_name} is {' and '.join(moved)}.")
+    if probe:
+        probe.await_label(label, pause)

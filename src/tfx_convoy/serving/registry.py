@@ -19,7 +19,7 @@ from tfx_convoy.storage import HIDDEN, Store
 WARMUP = "assets.extra/tf_serving_warmup_requests"
 CONFIG = "models.config"
 LOCK = f"{HIDDEN}/lock"
-_LEDGER = f"{HIDDEN}/versions.json"
+_HISTORY = f"{HIDDEN}/versions.json"
 _STAGING = f"{HIDDEN}/staging"
 
 
@@ -41,7 +41,7 @@ class Push(Record):
     rolled_back: bool = False
 
 
-class Ledger(Document):
+class History(Document):
     """Which version has which label is not here, but in the model config alone."""
 
     model_name: str
@@ -55,38 +55,42 @@ class Ledger(Document):
 class Registry:
     def __init__(self, base: str | Store) -> None:
         self.store = base if isinstance(base, Store) else Store(base)
-        ledger = self.store.read_document(_LEDGER, Ledger)
-        self._is_new = ledger is None
-        self.ledger = ledger or Ledger(model_name=posixpath.basename(self.store.root))
+        history = self.store.read_document(_HISTORY, History)
+        self._is_new = history is None
+        self.history = history or History(model_name=posixpath.basename(self.store.root))
 
     def adopt(self, promotion: Promotion) -> Self:
         """Take the settings that later commands need too."""
-        ledger = self.ledger
+        history = self.history
         config_file = promotion.config_file and storage.absolute(promotion.config_file)
-        config_file = config_file or ledger.config_file
-        wanted = promotion.model_name or ledger.model_name, config_file
-        if not self._is_new and wanted != (ledger.model_name, ledger.config_file) and self.labels():
+        config_file = config_file or history.config_file
+        wanted = promotion.model_name or history.model_name, config_file
+        if (
+            not self._is_new
+            and wanted != (history.model_name, history.config_file)
+            and self.labels()
+        ):
             raise InputError(
-                f"{self.store.root} is served as {ledger.model_name} through {self.config.url}; "
+                f"{self.store.root} is served as {history.model_name} through {self.config.url}; "
                 "keep that name and file, take the entry out of it first, or push elsewhere"
             )
-        ledger.model_name, ledger.config_file = wanted
-        ledger.served_from = promotion.served_from or ledger.served_from
-        ledger.config_poll_seconds = promotion.config_poll_seconds
+        history.model_name, history.config_file = wanted
+        history.served_from = promotion.served_from or history.served_from
+        history.config_poll_seconds = promotion.config_poll_seconds
         return self
 
     def save(self) -> None:
-        self.store.write(_LEDGER, self.ledger.to_bytes())
+        self.store.write(_HISTORY, self.history.to_bytes())
 
     @property
     def base_path(self) -> str:
-        return self.ledger.served_from or self.store.root
+        return self.history.served_from or self.store.root
 
     @property
     def config(self) -> ConfigEntry:
-        own_file = self.ledger.config_file
+        own_file = self.history.config_file
         url = own_file or self.store.url(CONFIG)
-        return ConfigEntry(url, self.ledger.model_name, self.base_path, is_shared=bool(own_file))
+        return ConfigEntry(url, self.history.model_name, self.base_path, is_shared=bool(own_file))
 
     def _numbers(self) -> list[int]:
         return sorted(int(name) for name in self.store.children("") if name.isdecimal())
@@ -105,7 +109,7 @@ class Registry:
         """Where no config gives any, the newest version of another pusher's counts as stable."""
         if labels := self.config.labels():
             return labels
-        foreign = [version for version in self.versions() if version not in self.ledger.pushes]
+        foreign = [version for version in self.versions() if version not in self.history.pushes]
         return {"stable": foreign[-1]} if foreign else {}
 
     def served_folder(self) -> str | None:
@@ -114,7 +118,7 @@ class Registry:
 
     def rollback_target(self) -> int | None:
         """The newest version before the stable one that has been stable, and was not found bad."""
-        stable, pushes = self.labels().get("stable", 0), self.ledger.pushes
+        stable, pushes = self.labels().get("stable", 0), self.history.pushes
         for version in reversed(self.versions()):
             push = pushes.get(version)
             if version < stable and (push is None or (push.was_stable and not push.rolled_back)):
@@ -123,9 +127,9 @@ class Registry:
 
     def reserve(self, push: Push) -> int:
         """The time in seconds, as under the stock Pusher, unless that would not be the highest."""
-        ledger = self.ledger
-        version = max(int(time.time()), ledger.highest + 1, *(n + 1 for n in self._numbers()))
-        ledger.highest, ledger.pushes[version] = version, push
+        history = self.history
+        version = max(int(time.time()), history.highest + 1, *(n + 1 for n in self._numbers()))
+        history.highest, history.pushes[version] = version, push
         self.save()
         return version
 
@@ -147,12 +151,12 @@ class Registry:
         folder = _STAGING if store.is_local else folder
         store.delete_file(f"{folder}/{rundir.SAVED_MODEL}")
         store.delete_folder(folder)
-        self.ledger.pushes.pop(version, None)
+        self.history.pushes.pop(version, None)
         self.save()
 
     def note_move(self, version: int, before: dict[str, int], after: dict[str, int]) -> None:
         """A newer version that loses its labels to an older one counts as rolled back."""
-        pushes = self.ledger.pushes
+        pushes = self.history.pushes
         for number in set(before.values()) - set(after.values()):
             if number > version:
                 foreign = Push(key="", lineage=Lineage(), pushed_at=None, finished=True)
@@ -165,7 +169,7 @@ class Registry:
     def prune(self, keep: int) -> list[int]:
         """Only what was pushed here is pruned; never a labelled version, or a rollback's target."""
         spared = {*self.versions()[-keep:], *self.labels().values(), self.rollback_target()}
-        ours = [version for version, push in self.ledger.pushes.items() if push.pushed_at]
+        ours = [version for version, push in self.history.pushes.items() if push.pushed_at]
         old = sorted(set(ours) - spared)
         for version in old:
             self.remove(version)

@@ -213,11 +213,11 @@ class Store:
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
         """Read each (name, start, stop); on an object store, all at the same time."""
         if self.is_local:
-            pieces = []
+            chunks = []
             for name, group in itertools.groupby(ranges, key=lambda item: item[0]):
                 with reporting("read", self.url(name)), open(self._path(name), "rb", 0) as file:
-                    pieces += [os.pread(file.fileno(), b - a, a) for _, a, b in group]
-            return pieces
+                    chunks += [os.pread(file.fileno(), b - a, a) for _, a, b in group]
+            return chunks
         requests: list[tuple[str, int, int]] = []
         served_by = []
         for name, start, stop in ranges:

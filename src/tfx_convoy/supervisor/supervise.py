@@ -53,7 +53,7 @@ def supervise(job: JobSpec, launcher: Launcher | None = None, *, show_paths: boo
             if stopping or status.state in FINAL_STATES:
                 break
             deaths = deaths + 1 if status.saved[-1:] == newest_before else 1
-            if deaths > job.recovery.max_restarts or job.is_seated:
+            if deaths > job.recovery.max_restarts or job.has_external_ranks:
                 raise ConvoyError(submitted.describe_end())
 
     if status.state == "finished":

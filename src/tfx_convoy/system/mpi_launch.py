@@ -17,16 +17,16 @@ _RANK_AND_SIZE = (
 )
 
 
-class Seat(NamedTuple):
+class MpiRank(NamedTuple):
     rank: int
     size: int
 
 
-def own_seat(environment: Mapping[str, str] = os.environ) -> Seat | None:
+def external_rank(environment: Mapping[str, str] = os.environ) -> MpiRank | None:
     """None unless mpirun or srun started this process, or one of its ancestors, among several."""
     for rank, size in _RANK_AND_SIZE:
         if rank in environment and int(environment.get(size, 0)) > 1:
-            return Seat(int(environment[rank]), int(environment[size]))
+            return MpiRank(int(environment[rank]), int(environment[size]))
     return None
 
 
@@ -35,7 +35,7 @@ def launcher_descriptors() -> list[int]:
     return [int(os.environ["PMI_FD"])] if "PMI_FD" in os.environ else []
 
 
-def take_seat(listener: socket.socket) -> socket.socket:
+def take_over_rank(listener: socket.socket) -> socket.socket:
     """Return the line to the stand-in, which lives for as long as that is open."""
     line, _ = listener.accept()
     _, descriptors, _, _ = socket.recv_fds(line, 1, 1)
@@ -46,9 +46,9 @@ def take_seat(listener: socket.socket) -> socket.socket:
 
 
 def _stand_in() -> None:
-    seat = own_seat()
+    mpi_rank = external_rank()
     with socket.socket(socket.AF_UNIX) as line:
-        line.connect(f"rank-{seat.rank if seat else 0}")
+        line.connect(f"rank-{mpi_rank.rank if mpi_rank else 0}")
         socket.send_fds(line, [b"!"], launcher_descriptors())
         line.sendall(json.dumps(dict(os.environ)).encode() + b"\n")
         line.recv(1)

@@ -15,7 +15,7 @@ from tfx_convoy.training.model.module import blaming_module
 from tfx_convoy.training.model.plain_data import Encoded
 
 
-class Rounds:
+class Epochs:
     """Every replica must make the same calls.
 
     A checkpoint holds the state before its step's round has ended, so a resume there ends that
@@ -35,24 +35,24 @@ class Rounds:
         self._schedule = schedule
         self._evaluation = evaluation
         self._chief = chief
-        self._callbacks = replica.task.callbacks
+        self._callbacks = replica.user_model.callbacks
         self._logs: dict[str, Any] = {}
         job = replica.job
         evaluates = evaluation is not None and bool(job.epochs or job.training.eval_every_steps)
         self._wanted = evaluates or bool(self._callbacks)
 
     def is_end(self, step: int) -> bool:
-        return self._wanted and self._schedule.ends_round(step)
+        return self._wanted and self._schedule.ends_epoch(step)
 
     def next_end(self, step: int) -> int:
-        return self._schedule.next_round_end(step) if self._wanted else self._schedule.last_step
+        return self._schedule.next_epoch_end(step) if self._wanted else self._schedule.last_step
 
     def begin(self, saved: Encoded | None) -> None:
         def begin_training() -> None:
-            count = self._schedule.rounds_done(self._schedule.last_step - 1) + 1
+            count = self._schedule.epochs_done(self._schedule.last_step - 1) + 1
             self._callbacks.begin_training(count, saved)
             if saved is None:
-                self._callbacks.begin_round(0)
+                self._callbacks.begin_epoch(0)
 
         self._call_back(begin_training)
 
@@ -62,23 +62,23 @@ class Rounds:
         if is_last and not self._callbacks:
             return True
         metrics = self._evaluate(step)
-        self._logs = {"loss": self._replica.state.take_round_loss()} | {
+        self._logs = {"loss": self._replica.state.take_epoch_loss()} | {
             f"val_{name}": math.nan if value is None else value for name, value in metrics.items()
         }
 
         def turn() -> bool:
-            stop = self._callbacks.end_round(self._schedule.rounds_done(step - 1), self._logs)
+            stop = self._callbacks.end_epoch(self._schedule.epochs_done(step - 1), self._logs)
             if stop and not is_last:
-                self._replica.link.notice(f"A callback ended training at step {step}.")
+                self._replica.agent.notice(f"A callback ended training at step {step}.")
             elif not is_last:
-                self._callbacks.begin_round(self._schedule.rounds_done(step))
+                self._callbacks.begin_epoch(self._schedule.epochs_done(step))
             return stop
 
         return self._call_back(turn) or is_last
 
     def finish(self, step: int) -> Metrics:
         """Settle the weights to export, and evaluate those."""
-        model = self._replica.task.model
+        model = self._replica.user_model.model
         model.optimizer.finalize_variable_values(model.trainable_weights)
         self._call_back(lambda: self._callbacks.end_training(self._logs))
         return self._evaluate(step)
@@ -89,7 +89,7 @@ class Rounds:
         self._replica.seed_for(step)
         metrics = self._evaluation.run()
         if self._chief:
-            self._replica.link.send(Evaluated(step=step, metrics=metrics))
+            self._replica.agent.send(Evaluated(step=step, metrics=metrics))
             self._chief.summaries.write("validation", step, metrics)
         return metrics
 
@@ -99,10 +99,10 @@ class Rounds:
         if not self._callbacks:
             return False
         if self._saver:
-            replica.link.enter("callbacks")
+            replica.agent.enter("callbacks")
             self._saver.wait()  # it may still be reading the callbacks' arrays
             with blaming_module(replica.job.module, "a callback failed"):
                 answer = action()
-        replica.link.enter("waiting")
+        replica.agent.enter("waiting")
         replica.state.take_from_chief(replica.strategy)
         return bool(replica.strategy.from_chief(np.array(bool(answer))))

@@ -51,12 +51,12 @@ def test_only_the_chief_writes(calm):
 
 
 def test_callbacks_keep_their_state_across_kills(calm, data, tmp_path):
-    rounds = len(log_rows(calm))
+    epochs = len(log_rows(calm))
     faults = [
         {"at": "evaluate", "step": 30, "rank": 1, "do": "kill"},
-        {"at": "callback", "step": rounds - 4, "do": "kill"},
+        {"at": "callback", "step": epochs - 4, "do": "kill"},
         {"at": "step", "step": calm.status()["step"] - 25, "rank": 1, "do": "kill"},
-        {"at": "callback", "step": rounds - 1, "do": "kill"},
+        {"at": "callback", "step": epochs - 1, "do": "kill"},
         {"at": "export", "do": "kill"},
     ]
     run = Run(tmp_path, data, faults, **OPTIONS)

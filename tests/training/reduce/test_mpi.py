@@ -73,7 +73,7 @@ def test_float16_compression_rounds_the_gradients_and_nothing_else(data, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("environment", "seat"),
+    ("environment", "mpi_rank"),
     [
         ({"PMI_RANK": "1", "PMI_SIZE": "2"}, (1, 2)),
         ({"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4"}, (3, 4)),
@@ -81,8 +81,8 @@ def test_float16_compression_rounds_the_gradients_and_nothing_else(data, tmp_pat
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, None),  # a batch script, without srun
     ],
 )
-def test_each_launchers_environment(environment, seat):
-    assert mpi_launch.own_seat(environment) == seat
+def test_each_launchers_environment(environment, mpi_rank):
+    assert mpi_launch.external_rank(environment) == mpi_rank
 
 
 @pytest.mark.parametrize(

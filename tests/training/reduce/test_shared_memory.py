@@ -5,7 +5,7 @@ import pytest
 
 from tfx_convoy.training.reduce.shared_memory import SharedMemory
 
-SHAPES = [(), (3,), (2, 5), (20_000,), (700_001,)]  # the last takes several pieces
+SHAPES = [(), (3,), (2, 5), (20_000,), (700_001,)]  # the last takes several chunks
 
 
 @pytest.mark.parametrize("workers", [2, 3, 5])

@@ -97,8 +97,8 @@ def test_trains_and_exports(tmp_path, data, records, kind):
 
 
 def test_a_stop_ends_a_call_after_one_step(tmp_path, data, records):
-    stretch = Stepper(make_job(tmp_path, data), records, []).run(5, 100, stop=True)
-    assert (stretch.step, stretch.stop) == (6, True)
+    result = Stepper(make_job(tmp_path, data), records, []).run(5, 100, stop=True)
+    assert (result.step, result.stop) == (6, True)
 
 
 def test_randomness_that_cannot_resume_is_pointed_out(tmp_path, data, records):

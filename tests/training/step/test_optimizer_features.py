@@ -34,7 +34,7 @@ def optimizing_run(folder, data, policy, faults=(), rate=0.1, **options):
 
 
 def trained_state(run):
-    skipped = ("kept", "rate_scale", "round_loss_sum_and_steps")
+    skipped = ("kept", "rate_scale", "epoch_loss_sum_and_steps")
     return [item for item in run.last_state() if not item[0].endswith(skipped)]
 
 

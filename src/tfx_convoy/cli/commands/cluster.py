@@ -46,17 +46,17 @@ def join(
     if is_over(found):
         print("This job is over.")
         return
-    job, seat = found.job, mpi_launch.own_seat()
+    job, mpi_rank = found.job, mpi_launch.external_rank()
     assert job.cluster
     workers = job.distribution.workers
-    if job.is_seated and seat:
+    if job.has_external_ranks and mpi_rank:
         own_node(workers, None, None)
-        train_as_rank(job, seat.rank, lambda: take_part(found, NodeIdentity(0, [])))
+        train_as_rank(job, mpi_rank.rank, lambda: take_part(found, NodeIdentity(0, [])))
     elif job.distribution.strategy == "mpi" and job.cluster.nodes(workers) > 1:
         raise InputError(f"strategy mpi joins nodes through MPI; start {workers} ranks with mpirun")
     else:
         take_part(found, own_node(job.agents, node, host))
-    if not job.is_seated:
+    if not job.has_external_ranks:
         sys.stdout.flush()
         os._exit(0)  # a store's client may have threads that never end
 

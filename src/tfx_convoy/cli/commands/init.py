@@ -11,7 +11,7 @@ from tfx_convoy import storage
 from tfx_convoy.cli.commands import scaffold
 from tfx_convoy.cli.flags.csv import as_flags, csv_format
 from tfx_convoy.cli.flags.groups import first_from
-from tfx_convoy.config.options import Task
+from tfx_convoy.config.options import Problem
 from tfx_convoy.data.csv.options import CsvFormat, Spans
 from tfx_convoy.data.csv.profile import profile
 from tfx_convoy.data.csv.spans import find_window
@@ -30,7 +30,7 @@ def init(
     data: Annotated[str, Option(metavar="FOLDER", help="Holds the CSV files.")],
     label: Annotated[str, Option(metavar="COLUMN", help="What the model is to predict.")],
     task: Annotated[
-        Task | None, Option(case_sensitive=False, help="Default: from the label's values.")
+        Problem | None, Option(case_sensitive=False, help="Default: from the label's values.")
     ] = None,
     spans: Annotated[
         str | None, Option(metavar="PATTERN", help="For retraining, as in '{YYYY}-{MM}-{DD}/*'.")

@@ -219,26 +219,28 @@ def train(
         ),
         cluster=cluster_from(launcher, launcher_file, image, launcher_settings or []),
     )
-    seat = mpi_launch.own_seat()
+    mpi_rank = mpi_launch.external_rank()
     if detach and not job.cluster:
         raise InputError("a run on this machine ends with its command; give --detach a --launcher")
     if dry_run:
         print(launcher_for(job).render(job))
     elif detach:
         print(*launcher_for(job).submit(job).news, sep="\n")
-    elif job.is_seated and seat and not job.cluster:
-        train_as_rank(job, seat.rank, lambda: supervise(job))
+    elif job.has_external_ranks and mpi_rank and not job.cluster:
+        train_as_rank(job, mpi_rank.rank, lambda: supervise(job))
     else:
         supervise(job)
 
 
 def _workers(asked: int | None, strategy: StrategyName) -> int:
-    seat = mpi_launch.own_seat()
-    if strategy != "mpi" or seat is None:
+    mpi_rank = mpi_launch.external_rank()
+    if strategy != "mpi" or mpi_rank is None:
         return 1 if asked is None else asked
-    if asked not in (None, seat.size):
-        raise InputError(f"--workers is {asked}, but {seat.size} ranks were started; leave it out")
-    return seat.size
+    if asked not in (None, mpi_rank.size):
+        raise InputError(
+            f"--workers is {asked}, but {mpi_rank.size} ranks were started; leave it out"
+        )
+    return mpi_rank.size
 
 
 def _mesh(text: str | None) -> dict[str, int] | None:

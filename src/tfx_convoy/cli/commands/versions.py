@@ -34,7 +34,7 @@ def versions(
     labels = registry.labels()
     listed: list[dict[str, Any]] = []
     for number in registry.versions():
-        push = registry.ledger.pushes.get(number)
+        push = registry.history.pushes.get(number)
         moment = push and push.pushed_at and datetime.fromtimestamp(push.pushed_at, UTC)
         listed.append(
             {
@@ -57,7 +57,7 @@ def versions(
 
 
 @first_from(connection)
-def _witness(
+def _server(
     settings: dict[str, Any], *, server: Address = None, load_timeout: LoadTimeout = None
 ) -> Server | None:
     if load_timeout is not None:
@@ -67,9 +67,9 @@ def _witness(
     return None if server is None else Server(address=server, **settings)
 
 
-@first_from(_witness)
+@first_from(_server)
 def promote(
-    witness: Server | None,
+    server: Server | None,
     folder: Folder,
     version: Annotated[int | None, Argument(help="Default: the canary.")] = None,
     *,
@@ -79,13 +79,13 @@ def promote(
     from tfx_convoy.serving import promotion
 
     with quietly() as say:
-        promotion.promote(folder, version, label, witness, say)
+        promotion.promote(folder, version, label, server, say)
 
 
-@first_from(_witness)
-def rollback(witness: Server | None, folder: Folder, *, label: LabelFlag = "stable") -> None:
+@first_from(_server)
+def rollback(server: Server | None, folder: Folder, *, label: LabelFlag = "stable") -> None:
     """Go back to the stable version before this one, or end a canary."""
     from tfx_convoy.serving import promotion
 
     with quietly() as say:
-        promotion.roll_back(folder, label, witness, say)
+        promotion.roll_back(folder, label, server, say)

@@ -18,23 +18,23 @@ from tfx_convoy.run.rundir import Result, RunDirectory
 from tfx_convoy.storage import Store
 from tfx_convoy.training.model.module import blaming_module, import_module
 from tfx_convoy.training.process import hardware
-from tfx_convoy.training.process.agent_client import Link
-from tfx_convoy.training.reduce import collective as cluster
+from tfx_convoy.training.process.agent_client import AgentClient
+from tfx_convoy.training.reduce import collective
 
 
-def work(assignment: Assignment, link: Link) -> None:
+def work(assignment: Assignment, agent: AgentClient) -> None:
     job, run_fn = assignment.job, assignment.job.run_fn
     assert run_fn
     run = RunDirectory(job.run_dir, assignment.term)
-    link.placed(hardware.claim_devices(assignment, link.notice))
+    agent.placed(hardware.claim_devices(assignment, agent.notice))
     if unused := _unused_settings(job, run_fn):
-        link.notice(f"run_fn does its own training, so these have no effect: {', '.join(unused)}.")
+        agent.notice(f"run_fn does its own training, so these have no effect: {', '.join(unused)}.")
     os.environ.pop("TF_CONFIG", None)
     if job.distribution.chosen_strategy == "multi-worker":
-        cluster.set_tf_config(assignment)
-    link.catch_stop_signals()
+        collective.set_tf_config(assignment)
+    agent.catch_stop_signals()
 
-    link.enter("building")
+    agent.enter("building")
     problem = "the module cannot be imported"
     with blaming_module(job.module, problem, offline=assignment.private_network):
         function = getattr(import_module(job.module), run_fn.name, None)
@@ -45,10 +45,10 @@ def work(assignment: Assignment, link: Link) -> None:
         )
     with tempfile.TemporaryDirectory(dir=assignment.scratch_folder) as outputs:
         arguments = _fn_args(assignment, run_fn, outputs)
-        link.enter("running")
+        agent.enter("running")
         function(arguments)
         if assignment.rank == 0:
-            link.enter("exporting")
+            agent.enter("exporting")
             _publish(Store(outputs), os.path.basename(arguments.serving_model_dir), run, job)
 
 

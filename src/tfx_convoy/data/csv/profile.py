@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tfx_convoy.config.options import Task
+from tfx_convoy.config.options import Problem
 from tfx_convoy.data.csv.reading import Row, key_of, number_in
 from tfx_convoy.data.csv.survey import Column
 from tfx_convoy.errors import InputError
@@ -17,7 +17,7 @@ _POSITIVE_WORDS = ("yes", "y", "true", "t")
 
 class Profile(NamedTuple):
     label: Column
-    task: Task
+    task: Problem
     classes: list[str] | list[int] | list[float]
     """For a binary task, the positive one comes second."""
     mean: float
@@ -39,7 +39,11 @@ class Profile(NamedTuple):
 
 
 def profile(
-    rows: Sequence[Row], columns: Mapping[str, Column], label: str, task: Task | None, decimal: str
+    rows: Sequence[Row],
+    columns: Mapping[str, Column],
+    label: str,
+    task: Problem | None,
+    decimal: str,
 ) -> Profile:
     key = key_of(label)
     column, cells = columns[key], [row[key] for row in rows if key in row]
@@ -75,7 +79,7 @@ def profile(
     )
 
 
-def _likeliest_task(column: Column, distinct: int) -> Task:
+def _likeliest_task(column: Column, distinct: int) -> Problem:
     if distinct <= 2:
         return "binary"
     is_numbered = column.kind == "integer" and distinct <= _MOST_NUMBERED_CLASSES

@@ -33,7 +33,7 @@ from tfx_convoy.storage import Store
 _PROPERTIES = "tfx_properties"  # as one text, since metadata turns integers into floats
 
 
-class Task:
+class TaskRunner:
     def __init__(self, step: Step, given: dict[str, Any], paths: dict[str, str]) -> None:
         self._step = step
         self._paths = paths
@@ -151,7 +151,7 @@ def main() -> None:
     os.environ.setdefault("PIP_DISABLE_PIP_VERSION_CHECK", "1")
     try:
         step = Step.from_bytes(arguments.step.encode(), "the compiled pipeline")
-        output = Task(step, arguments.executor_input, dict(arguments.path)).run()
+        output = TaskRunner(step, arguments.executor_input, dict(arguments.path)).run()
         output_file = arguments.executor_input["outputs"]["outputFile"]
         Store(output_file).write("", json.dumps(output).encode())
     except ConvoyError as error:

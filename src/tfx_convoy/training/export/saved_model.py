@@ -24,14 +24,14 @@ from tfx_convoy.training import keras_internals
 from tfx_convoy.training.export.signatures import Signatures
 from tfx_convoy.training.model.features import first_records, keys_read_by
 from tfx_convoy.training.model.module import blaming_module
-from tfx_convoy.training.model.user_model import Task
+from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.model.vocabularies import lookup_digests
 
 _RECORDED_EXAMPLES = 8
 
 
 def export(
-    task: Task,
+    user_model: UserModel,
     run: RunDirectory,
     assignment: Assignment,
     step: int,
@@ -42,8 +42,8 @@ def export(
     job = assignment.job
     with tempfile.TemporaryDirectory(dir=assignment.scratch_folder) as staging:
         with blaming_module(job.module, "the model cannot be exported"):
-            signatures = Signatures(task)
-            archive = _archive(task, signatures, notice)
+            signatures = Signatures(user_model)
+            archive = _archive(user_model, signatures, notice)
             try:
                 archive.write_out(f"{staging}/{rundir.MODEL}", verbose=False)
             except (OSError, tf.errors.ResourceExhaustedError):
@@ -51,12 +51,12 @@ def export(
                     raise
             saved = Store(f"{staging}/{rundir.MODEL}")
             signatures.restore_names(saved)
-            saved.write(TRAINING_RECORD, _record(task, signatures, job, saved).to_bytes())
+            saved.write(TRAINING_RECORD, _record(user_model, signatures, job, saved).to_bytes())
         run.delete_file(rundir.RESULT)
         files = rundir.publish_model(Store(staging), rundir.MODEL, run, rundir.MODEL)
         run.delete_file(rundir.KERAS_FILE)
         try:
-            task.model.save(f"{staging}/{rundir.KERAS_FILE}")
+            user_model.model.save(f"{staging}/{rundir.KERAS_FILE}")
         except Exception as error:  # the SavedModel is whole, and needs no get_config
             reason = str(error).strip().partition("\n")[0]
             notice(f"No {rundir.KERAS_FILE} was written: {type(error).__name__}: {reason}")
@@ -67,12 +67,12 @@ def export(
 
 
 def _archive(
-    task: Task, signatures: Signatures, notice: Callable[[str], None]
+    user_model: UserModel, signatures: Signatures, notice: Callable[[str], None]
 ) -> keras.export.ExportArchive:
     # tf.saved_model.save on the model itself gives variables that the session loader cannot find.
     archive = keras_internals.repeatable_archive()
-    archive.track(task.model)
-    for value in vars(task.module).values():  # lookup tables that inputs_fn may use
+    archive.track(user_model.model)
+    for value in vars(user_model.module).values():  # lookup tables that inputs_fn may use
         is_table = isinstance(value, tf.saved_model.experimental.TrackableResource)
         if is_table or (isinstance(value, keras.Layer) and value.built):
             archive.track(value)
@@ -84,10 +84,12 @@ def _archive(
     return archive
 
 
-def _record(task: Task, signatures: Signatures, job: JobSpec, saved: Store) -> TrainingRecord:
+def _record(
+    user_model: UserModel, signatures: Signatures, job: JobSpec, saved: Store
+) -> TrainingRecord:
     """The answers come from the model in memory, so they can show a fault in the export."""
     examples = first_records(job.train_files)[0][:_RECORDED_EXAMPLES]
-    is_read = keys_read_by(task.features.input_spec).__contains__
+    is_read = keys_read_by(user_model.features.input_spec).__contains__
     examples = [keeping(tf.train.Example.FromString(record), is_read) for record in examples]
     with tf.device("CPU:0"):
         first, second = (signatures.from_training_records(tf.constant(examples)) for _ in range(2))
@@ -99,5 +101,5 @@ def _record(task: Task, signatures: Signatures, job: JobSpec, saved: Store) -> T
         outputs={name: array.tolist() for name, array in floats.items()} if repeatable else None,
         features=sorted(keys_read_by(signatures.request_spec)),
         assets=asset_digests(saved),
-        lookups=lookup_digests(task.model),
+        lookups=lookup_digests(user_model.model),
     )

@@ -16,7 +16,7 @@ from tfx_convoy.storage import Store
 from tfx_convoy.training import keras_internals
 from tfx_convoy.training.model.features import FeatureSpec
 from tfx_convoy.training.model.transform import TransformGraph
-from tfx_convoy.training.model.user_model import Task
+from tfx_convoy.training.model.user_model import UserModel
 
 _EXAMPLES = [tf.TensorSpec([None], tf.string, name="examples")]
 _ARGUMENT_NAME = re.compile(r"(?!self$|feature__)[a-z][a-z0-9_]*")
@@ -24,11 +24,11 @@ _PLAIN = tf.io.FixedLenFeature | tf.io.FixedLenSequenceFeature | tf.io.VarLenFea
 
 
 class Signatures:
-    def __init__(self, task: Task) -> None:
-        self._task = task
+    def __init__(self, user_model: UserModel) -> None:
+        self._user_model = user_model
         self.transform: Any = None
-        self.request_spec = task.features.input_spec
-        if output := task.transform_output:
+        self.request_spec = user_model.features.input_spec
+        if output := user_model.transform_output:
             self.transform = TransformGraph(output)
             # Requests need not carry the label, or any other raw feature that the model never sees.
             self.request_spec = self.transform.raw_spec_for(self.request_spec)
@@ -80,13 +80,13 @@ class Signatures:
         return found
 
     def from_training_records(self, examples: Any) -> dict[str, Any]:
-        return self._predict(tf.io.parse_example(examples, self._task.features.input_spec))
+        return self._predict(tf.io.parse_example(examples, self._user_model.features.input_spec))
 
     def _from_raw(self, features: FeatureSpec) -> dict[str, Any]:
         return self._predict(self.transform(features) if self.transform else features)
 
     def _predict(self, features: FeatureSpec) -> dict[str, Any]:
-        model, inputs = self._task.model, self._task.features.inputs(features)
+        model, inputs = self._user_model.model, self._user_model.features.inputs(features)
         return _named(model, keras_internals.call_model(model, inputs, training=False))
 
     def _plain_spec(self, key: str) -> tf.TensorSpec:

@@ -44,11 +44,11 @@ class Callbacks:
             if isinstance(callback, keras.callbacks.CSVLogger) and not is_chief:
                 callback.filename = os.devnull
 
-    def begin_training(self, rounds: int, saved: Encoded | None) -> None:
+    def begin_training(self, epochs: int, saved: Encoded | None) -> None:
         for callback in self._callbacks:
             if saved and isinstance(callback, keras.callbacks.CSVLogger):
                 callback.append = True
-            callback.set_params({"epochs": rounds, "steps": None, "verbose": 0})
+            callback.set_params({"epochs": epochs, "steps": None, "verbose": 0})
             callback.on_train_begin({})
         if saved:  # afterwards, since on_train_begin resets what a callback remembers
             for callback, values in zip(self._callbacks, plain_data.decode(saved), strict=True):
@@ -57,11 +57,11 @@ class Callbacks:
     def state(self) -> Encoded:
         return plain_data.encode([_remembered(callback) for callback in self._callbacks])
 
-    def begin_round(self, number: int) -> None:
+    def begin_epoch(self, number: int) -> None:
         for callback in self._callbacks:
             callback.on_epoch_begin(number, {})
 
-    def end_round(self, number: int, logs: dict[str, Any]) -> bool:
+    def end_epoch(self, number: int, logs: dict[str, Any]) -> bool:
         """Return whether a callback wants training to end."""
         for callback in self._callbacks:
             monitor = getattr(callback, "monitor", None)

@@ -34,7 +34,7 @@ class ModelContext:
 
 
 @dataclass(frozen=True)
-class Task:
+class UserModel:
     module: ModuleType
     model: keras.Model
     features: Features
@@ -60,13 +60,13 @@ class Builder:
         model.compute_metrics(inputs, labels, outputs, weights)
 
 
-def build_task(
+def build_user_model(
     job: JobSpec,
     rows: int,
     replicas: int,
     notice: Callable[[str], None],
     builder: Builder | None = None,
-) -> Task:
+) -> UserModel:
     """Return a model whose weights, loss, metrics and optimizer are all built."""
     recipe, builder = job.training, builder or Builder()
     keras.utils.set_random_seed(recipe.seed)
@@ -104,7 +104,7 @@ def build_task(
     if recipe.eval_every_steps and not (callbacks or job.eval_files):
         raise InputError("--eval-every-steps is set, but there is no eval data; give --eval too")
     rows_of = module.vocabulary_rows_fn(context) if hasattr(module, "vocabulary_rows_fn") else {}
-    return Task(
+    return UserModel(
         module, model, matched, Callbacks(callbacks, model), transform_output, dict(rows_of)
     )
 

@@ -18,7 +18,7 @@ def _in_background(target: Callable[[], None]) -> None:
     threading.Thread(target=target, name=f"convoy {target.__name__}", daemon=True).start()
 
 
-class Link:
+class AgentClient:
     def __init__(
         self, channel: events.Channel[events.Event], user_files: set[str], early: list[events.Event]
     ) -> None:

@@ -68,7 +68,7 @@ def join(assignment: Assignment, notice: Callable[[str], None], world: World | N
         return tpu.connect(job)
     placement = claim_devices(assignment, notice, world)
     if world:
-        is_bound = assignment.has_outside_peers and len(os.sched_getaffinity(0)) != os.cpu_count()
+        is_bound = assignment.has_external_ranks and len(os.sched_getaffinity(0)) != os.cpu_count()
         if not is_bound:  # by the user's launcher
             pin(world.local_rank, world.local_size)
         set_tf_config(assignment)  # only so that a module can learn its rank in the same way
@@ -89,7 +89,7 @@ def join(assignment: Assignment, notice: Callable[[str], None], world: World | N
 def place_of(assignment: Assignment, world: World | None = None) -> tuple[int, int]:
     """The worker's number among those that share its devices, and how many they are."""
     cluster = assignment.job.cluster
-    if cluster and cluster.kind == "slurm":  # which gives each task its own
+    if cluster and cluster.kind == "slurm":  # which gives each user_model its own
         return 0, 1
     if world:
         return world.local_rank, world.local_size

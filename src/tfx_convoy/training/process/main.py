@@ -9,9 +9,9 @@ from collections.abc import Callable
 from tfx_convoy.run import events
 from tfx_convoy.system import linux
 from tfx_convoy.training.process import failures
-from tfx_convoy.training.process.agent_client import Link
+from tfx_convoy.training.process.agent_client import AgentClient
 
-Work = Callable[[events.Assignment, Link], None]
+Work = Callable[[events.Assignment, AgentClient], None]
 
 
 def main(connection: socket.socket, agent_pid: int, work: Work) -> int:
@@ -23,13 +23,13 @@ def main(connection: socket.socket, agent_pid: int, work: Work) -> int:
     assert isinstance(assignment, events.Assignment)
     linux.die_with_parent(agent_pid)
     tempfile.tempdir = assignment.scratch_folder  # which the agent clears, also after a kill
-    link = Link(channel, assignment.job.module.paths, commands)
+    agent = AgentClient(channel, assignment.job.module.paths, commands)
     try:
-        work(assignment, link)
+        work(assignment, agent)
     except (Exception, SystemExit) as error:
-        link.send(failures.describe(error, assignment, link.placement))
+        agent.send(failures.describe(error, assignment, agent.placement))
         with contextlib.suppress(OSError):
             traceback.print_exc()
         return 1
-    link.finish()
+    agent.finish()
     return 0

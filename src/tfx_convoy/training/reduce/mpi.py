@@ -85,19 +85,19 @@ def _add_halves(source: Any, target: Any, _: Any) -> None:
 def join(assignment: Assignment) -> World:
     """For a worker that the agent has started."""
     size = assignment.job.distribution.workers
-    if not assignment.has_outside_peers:
-        # What a launcher of a single task, or a Slurm allocation, has left would mislead MPI.
+    if not assignment.has_external_ranks:
+        # What a launcher of a single user_model, or a Slurm allocation, has left would mislead MPI.
         for name in [name for name in os.environ if name.startswith(_LAUNCHERS_OWN)]:
             del os.environ[name]
-        _take_seat(assignment, size)
+        _take_over_rank(assignment, size)
     world = World()
     world.check_size(size)
-    if assignment.has_outside_peers:
+    if assignment.has_external_ranks:
         world.from_chief(assignment.model_dump_json().encode())
     return world
 
 
-def _take_seat(assignment: Assignment, size: int) -> None:
+def _take_over_rank(assignment: Assignment, size: int) -> None:
     folder = Path(assignment.meeting_folder)
     folder.mkdir(exist_ok=True)
     # By a relative name, since a socket's path has room for only 107 bytes.
@@ -113,7 +113,7 @@ def _take_seat(assignment: Assignment, size: int) -> None:
                 if launcher.poll() is not None:
                     ending = linux.describe_exit(launcher.returncode)
                     raise ConvoyError(f"mpiexec {ending}; see rank 0's log in the run directory")
-        _kept_open.append(mpi_launch.take_seat(listener))
+        _kept_open.append(mpi_launch.take_over_rank(listener))
 
 
 def _start_launcher(size: int) -> "subprocess.Popen[bytes]":

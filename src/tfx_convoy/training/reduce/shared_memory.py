@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tfx_convoy.config.options import split_evenly
 from tfx_convoy.storage import reporting
 
-_PIECE_BYTES = 1 << 20  # small enough to stay in a core's cache between its writing and reading
+_CHUNK_BYTES = 1 << 20  # small enough to stay in a core's cache between its writing and reading
 _SHARED_WORK_BYTES = 64 << 10  # below this, a second meeting costs more than sharing the work saves
 _ALIGNMENT = 64  # TensorFlow takes over an array that has it, and copies any other
 
@@ -24,8 +24,8 @@ class SharedMemory:
         self._rank = rank
         self._workers = workers
         self._turn = 0
-        # Two sets of slots, used in turn, so that a quick worker can go on to the next piece.
-        size = 2 * workers * _PIECE_BYTES
+        # Two sets of slots, used in turn, so that a quick worker can go on to the next chunk.
+        size = 2 * workers * _CHUNK_BYTES
         with reporting("write", str(folder)):
             folder.mkdir(exist_ok=True)
             descriptor = os.open(folder / "slots", os.O_RDWR | os.O_CREAT, 0o600)
@@ -39,12 +39,12 @@ class SharedMemory:
         values, total = array.reshape(-1), aligned_like(array)
         slots = np.frombuffer(self._memory, array.dtype).reshape(2, self._workers, -1)
         for start in range(0, values.size, slots.shape[2]):
-            piece = slice(start, start + slots.shape[2])
+            chunk = slice(start, start + slots.shape[2])
             self._turn ^= 1
-            self._sum_piece(values[piece], slots[self._turn], total.reshape(-1)[piece])
+            self._sum_chunk(values[chunk], slots[self._turn], total.reshape(-1)[chunk])
         return total
 
-    def _sum_piece(self, values: NDArray[Any], slots: NDArray[Any], total: NDArray[Any]) -> None:
+    def _sum_chunk(self, values: NDArray[Any], slots: NDArray[Any], total: NDArray[Any]) -> None:
         slots = slots[:, : values.size]
         slots[self._rank] = values
         self._meet()

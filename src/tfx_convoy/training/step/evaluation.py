@@ -10,8 +10,8 @@ from tfx_convoy.config.options import split_evenly
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.data.packed import PackedSplit
 from tfx_convoy.run.rundir import Metrics
-from tfx_convoy.training.model.user_model import Task
-from tfx_convoy.training.process.agent_client import Link
+from tfx_convoy.training.model.user_model import UserModel
+from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.step.devices import Strategy
 from tfx_convoy.training.step.objective import Elsewhere, Objective
 
@@ -26,16 +26,16 @@ class Evaluation:
     def __init__(
         self,
         job: JobSpec,
-        task: Task,
+        user_model: UserModel,
         objective: Objective,
         strategy: Strategy,
-        link: Link,
+        agent: AgentClient,
         data: PackedSplit,
     ) -> None:
-        self._task = task
+        self._user_model = user_model
         self._objective = objective
         self._strategy = strategy
-        self._link = link
+        self._link = agent
         self._data = data
         batch_size = job.training.global_batch_size
         self._batch_size = len(split_evenly(batch_size, strategy.workers)[strategy.rank])
@@ -44,7 +44,7 @@ class Evaluation:
 
     def run(self) -> Metrics:
         """Every worker must call this, and every worker gets the result."""
-        model, strategy = self._task.model, self._strategy
+        model, strategy = self._user_model.model, self._strategy
         model.reset_metrics()
         at_reset = [variable.numpy() for variable in model.metrics_variables]
         strategy.mirrors.refresh()
@@ -67,11 +67,11 @@ class Evaluation:
         return {name: plain(value) for name, value in results.items()}
 
     def _run_own_rows(self) -> Any:
-        data, link, own, batch_size = self._data, self._link, self._own_rows, self._batch_size
+        data, agent, own, batch_size = self._data, self._link, self._own_rows, self._batch_size
         if self._step is None:  # traced late, which keeps it out of a restart's way
-            link.enter("building")
+            agent.enter("building")
             self._step = self._strategy.trace_evaluation(self._evaluate_batch, batch_size)
-            link.enter("compiling")
+            agent.enter("compiling")
         losses = np.zeros((len(self._objective.terms) + 1, 2))
         fitting = _READ_BYTES * data.records // max(1, data.record_bytes)
         read_size = max(1, fitting // batch_size) * batch_size
@@ -79,12 +79,12 @@ class Evaluation:
             records = data.read(np.arange(start, min(start + read_size, own.stop)))
             for offset in range(0, len(records), batch_size):
                 losses += self._step(records[offset : offset + batch_size])
-                link.enter("evaluating")
-                link.batches_evaluated += 1
+                agent.enter("evaluating")
+                agent.batches_evaluated += 1
         return losses
 
     def _evaluate_batch(self, records: Any, elsewhere: Elsewhere | None) -> Any:
-        batch = self._task.features.parse(records)
+        batch = self._user_model.features.parse(records)
         return self._objective.evaluate(batch, tf.size(records), elsewhere)
 
 

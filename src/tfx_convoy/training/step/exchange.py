@@ -92,10 +92,10 @@ class Layout:
     def pack(self, values: list[Any], scalars: list[Any], replica: Any) -> Any:
         """`values` are the gradients, then the statistics' changes. The scalars go last."""
         pairs = zip(self._parts, values, strict=True)
-        pieces = [part.pack(value, self.dtype, replica) for part, value in pairs]
-        pieces += [tf.cast(scalar, self.dtype) for scalar in scalars]
-        return tf.concat([tf.reshape(piece, [-1]) for piece in pieces], 0)
+        packed = [part.pack(value, self.dtype, replica) for part, value in pairs]
+        packed += [tf.cast(scalar, self.dtype) for scalar in scalars]
+        return tf.concat([tf.reshape(tensor, [-1]) for tensor in packed], 0)
 
     def unpack(self, flat: Any) -> list[Any]:
-        pieces = tf.split(flat, [part.size for part in self._parts])
-        return [part.unpack(piece) for part, piece in zip(self._parts, pieces, strict=True)]
+        chunks = tf.split(flat, [part.size for part in self._parts])
+        return [part.unpack(chunk) for part, chunk in zip(self._parts, chunks, strict=True)]

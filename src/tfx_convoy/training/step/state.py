@@ -37,8 +37,8 @@ class RunState:
         self._rate_scale = self._own_variable(
             "rate_scale", np.array(factor[recipe.rate_scaling], np.float32)
         )
-        self._round_loss = self._own_variable("round_loss_sum_and_steps", np.zeros(2))
-        own = [self._rate_scale, self._round_loss]
+        self._epoch_loss = self._own_variable("epoch_loss_sum_and_steps", np.zeros(2))
+        own = [self._rate_scale, self._epoch_loss]
         self.variables = [*model.weights, *model.optimizer.variables, *own]
 
     def _own_variable(self, name: str, value: NDArray[Any]) -> Any:
@@ -57,11 +57,11 @@ class RunState:
         return float(self.model.optimizer.learning_rate * self.rate_factor(step))
 
     def count_loss(self, loss: Any) -> None:
-        self._round_loss.value.assign_add([loss, 1])
+        self._epoch_loss.value.assign_add([loss, 1])
 
-    def take_round_loss(self) -> float:
-        total, steps = self._round_loss.numpy()
-        self._round_loss.assign(np.zeros(2))
+    def take_epoch_loss(self) -> float:
+        total, steps = self._epoch_loss.numpy()
+        self._epoch_loss.assign(np.zeros(2))
         return float(total / steps)
 
     def take_from_chief(self, strategy: Strategy) -> None:

@@ -21,7 +21,7 @@ _GRADIENTS_KEY = 0
 _FEW_VARIABLES, _FEW_NUMBERS = 10, 50_000
 
 
-class Stretch(NamedTuple):
+class StepsResult(NamedTuple):
     """The outcome of one call, the same on every replica."""
 
     step: int
@@ -65,13 +65,13 @@ class TrainStep:
 
     def __call__(
         self, iterators: Sequence[Any], step: int, pause_at: int, *, stop: bool
-    ) -> Stretch:
+    ) -> StepsResult:
         """Train from `step` to the earliest `pause_at` of any replica; one step if any stops."""
         arguments = tf.constant(step, tf.int64), tf.constant(pause_at, tf.int64), tf.constant(stop)
         reached, sums, _, stopped, finite = (x.numpy() for x in self._run(iterators, *arguments))
         loss_sum, *seconds = sums.tolist()
         mean_loss = loss_sum / int(reached - step)
-        return Stretch(int(reached), mean_loss, bool(finite), bool(stopped), *seconds)
+        return StepsResult(int(reached), mean_loss, bool(finite), bool(stopped), *seconds)
 
     def _compile_apply(self, notice: Callable[[str], None]) -> Any:
         layout = self._layout

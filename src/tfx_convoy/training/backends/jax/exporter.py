@@ -16,7 +16,7 @@ from tfx_convoy.system import linux
 from tfx_convoy.training.checkpoint.format import SavedState
 from tfx_convoy.training.export.saved_model import export
 from tfx_convoy.training.model.module import blaming_module
-from tfx_convoy.training.model.user_model import build_task
+from tfx_convoy.training.model.user_model import build_user_model
 from tfx_convoy.training.process import failures
 from tfx_convoy.training.step.state import RunState
 
@@ -40,15 +40,15 @@ def _export(order: Order, notice: Callable[[str], None]) -> None:
     job = order.assignment.job
     run, rows = RunDirectory(job.run_dir, order.assignment.term), job.training.global_batch_size
     with blaming_module(job.module, "the model cannot be built on TensorFlow, for the export"):
-        task = build_task(job, rows // order.replicas, order.replicas, lambda _: None)
+        user_model = build_user_model(job, rows // order.replicas, order.replicas, lambda _: None)
     state, saved = (
-        RunState(task.model, job.training, order.replicas),
+        RunState(user_model.model, job.training, order.replicas),
         SavedState(run, order.weights),
     )
     state.check_fits(saved)
     for index, variable in enumerate(state.variables):
         variable.assign(saved.values(index))
-    export(task, run, order.assignment, order.weights.step, order.metrics, notice)
+    export(user_model, run, order.assignment, order.weights.step, order.metrics, notice)
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from tfx_convoy.config.placement import Placement
 from tfx_convoy.errors import InputError
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.training.process import cuda, hardware
-from tfx_convoy.training.reduce import collective as cluster
+from tfx_convoy.training.reduce import collective
 from tfx_convoy.training.step.devices import Strategy
 
 
@@ -32,11 +32,11 @@ def join(assignment: Assignment, notice: Callable[[str], None]) -> "MeshStrategy
     else:
         own = list(placement.replicas_of(place))
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, own)))
-    cluster.set_tf_config(assignment)  # only so that a module can learn its rank in the same way
+    collective.set_tf_config(assignment)  # only so that a module can learn its rank in the same way
     if placement.workers > 1:
         jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
         if assignment.rank:
-            cluster.wait_until_listening(assignment.addresses[0])
+            collective.wait_until_listening(assignment.addresses[0])
         jax.distributed.initialize(
             assignment.addresses[0],
             placement.workers,
@@ -75,7 +75,7 @@ class MeshStrategy(Strategy):
 
     def __init__(self, placement: Placement, rank: int) -> None:
         self.steps_begun = 0
-        super().__init__(placement, rank, between_steps=cluster.HostGroup(_add_up))
+        super().__init__(placement, rank, between_steps=collective.HostGroup(_add_up))
         axes = placement.mesh or {}
         devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
         self.mesh = keras.distribution.DeviceMesh(tuple(axes.values()), list(axes), devices)

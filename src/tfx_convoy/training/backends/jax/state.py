@@ -49,7 +49,7 @@ class MeshState(RunState):
         return self.last_rate
 
     def count_loss(self, loss: Any) -> None:
-        self._round_loss.assign(self._round_loss.value + [float(loss), 1])  # noqa: RUF005
+        self._epoch_loss.assign(self._epoch_loss.value + [float(loss), 1])  # noqa: RUF005
 
     def take_from_chief(self, strategy: Strategy) -> None:
         """Whatever changes a variable has run on every worker."""

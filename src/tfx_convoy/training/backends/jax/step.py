@@ -17,11 +17,11 @@ from tfx_convoy.training import keras_internals
 from tfx_convoy.training.backends.jax.mesh import MeshStrategy
 from tfx_convoy.training.backends.jax.state import MeshState
 from tfx_convoy.training.diagnostics.audit import AuditLog
-from tfx_convoy.training.model.user_model import Task
-from tfx_convoy.training.process.agent_client import Link
+from tfx_convoy.training.model.user_model import UserModel
+from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.step.evaluation import plain, rows_to_evaluate
 from tfx_convoy.training.step.seeds import key_for
-from tfx_convoy.training.step.train_step import Stretch
+from tfx_convoy.training.step.train_step import StepsResult
 
 
 def _values(variables: Sequence[Any]) -> list[Any]:
@@ -55,7 +55,7 @@ class MeshStep:
 
     def __call__(
         self, iterators: Sequence[Any], step: int, pause_at: int, *, stop: bool
-    ) -> Stretch:
+    ) -> StepsResult:
         strategy, rows = self._strategy, self._recipe.global_batch_size
         wishes = np.zeros((strategy.workers, 2), np.int64)
         wishes[strategy.rank] = pause_at, stop
@@ -84,9 +84,9 @@ class MeshStep:
         self._state.last_rate = rates[-1]
         for done, loss in enumerate(losses, 1):
             if not np.isfinite(loss):
-                return Stretch(step + done, loss, False, False, waited, 0)
+                return StepsResult(step + done, loss, False, False, waited, 0)
             self._state.count_loss(loss)
-        return Stretch(last, losses.mean(), True, bool(stops.any()), waited, 0)
+        return StepsResult(last, losses.mean(), True, bool(stops.any()), waited, 0)
 
     def _note(self, step: int, ids: Any) -> None:
         if self._audit and self._audit.steps[0] <= step <= self._audit.steps[1]:
@@ -128,35 +128,40 @@ class MeshEvaluation:
     """Each row once, as in Keras's own `evaluate`. Every worker must call `run`."""
 
     def __init__(
-        self, job: JobSpec, task: Task, strategy: MeshStrategy, link: Link, data: PackedSplit
+        self,
+        job: JobSpec,
+        user_model: UserModel,
+        strategy: MeshStrategy,
+        agent: AgentClient,
+        data: PackedSplit,
     ) -> None:
-        self._model = model = task.model
+        self._model = model = user_model.model
         self._strategy = strategy
-        self._link = link
+        self._link = agent
         self._data = data
         self._batch_size = job.training.global_batch_size
         self._rows = rows_to_evaluate(job, data)
-        self._parse = tf.function(task.features.parse, [tf.TensorSpec([None], tf.string)])
+        self._parse = tf.function(user_model.features.parse, [tf.TensorSpec([None], tf.string)])
         self._step = jax.jit(
             self._one_batch,
             out_shardings=(_shardings(model.metrics_variables), strategy.replicated),
         )
 
     def run(self) -> Metrics:
-        model, strategy, link = self._model, self._strategy, self._link
-        link.enter("compiling")
+        model, strategy, agent = self._model, self._strategy, self._link
+        agent.enter("compiling")
         model.reset_metrics()
         sums, total = _values(model.metrics_variables), 0.0
         for start in range(0, self._rows, self._batch_size):
             rows = min(self._batch_size, self._rows - start)
             if rows < self._batch_size:
-                link.enter("compiling")
+                agent.enter("compiling")
             records = self._data.read(start + np.array(strategy.own_rows(rows)))
             batch = strategy.spread(self._parse(tf.constant(records)), rows)
             sums, loss = self._step(_values(model.variables), sums, batch)
             total += float(loss) * rows
-            link.enter("evaluating")
-            link.batches_evaluated += 1
+            agent.enter("evaluating")
+            agent.batches_evaluated += 1
         for variable, value in zip(model.metrics_variables, sums, strict=True):
             variable.assign(value)
         results = dict(model.get_metrics_result()) | {"loss": total / self._rows}

@@ -29,16 +29,16 @@ from tfx_convoy.training.backends.jax.step import MeshEvaluation, MeshStep
 from tfx_convoy.training.backends.tensorflow import worker
 from tfx_convoy.training.backends.tensorflow.program import BaseReplica
 from tfx_convoy.training.checkpoint.checkpointer import Checkpointer
-from tfx_convoy.training.model.user_model import Builder, ModelContext, build_task
-from tfx_convoy.training.process.agent_client import Link
+from tfx_convoy.training.model.user_model import Builder, ModelContext, build_user_model
+from tfx_convoy.training.process.agent_client import AgentClient
 
 _REMEDY = "write the layer with keras.ops, or move that work to inputs_fn or Transform"
 
 
-def work(assignment: Assignment, link: Link) -> None:
-    link.enter("joining")
-    strategy = join(assignment, link.notice)
-    worker.train(assignment, link, strategy, lambda: MeshReplica(assignment, strategy, link))
+def work(assignment: Assignment, agent: AgentClient) -> None:
+    agent.enter("joining")
+    strategy = join(assignment, agent.notice)
+    worker.train(assignment, agent, strategy, lambda: MeshReplica(assignment, strategy, agent))
 
 
 class _MeshBuilder(Builder):
@@ -106,8 +106,8 @@ class MeshReplica(BaseReplica):
     strategy: MeshStrategy
     profiler = jax.profiler.start_trace, jax.profiler.stop_trace
 
-    def __init__(self, assignment: Assignment, strategy: MeshStrategy, link: Link) -> None:
-        super().__init__(assignment, strategy, link)
+    def __init__(self, assignment: Assignment, strategy: MeshStrategy, agent: AgentClient) -> None:
+        super().__init__(assignment, strategy, agent)
         job, size = self.job, self.job.training.global_batch_size
         if size % strategy.replicas:
             raise InputError(
@@ -118,20 +118,20 @@ class MeshReplica(BaseReplica):
         builder = _MeshBuilder(strategy, len(self.slots[0]))
         keras.config.disable_traceback_filtering()  # or TensorFlow's frames could not be seen
         with self._building():
-            self.task = build_task(
-                job, size // strategy.replicas, strategy.replicas, link.notice, builder
+            self.user_model = build_user_model(
+                job, size // strategy.replicas, strategy.replicas, agent.notice, builder
             )
             self.feeds = [builder.feed]
-            self.state = state = MeshState(self.task.model, job.training, strategy)
+            self.state = state = MeshState(self.user_model.model, job.training, strategy)
             self.step = MeshStep(job, state, strategy, self._audit_log())
-        self.task.callbacks.run_everywhere(is_chief=strategy.is_chief)
-        link.notice(layout.summary(self.task.model))
+        self.user_model.callbacks.run_everywhere(is_chief=strategy.is_chief)
+        agent.notice(layout.summary(self.user_model.model))
 
     def explain_divergence(self, iterators: list[Any]) -> None:
-        self.link.notice("On JAX, a class or a table's row that is out of range gives a NaN too.")
+        self.agent.notice("On JAX, a class or a table's row that is out of range gives a NaN too.")
 
     def evaluation(self, data: PackedSplit) -> MeshEvaluation:
-        return MeshEvaluation(self.job, self.task, self.strategy, self.link, data)
+        return MeshEvaluation(self.job, self.user_model, self.strategy, self.agent, data)
 
     def export(
         self, run: RunDirectory, saver: Checkpointer | None, step: int, metrics: Metrics
@@ -140,7 +140,7 @@ class MeshReplica(BaseReplica):
         assert saver
         assignment = self._assignment
         weights = Handover(step=step, term=assignment.term, attempt=assignment.attempt)
-        self.link.enter("exporting")
+        self.agent.enter("exporting")
         saver.save_aside(weights)
         if not self.strategy.is_chief:
             return
@@ -160,7 +160,7 @@ class MeshReplica(BaseReplica):
             env=os.environ | {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": ""},
         )
         for line in result.stdout.splitlines():
-            self.link.send(event := events.event_parser().validate_json(line))
+            self.agent.send(event := events.event_parser().validate_json(line))
             if isinstance(event, events.Failure):
                 raise event.as_error()
         if result.returncode:

@@ -15,7 +15,7 @@ import traceback
 from tfx_convoy.errors import ConvoyError, RelaunchError
 from tfx_convoy.run import events, rundir
 from tfx_convoy.system import imports, mpi_launch
-from tfx_convoy.training.process.agent_client import Link
+from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.reduce import mpi
 
 
@@ -31,9 +31,9 @@ def _import_quietly(terminal: int) -> None:
 
 def _work() -> None:
     world = mpi.World()
-    seat = mpi_launch.own_seat()
-    assert seat
-    world.check_size(seat.size)
+    mpi_rank = mpi_launch.external_rank()
+    assert mpi_rank
+    world.check_size(mpi_rank.size)
     if text := world.from_chief(b""):  # there is none if rank 0 has refused the job
         _train(events.Assignment.model_validate_json(text), world)
     world.leave()
@@ -51,14 +51,14 @@ def _train(given: events.Assignment, world: mpi.World) -> None:
                 os.dup2(file.fileno(), descriptor)
     ours, unheard = socket.socketpair()
     threading.Thread(target=_discard, args=[unheard], daemon=True).start()
-    link = Link(events.Channel(ours, events.event_parser()), given.job.module.paths, [])
+    agent = AgentClient(events.Channel(ours, events.event_parser()), given.job.module.paths, [])
     with tempfile.TemporaryDirectory(prefix="tfx-convoy-") as scratch:
         assignment = given.model_copy(update={"rank": world.rank, "scratch_folder": scratch})
         try:
-            worker.train(assignment, link, hardware.join(assignment, link.notice, world))
+            worker.train(assignment, agent, hardware.join(assignment, agent.notice, world))
         except Exception as error:
             traceback.print_exc()
-            failure = failures.describe(error, assignment, link.placement)
+            failure = failures.describe(error, assignment, agent.placement)
             if given.job.cluster and failure.restartable:
                 raise RelaunchError(failure.message) from error
             raise failure.as_error() from error

@@ -18,8 +18,8 @@ from tfx_convoy.training.diagnostics.profiler import Profiler, Tracer
 from tfx_convoy.training.diagnostics.summaries import Summaries
 from tfx_convoy.training.export.saved_model import export
 from tfx_convoy.training.model.module import blaming_module
-from tfx_convoy.training.model.user_model import Task, build_task
-from tfx_convoy.training.process.agent_client import Link
+from tfx_convoy.training.model.user_model import UserModel, build_user_model
+from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.step.devices import Strategy
 from tfx_convoy.training.step.evaluation import Evaluation
 from tfx_convoy.training.step.exchange import Layout
@@ -27,7 +27,7 @@ from tfx_convoy.training.step.gradients import LocalGradients
 from tfx_convoy.training.step.objective import Objective
 from tfx_convoy.training.step.seeds import Seeds
 from tfx_convoy.training.step.state import RunState
-from tfx_convoy.training.step.train_step import Stretch, TrainStep
+from tfx_convoy.training.step.train_step import StepsResult, TrainStep
 
 _PROBLEM = "the model cannot train on this data"
 
@@ -47,18 +47,18 @@ class Evaluator(Protocol):
 class BaseReplica(abc.ABC):
     """What the outer loop needs of a worker's model. Building one is a collective operation."""
 
-    task: Task
+    user_model: UserModel
     state: RunState
-    step: Callable[..., Stretch]
+    step: Callable[..., StepsResult]
     feeds: list[Feed]
     slots: list[range]
     """For each feed, its rows of the global batch."""
     profiler: Tracer
 
-    def __init__(self, assignment: Assignment, strategy: Strategy, link: Link) -> None:
+    def __init__(self, assignment: Assignment, strategy: Strategy, agent: AgentClient) -> None:
         self.job = assignment.job
         self.strategy = strategy
-        self.link = link
+        self.agent = agent
         self._assignment = assignment
 
     @abc.abstractmethod
@@ -78,11 +78,11 @@ class BaseReplica(abc.ABC):
         """For what runs outside a step."""
 
     def wait_for_peers(self) -> None:
-        self.link.enter("waiting")
+        self.agent.enter("waiting")
         self.strategy.barrier()
 
     def _building(self) -> AbstractContextManager[None]:
-        self.link.enter("building")
+        self.agent.enter("building")
         return blaming_module(self.job.module, _PROBLEM, offline=self._assignment.private_network)
 
     def _audit_log(self) -> AuditLog | None:
@@ -95,22 +95,24 @@ class Replica(BaseReplica):
 
     profiler = tf.profiler.experimental.start, tf.profiler.experimental.stop
 
-    def __init__(self, assignment: Assignment, strategy: Strategy, link: Link) -> None:
-        super().__init__(assignment, strategy, link)
+    def __init__(self, assignment: Assignment, strategy: Strategy, agent: AgentClient) -> None:
+        super().__init__(assignment, strategy, agent)
         job = assignment.job
         recipe = job.training
         slots = strategy.placement.slots(recipe.global_batch_size)
         self.slots = [slots[replica] for replica in strategy.own_replicas]
 
         with self._building():
-            self.task = build_task(job, len(self.slots[0]), strategy.replicas, link.notice)
-            model = self.task.model
+            self.user_model = build_user_model(
+                job, len(self.slots[0]), strategy.replicas, agent.notice
+            )
+            model = self.user_model.model
             self.state = RunState(model, recipe, strategy.replicas)
             self.objective = Objective(model, strategy, recipe.global_batch_size)
             self.seeds = Seeds(model, recipe.seed, strategy.replicas)
-            self.feeds = [Feed(self.task.features, len(rows)) for rows in self.slots]
+            self.feeds = [Feed(self.user_model.features, len(rows)) for rows in self.slots]
             self._own = own = self._trace_gradients()
-        link.enter("waiting")
+        agent.enter("waiting")
         self.layout = Layout(own, strategy, compressed=job.distribution.compression == "float16")
         with self._building():
             self.step = TrainStep(
@@ -120,7 +122,7 @@ class Replica(BaseReplica):
                 self.seeds,
                 strategy,
                 self.feeds,
-                link.notice,
+                agent.notice,
                 may_compile=job.distribution.xla,
                 audit=self._audit_log(),
             )
@@ -132,12 +134,12 @@ class Replica(BaseReplica):
             if rows not in traces:
                 self.strategy.check_batch(feed.batch_spec)
                 traces[rows] = LocalGradients(
-                    self.task.model,
+                    self.user_model.model,
                     self.objective,
                     self.strategy,
                     feed.batch_spec,
                     rows,
-                    self.link.notice,
+                    self.agent.notice,
                 )
         return [traces[len(rows)] for rows in self.slots]
 
@@ -151,12 +153,14 @@ class Replica(BaseReplica):
         self.seeds.set_for(step, self.strategy.own_replicas[0])
 
     def evaluation(self, data: PackedSplit) -> Evaluation:
-        return Evaluation(self.job, self.task, self.objective, self.strategy, self.link, data)
+        return Evaluation(
+            self.job, self.user_model, self.objective, self.strategy, self.agent, data
+        )
 
     def export(
         self, run: RunDirectory, saver: Checkpointer | None, step: int, metrics: Metrics
     ) -> None:
         if self.strategy.is_chief:
-            self.link.enter("exporting")
+            self.agent.enter("exporting")
             self.seed_for(step)
-            export(self.task, run, self._assignment, step, metrics, self.link.notice)
+            export(self.user_model, run, self._assignment, step, metrics, self.agent.notice)
