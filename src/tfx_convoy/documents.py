@@ -1,13 +1,15 @@
 """Base classes for validated settings and for the JSON documents that a run stores."""
 
 import json
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import pydantic
 
 from tfx_convoy.errors import InputError
 
-FORMAT_VERSION = 1
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
+"""Turns a document's JSON into that of its next format version."""
 
 
 class Record(pydantic.BaseModel):
@@ -41,10 +43,50 @@ class NewerFormatError(InputError):
     """A document was written by a later release."""
 
 
-class Document(Record):
-    """A stored JSON file."""
+def unchanged(fields: dict[str, Any]) -> dict[str, Any]:
+    """The migration to a version that only adds fields with defaults, or bars older readers."""
+    return fields
 
-    format_version: int = FORMAT_VERSION
+
+class Document(Record):
+    """A stored JSON file. Each kind has a format version of its own.
+
+    To change a kind's fields or their meaning, append a migration, which raises its version.
+    """
+
+    migrations: ClassVar[tuple[Migration, ...]] = ()
+    """From version 1 to 2, from 2 to 3, and so on."""
+
+    format_version: int = 1
+
+    @classmethod
+    def newest_version(cls) -> int:
+        return len(cls.migrations) + 1
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, fields: Any) -> Any:
+        """Here, so that it also happens to a document inside another."""
+        if not isinstance(fields, dict):
+            return fields
+        version = fields.get("format_version", cls.newest_version())
+        cls._check_version(version, f"a stored {cls.__name__}")
+        for migrate in cls.migrations[version - 1 :]:
+            try:
+                fields = migrate(fields)
+            except (LookupError, TypeError) as error:
+                raise ValueError(f"it is no document of version {version}: {error!r}") from None
+        return fields | {"format_version": cls.newest_version()}
+
+    @classmethod
+    def _check_version(cls, version: object, source: str) -> None:
+        if not isinstance(version, int) or version < 1:
+            raise ValueError("it has no format version")
+        if version > cls.newest_version():
+            raise NewerFormatError(
+                f"{source} has format version {version}, and this release reads up to "
+                f"{cls.newest_version()}; upgrade tfx-convoy"
+            )
 
     def to_bytes(self) -> bytes:
         return self.model_dump_json(indent=1).encode()
@@ -54,11 +96,5 @@ class Document(Record):
         """Parse a document; damaged text raises ValueError."""
         fields = json.loads(data)
         version = fields.get("format_version") if isinstance(fields, dict) else None
-        if not isinstance(version, int):
-            raise ValueError("it has no format version")
-        if version > FORMAT_VERSION:
-            raise NewerFormatError(
-                f"{source} has format version {version}, and this release reads up to "
-                f"{FORMAT_VERSION}; upgrade tfx-convoy"
-            )
+        cls._check_version(version, source)
         return cls.model_validate(fields)
