@@ -1,7 +1,12 @@
+import subprocess
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.config.reference import table
+from tests.support.runs import CHECKOUT, Run
 from tests.support.tasks import make_job
 from tfx_convoy.config.options import Checkpoints, Distribution, Recovery, split_evenly
 from tfx_convoy.config.spec import JobSpec
@@ -48,3 +53,32 @@ def test_the_run_key_follows_data_code_and_settings_but_not_workers(tmp_path, da
     ]
     assert len({run_key(each) for each in [job, *others]}) == 5
     assert run_key(job.model_copy(update={"distribution": Distribution(workers=3)})) == run_key(job)
+
+
+def test_the_reference_page_lists_the_options_as_they_are_declared():
+    assert table() in (CHECKOUT / "docs/options.md").read_text(), "python -m tests.config.reference"
+
+
+NEW_OPTION = """
+import inspect, sys
+from tfx_convoy.config import options
+source = inspect.getsource(options).replace(
+    "    # Part of the recipe", "    label_noise: float = Field(0.0, description='New.')\\n    #"
+)
+exec(source, vars(options))
+
+from tfx.types import Channel, standard_artifacts
+from tfx_convoy.cli.main import app
+from tfx_convoy.components import Trainer
+from tfx_convoy.pipelines import standard_pipeline
+app([*sys.argv[1:], "--label-noise", "0.25", "--dry-run"], standalone_mode=False)
+trainer = Trainer(examples=Channel(standard_artifacts.Examples), run_fn="a.b", label_noise=0.5)
+print(trainer.exec_properties["convoy_options"], inspect.signature(standard_pipeline))
+"""
+
+
+def test_a_new_field_is_at_once_a_flag_and_an_argument(tmp_path, data):
+    arguments = Run(tmp_path, data).arguments()
+    output = subprocess.check_output([sys.executable, "-c", NEW_OPTION, *arguments], text=True)
+    for shown in ('"label_noise": 0.25', '"label_noise":0.5', "label_noise: float = 0.0"):
+        assert shown in output

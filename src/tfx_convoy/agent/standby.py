@@ -47,7 +47,7 @@ def worker_defaults(workers: int, threads: int | None = None) -> dict[str, str]:
 
 def worker_environment(job: JobSpec) -> dict[str, str]:
     fixed = {
-        "KERAS_BACKEND": "jax" if job.distribution.is_on_mesh else "tensorflow",
+        "KERAS_BACKEND": job.distribution.traits.keras_backend,
         # Importing TFX sets it to 1, and children inherit that.
         "TF_USE_LEGACY_KERAS": "1" if job.run_fn and job.run_fn.legacy_keras else "0",
         "PYTHONHASHSEED": "0",  # a vocabulary built from a set must be the same on every rank
@@ -56,7 +56,7 @@ def worker_environment(job: JobSpec) -> dict[str, str]:
     # A container sees all of its machine's cores, however few it may use.
     threads = job.cluster.resources.cpus if job.cluster else None
     defaults = worker_defaults(len(job.ranks_of(0)), threads)
-    if job.distribution.is_on_mesh:
+    if fixed["KERAS_BACKEND"] == "jax":
         # JAX has an XLA of its own, which ends the process at an unknown flag.
         del defaults["XLA_FLAGS"]
         if job.distribution.deterministic_ops:
@@ -72,8 +72,7 @@ class Standby:
         self._control.settimeout(_POLL_SECONDS)
         options = ["--private-network"] if private_network else []
         command = [sys.executable, "-P", "-m", "tfx_convoy.training.process.standby"]
-        backend = "jax" if job.distribution.is_on_mesh else "tensorflow"
-        worker = f"training.backends.{backend}.worker"
+        worker = f"training.backends.{job.distribution.traits.backend}.worker"
         worker = "components.trainer.run_fn_worker" if job.run_fn else worker
         with theirs, open(open_log(log), "ab") as output:
             self._process = subprocess.Popen(

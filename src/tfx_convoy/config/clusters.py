@@ -91,7 +91,7 @@ class Cluster(Settings):
             )
         if bool(resources.tpus) != (distribution.strategy == "tpu"):
             raise InputError("strategy tpu and resources.tpus go together; give both or neither")
-        used = 1 if distribution.has_one_device_each else distribution.devices_asked
+        used = 1 if distribution.traits.has_one_device_each else distribution.devices_asked
         if resources.gpus and used not in (None, resources.gpus):
             raise InputError(
                 f"each worker would get {resources.gpus} GPUs and train on {used}; "

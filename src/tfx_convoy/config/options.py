@@ -1,10 +1,15 @@
-"""The options that the Trainer and the CLI share."""
+"""The options of a run, each declared once.
+
+A field's flag, its Trainer argument and its row in docs/options.md follow from it.
+"""
 
 import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
+from tfx_convoy.config.flags import Flag, json_like, parse_axes, parse_keys, parse_step_range
+from tfx_convoy.config.strategies import STRATEGIES, Strategy, StrategyName
 from tfx_convoy.documents import Settings
 from tfx_convoy.errors import InputError
 
@@ -16,9 +21,6 @@ Count = Annotated[int, Field(ge=1, strict=True)]
 Seconds = Annotated[float, Field(gt=0)]
 Name = Annotated[str, Field(min_length=1)]
 RateScaling = Literal["none", "linear", "sqrt"]
-StrategyName = Literal[
-    "auto", "single", "mirrored", "multi-worker", "tpu", "mpi", "keras-distribution"
-]
 Problem = Literal["binary", "multiclass", "regression"]
 Compression = Literal["none", "float16"]
 StepRange = tuple[Count, Count]
@@ -28,25 +30,33 @@ StepRange = tuple[Count, Count]
 class Distribution(Settings):
     """How many processes train, and how they are joined."""
 
-    workers: Annotated[Count, Field(le=MAX_WORKERS)] = 1
-    devices_per_worker: Annotated[Count, Field(le=MAX_DEVICES)] | None = None
-    """By default the machine's GPUs, shared out evenly. Without any, these are parts of the CPU."""
-    strategy: StrategyName = "auto"
-    mesh: dict[Name, Count] | None = None
-    """For keras-distribution, the devices along each axis. By default all are along batch."""
-    deterministic_ops: bool = False
-    """Slower GPU kernels that give the same bits in every run. CPU kernels do so anyway."""
-    xla: bool = True
-    """Compile the gradients of models that gain by it. `jit_compile=True` does so for any."""
-    shared_memory: bool = True
-    """Let workers with one CPU device each sum their gradients in memory, not over sockets."""
-    compression: Compression = "none"
-    private_network: bool = True
-    """Keep the workers' unauthenticated ports in a network namespace of their own."""
+    workers: Annotated[Count, Field(le=MAX_WORKERS), Flag(shows_default=False)] = Field(
+        1, description="Worker processes. By default 1, or under mpirun its count."
+    )
+    devices_per_worker: Annotated[Count, Field(le=MAX_DEVICES)] | None = Field(
+        None, description="By default the GPUs, shared out. Without any, these are logical CPUs."
+    )
+    strategy: StrategyName = Field("auto", description="auto picks one from the hardware.")
+    mesh: Annotated[dict[Name, Count] | None, Flag(metavar="AXES", parse=parse_axes)] = Field(
+        None,
+        description="For keras-distribution, the devices along each axis, as in batch=2,model=2. "
+        "By default all are along batch.",
+    )
+    deterministic_ops: bool = Field(
+        False, description="On GPUs, use the slower kernels that always give the same bits."
+    )
+    xla: bool = Field(True, description="Compile the gradients of models that gain by it.")
+    shared_memory: bool = Field(
+        True, description="For multi-worker on CPUs: exchange in memory, not over sockets."
+    )
+    compression: Compression = Field("none", description="For mpi: how gradients travel.")
+    private_network: bool = Field(
+        True, description="Hide the workers' ports from other hosts. They then have no network."
+    )
 
     @model_validator(mode="after")
     def _check_strategy(self) -> Self:
-        if self.strategy in ("single", "mirrored", "tpu") and self.workers > 1:
+        if self.traits.has_one_worker and self.workers > 1:
             raise InputError(
                 f"strategy {self.strategy} runs one worker, not {self.workers}; "
                 "use multi-worker, or lower --workers"
@@ -99,8 +109,8 @@ class Distribution(Settings):
         )
 
     @property
-    def has_one_device_each(self) -> bool:
-        return self.strategy in ("single", "mpi")
+    def traits(self) -> Strategy:
+        return STRATEGIES[self.strategy]
 
     @property
     def is_on_mesh(self) -> bool:
@@ -123,25 +133,36 @@ class Distribution(Settings):
 class Checkpoints(Settings):
     """When state is saved, and how much of it is kept."""
 
-    every_steps: Count | None = None
-    """By default the interval follows from the measured cost of a save."""
-    keep: Count = 3
+    every_steps: Annotated[Count | None, Flag("checkpoint_every_steps")] = Field(
+        None, description="By default the interval follows from the measured cost of a save."
+    )
+    keep: Annotated[Count, Flag("keep_checkpoints")] = Field(
+        3, description="How many of the newest to keep."
+    )
 
 
 class Recovery(Settings):
     """When workers count as hung, and how often they are restarted."""
 
-    max_restarts: Annotated[int, Field(ge=0, strict=True)] = 5
-    """Restarts in a row with no new checkpoint between them."""
-    hang_timeout_seconds: Seconds = 60
-    startup_timeout_seconds: Seconds = 600
+    max_restarts: Annotated[int, Field(ge=0, strict=True)] = Field(
+        5, description="Restarts in a row with no new checkpoint between them."
+    )
+    hang_timeout_seconds: Annotated[Seconds, Flag("hang_timeout", "SECONDS")] = Field(
+        60, description="Restart after this long without a step."
+    )
+    startup_timeout_seconds: Annotated[Seconds, Flag("startup_timeout", "SECONDS")] = Field(
+        600, description="How long workers wait for a late peer."
+    )
+
+
+_Steps = Annotated[StepRange | None, Flag(metavar="FIRST-LAST", parse=parse_step_range)]
 
 
 class Diagnostics(Settings):
     """Closer looks at some of the steps. Neither changes the model."""
 
-    profile_steps: StepRange | None = None
-    audit_steps: StepRange | None = None
+    profile_steps: _Steps = Field(None, description="Trace these steps, for TensorBoard.")
+    audit_steps: _Steps = Field(None, description="Note their records, for tfx-convoy audit.")
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
@@ -154,19 +175,39 @@ class Diagnostics(Settings):
 class Recipe(Settings):
     """The settings that shape the model, and so cannot change when a run resumes."""
 
-    label_key: Name | Annotated[dict[Name, Name], Field(min_length=1)]
-    """The label's feature, or `{model output: feature}`."""
-    sample_weight_key: Name | None = None
-    global_batch_size: Count
-    seed: Annotated[int, Field(ge=0, lt=2**32, strict=True)] = 0
-    class_weight: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=0)]] | None = None
-    rate_scaling: RateScaling = "none"
-    """Multiplies the learning rate by the run's first replica count, or by its square root."""
-    warmup_steps: Annotated[int, Field(ge=0, strict=True)] = 0
-    eval_every_steps: Count | None = None
-    """Part of the recipe because callbacks act on each evaluation."""
-    custom_config: dict[str, JsonValue] = Field(default_factory=dict)
+    label_key: Annotated[
+        Name | Annotated[dict[Name, Name], Field(min_length=1)],
+        Flag(metavar="KEY", parse=parse_keys, repeatable=True),
+    ] = Field(description="The label's feature. Repeat as OUTPUT=KEY for several outputs.")
+    sample_weight_key: Annotated[Name | None, Flag(metavar="KEY")] = Field(
+        None, description="The feature that weighs each example."
+    )
+    global_batch_size: Count = Field(description="Examples in a step, over all workers.")
+    class_weight: Annotated[
+        dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=0)]] | None,
+        Flag(metavar="JSON", parse=json_like('{"0": 1, "1": 5}')),
+    ] = Field(None, description="""Training weights by class, as in '{"0": 1, "1": 5}'.""")
+    rate_scaling: RateScaling = Field(
+        "none", description="Multiply the learning rate by the replica count, or by its root."
+    )
+    warmup_steps: Annotated[int, Field(ge=0, strict=True)] = Field(
+        0, description="Raise the learning rate over this many steps."
+    )
+    # Part of the recipe because callbacks act on each evaluation.
+    eval_every_steps: Count | None = Field(
+        None, description="Also evaluate, and run callbacks, this often."
+    )
+    seed: Annotated[int, Field(ge=0, lt=2**32, strict=True)] = Field(
+        0, description="Fixes initial weights, data order and dropout."
+    )
+    custom_config: Annotated[
+        dict[str, JsonValue],
+        Flag(metavar="JSON", parse=json_like('{"units": 64}'), default_text="{}"),
+    ] = Field(
+        default_factory=dict, description="An object that model_fn gets as context.custom_config."
+    )
     hyperparameters: dict[str, JsonValue] | None = None
+    """From the Trainer's input of that name. A field without a description has no flag."""
 
     @property
     def target_keys(self) -> list[str]:
@@ -174,6 +215,15 @@ class Recipe(Settings):
         key = self.label_key
         labels = [key] if isinstance(key, str) else list(key.values())
         return [*labels, self.sample_weight_key] if self.sample_weight_key else labels
+
+
+OPTION_GROUPS: dict[str, type[Settings]] = {
+    "distribution": Distribution,
+    "checkpoints": Checkpoints,
+    "recovery": Recovery,
+    "diagnostics": Diagnostics,
+}
+"""By their names in the job spec and among the Trainer's arguments."""
 
 
 def split_evenly(total: int, parts: int) -> list[range]:

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Literal, Self
 
-from tfx_convoy.config.options import BATCH_AXIS, Distribution, StrategyName, split_evenly
+from tfx_convoy.config.options import BATCH_AXIS, Distribution, split_evenly
+from tfx_convoy.config.strategies import StrategyName
 from tfx_convoy.documents import Record
 from tfx_convoy.errors import InputError
 
@@ -41,7 +42,9 @@ class Placement(Record):
                 "Lower --workers to use those."
             )
             gpus = 0
-        usable = 1 if distribution.has_one_device_each else min(gpus, global_batch_size or gpus)
+        usable = (
+            1 if distribution.traits.has_one_device_each else min(gpus, global_batch_size or gpus)
+        )
         devices = asked or max(1, usable // workers)
         strategy = distribution.chosen_strategy
         if distribution.strategy == "auto" and workers == 1 and devices > 1:

@@ -86,7 +86,7 @@ class JobSpec(Settings, Document):
         if self.recipe:
             check_length(self.steps, self.epochs)
             check_batch_split(self.recipe.global_batch_size, self.distribution.least_replicas)
-        elif self.distribution.strategy in ("tpu", "mpi", "keras-distribution"):
+        elif not self.distribution.traits.takes_run_fn:
             raise InputError("a run_fn sets up its own strategy; leave this one at auto")
         if self.cluster:
             self.cluster.check_fit(self.distribution)

@@ -12,17 +12,13 @@ from tfx.utils import io_utils
 from tfx_convoy import storage
 from tfx_convoy.components import (
     Baseline,
-    Checkpoints,
     CsvFormat,
     CsvSpans,
     Demands,
-    Diagnostics,
     Distribution,
     Evaluator,
     Promotion,
     Pusher,
-    Recovery,
-    RunStorage,
     SchemaCheck,
     ServingCheck,
     Spans,
@@ -30,10 +26,10 @@ from tfx_convoy.components import (
 )
 from tfx_convoy.components.logbook.component import Logbook
 from tfx_convoy.components.logbook.executor import LogbookOptions
-from tfx_convoy.config.clusters import AnyCluster
+from tfx_convoy.components.trainer.options import listing_keywords
 from tfx_convoy.config.deployment import being_compiled
 from tfx_convoy.config.module_sources import read_module_file
-from tfx_convoy.config.options import Problem, RateScaling
+from tfx_convoy.config.options import Problem
 from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines.parameters import RuntimeParameter
 from tfx_convoy.pipelines.thresholds import Threshold, eval_config
@@ -42,6 +38,7 @@ from tfx_convoy.pipelines.thresholds import Threshold, eval_config
 _IN_PROCESS = ["--runner=FnApiRunner", "--sdk_container_image=unused"]
 
 
+@listing_keywords(but=("legacy_keras",))
 def standard_pipeline(
     *,
     name: str,
@@ -50,7 +47,6 @@ def standard_pipeline(
     module_file: str | Path,
     label_key: str,
     steps: int | None = None,
-    epochs: int | None = None,
     global_batch_size: int,
     thresholds: Sequence[Threshold],
     task: Problem | None = None,
@@ -61,22 +57,13 @@ def standard_pipeline(
     preprocessing_file: str | Path | None = None,
     serving_dir: str | Path | None = None,
     sample_weight_key: str | None = None,
-    class_weight: dict[int, float] | None = None,
-    rate_scaling: RateScaling = "none",
-    warmup_steps: int = 0,
-    eval_every_steps: int | None = None,
-    seed: int = 0,
     custom_config: dict[str, Any] | None = None,
     distribution: Distribution | None = None,
-    checkpoints: Checkpoints | None = None,
-    recovery: Recovery | None = None,
-    run_storage: RunStorage | None = None,
-    diagnostics: Diagnostics | None = None,
-    launcher: AnyCluster | None = None,
     demands: Demands | None = None,
     promotion: Promotion | None = None,
     beam_pipeline_args: Sequence[str] = (),
     metadata_connection_config: Any = None,
+    **trainer_options: Any,
 ) -> tfx.dsl.Pipeline:
     """Build the pipeline; docs/pipelines.md describes each argument."""
     remote = being_compiled.get()
@@ -117,19 +104,9 @@ def standard_pipeline(
         label_key=label_key,
         sample_weight_key=sample_weight_key,
         global_batch_size=global_batch_size,
-        epochs=epochs,
-        class_weight=class_weight,
-        rate_scaling=rate_scaling,
-        warmup_steps=warmup_steps,
-        eval_every_steps=eval_every_steps,
-        seed=seed,
         custom_config=custom_config,
         distribution=distribution,
-        checkpoints=checkpoints,
-        recovery=recovery,
-        run_storage=run_storage,
-        diagnostics=diagnostics,
-        launcher=launcher,
+        **trainer_options,
     )
     check = ServingCheck(
         model=trainer.outputs["model"], examples=examples, serving_dir=serving_dir, demands=demands

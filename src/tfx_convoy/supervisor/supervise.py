@@ -24,10 +24,8 @@ def supervise(job: JobSpec, launcher: Launcher | None = None, *, show_paths: boo
 
     SIGTERM or Ctrl-C makes the workers save and stop; a second Ctrl-C does not wait for that.
     """
-    if job.distribution.strategy == "mpi" and not job.cluster:
-        require_extra("mpi", "mpi4py", purpose="strategy mpi")
-    if job.distribution.is_on_mesh and not job.cluster:
-        require_extra("jax", "jax", purpose="strategy keras-distribution")
+    if (extra := job.distribution.traits.extra) and not job.cluster:
+        require_extra(*extra, purpose=f"strategy {job.distribution.strategy}")
     launcher = launcher or launcher_for(job)
     submitted: SubmittedJob | None = None
     stopping = False

@@ -23,9 +23,13 @@ def first_from(make: Command) -> Callable[[Command], Command]:
             made = make(**{name: given.pop(name) for name in flags})
             return command(**given, **{first.name: made})
 
-        whole = [*rest, *flags.values()]
-        with_flags.__signature__ = inspect.Signature(whole)  # type: ignore[attr-defined]
-        with_flags.__annotations__ = {each.name: each.annotation for each in whole}
-        return with_flags
+        return with_parameters(with_flags, [*rest, *flags.values()])
 
     return decorate
+
+
+def with_parameters(command: Command, parameters: list[inspect.Parameter]) -> Command:
+    """Typer makes the flags from these."""
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    return command

@@ -15,16 +15,10 @@ from tfx.utils import json_utils
 from tfx_convoy import storage
 from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER
 from tfx_convoy.components.trainer.executor import Executor
-from tfx_convoy.components.trainer.options import RunStorage, TrainerOptions
-from tfx_convoy.config.clusters import AnyCluster
+from tfx_convoy.components.trainer.options import TrainerOptions, listing_keywords
 from tfx_convoy.config.module_sources import read_module_file
 from tfx_convoy.config.options import (
-    Checkpoints,
-    Diagnostics,
-    Distribution,
-    RateScaling,
     Recipe,
-    Recovery,
     check_batch_split,
     check_length,
 )
@@ -52,6 +46,7 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
     SPEC_CLASS = TrainerSpec
     EXECUTOR_SPEC = executor_spec.ExecutorClassSpec(Executor)
 
+    @listing_keywords()
     def __init__(
         self,
         statistics: types.BaseChannel | None = None,
@@ -68,24 +63,9 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
         custom_config: Any = None,
         custom_executor_spec: Any = None,
         *,
-        label_key: str | dict[str, str] | None = None,
-        global_batch_size: int | None = None,
         steps: Any = None,
         workers: Any = None,
-        epochs: int | None = None,
-        eval_every_steps: int | None = None,
-        sample_weight_key: str | None = None,
-        class_weight: dict[int, float] | None = None,
-        rate_scaling: RateScaling = "none",
-        warmup_steps: int = 0,
-        seed: int = 0,
-        legacy_keras: bool | None = None,
-        distribution: Distribution | None = None,
-        checkpoints: Checkpoints | None = None,
-        recovery: Recovery | None = None,
-        run_storage: RunStorage | None = None,
-        diagnostics: Diagnostics | None = None,
-        launcher: AnyCluster | None = None,
+        **arguments: Any,
     ) -> None:
         _check_one_of(examples=examples, transformed_examples=transformed_examples)
         _check_one_of(module_file=module_file, run_fn=run_fn)
@@ -98,26 +78,7 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
         train_args = train_args or trainer_pb2.TrainArgs()
         if steps is not None and getattr(train_args, "num_steps", None):
             raise InputError("the Trainer is given steps and train_args.num_steps; leave one out")
-        options = TrainerOptions(
-            recipe={
-                "label_key": label_key,
-                "sample_weight_key": sample_weight_key,
-                "global_batch_size": global_batch_size,
-                "class_weight": class_weight,
-                "rate_scaling": rate_scaling,
-                "warmup_steps": warmup_steps,
-                "eval_every_steps": eval_every_steps,
-                "seed": seed,
-            },
-            legacy_keras=legacy_keras,
-            epochs=epochs,
-            distribution=distribution or Distribution(),
-            checkpoints=checkpoints or Checkpoints(),
-            recovery=recovery or Recovery(),
-            run_storage=run_storage or RunStorage(),
-            diagnostics=diagnostics or Diagnostics(),
-            launcher=launcher,
-        )
+        options = TrainerOptions.from_arguments(arguments)
         if options.launcher:
             options.launcher.check_fit(options.distribution)
         if isinstance(module_file, os.PathLike):
@@ -125,13 +86,13 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
         is_plain = custom_config is None or isinstance(custom_config, dict)
         settings = options.recipe | {"custom_config": (is_plain and custom_config) or {}}
         if isinstance(module_file, str) and storage.is_local(module_file):
-            recipe = recipe_for(read_module_file(module_file), settings, legacy_keras)
+            recipe = recipe_for(read_module_file(module_file), settings, options.legacy_keras)
         else:
-            recipe = Recipe(**settings) if module_file and label_key else None
+            recipe = Recipe(**settings) if module_file and settings["label_key"] else None
         if recipe:
             check_batch_split(recipe.global_batch_size, options.distribution.least_replicas)
             if isinstance(train_args, trainer_pb2.TrainArgs):
-                check_length(train_args.num_steps or steps, epochs)
+                check_length(train_args.num_steps or steps, options.epochs)
             if transform_graph is not None and getattr(examples, "output_key", None) == "examples":
                 raise InputError(
                     "with a transform_graph the Trainer needs transformed examples, and these are "

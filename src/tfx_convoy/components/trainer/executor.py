@@ -26,7 +26,7 @@ from tfx_convoy.config.module_sources import (
     read_module_file,
     read_module_wheel,
 )
-from tfx_convoy.config.options import Distribution
+from tfx_convoy.config.options import OPTION_GROUPS, Distribution
 from tfx_convoy.config.run_fn import RunFn, changed_settings, recipe_for
 from tfx_convoy.config.spec import JobSpec, PinnedInput, find_data_files
 from tfx_convoy.run import identity, rundir
@@ -117,9 +117,10 @@ def _job(
         return PinnedInput.of(kind, path and (path if is_in_pod else stored_url(path, input_dict)))
 
     is_in_pod = run_fn and not options.launcher
-    distribution, steps = options.distribution, exec_properties.get("steps")
+    groups = {name: getattr(options, name) for name in OPTION_GROUPS}
     if (workers := exec_properties.get("workers")) is not None:
-        distribution = Distribution(**dict(distribution) | {"workers": workers})
+        groups["distribution"] = Distribution(**dict(options.distribution) | {"workers": workers})
+    steps = exec_properties.get("steps")
     return JobSpec(
         run_dir=storage.absolute(root),
         module=module,
@@ -133,10 +134,7 @@ def _job(
         steps=arguments.train_steps if steps is None else steps,
         epochs=options.epochs,
         eval_steps=arguments.eval_steps,
-        distribution=distribution,
-        checkpoints=options.checkpoints,
-        recovery=options.recovery,
-        diagnostics=options.diagnostics,
+        **groups,
         cluster=options.launcher,
     )
 
