@@ -130,8 +130,9 @@ def lone_step(arguments):
     from tfx_convoy.config.options import Recipe
     from tfx_convoy.config.placement import Placement
     from tfx_convoy.config.spec import JobSpec, find_data_files
-    from tfx_convoy.training.backends.tensorflow.program import Replica
-    from tfx_convoy.training.step.devices import Strategy
+    from tfx_convoy.training.backends.tensorflow.backend import TensorFlowBackend
+    from tfx_convoy.training.reduce.reducer import Alone
+    from tfx_convoy.training.step.devices import Devices
 
     job = JobSpec(
         run_dir=str(arguments.folder),
@@ -140,13 +141,15 @@ def lone_step(arguments):
         recipe=Recipe(label_key="y", global_batch_size=WORKLOAD.batch),
         steps=arguments.steps,
     )
-    link = SimpleNamespace(enter=lambda _: None, notice=print)
-    replica = Replica(SimpleNamespace(job=job, private_network=False), Strategy(Placement()), link)
+    reporter = SimpleNamespace(enter=lambda _: None, notice=print)
+    backend = TensorFlowBackend(job, Devices(Placement(), 0, Alone()), Alone(), reporter)
+    user_model = backend.build_model()
+    program = backend.build_program(user_model, None)
     records = tf.data.TFRecordDataset(job.train_files[0].url, "GZIP").batch(WORKLOAD.batch, True)
-    inputs, labels, _ = replica.user_model.features.parse_for_training(next(iter(records)))
+    inputs, labels, _ = user_model.features.parse_for_training(next(iter(records)))
     element = tf.range(WORKLOAD.batch, dtype=tf.int64), inputs, labels
     iterators = [iter(tf.data.Dataset.from_tensors(element).repeat())]
-    return lambda: replica.step(iterators, 0, WORKLOAD.steps_per_call, stop=False)
+    return lambda: program.run(iterators, 0, WORKLOAD.steps_per_call, stop=False)
 
 
 def limit(arguments):

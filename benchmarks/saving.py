@@ -30,13 +30,11 @@ def measure(folder):
     state = RunState(model, Recipe(label_key="y", global_batch_size=1), replicas=1)
     variables = state.variables
     size = sum(variable.numpy().nbytes for variable in variables)
-    job = SimpleNamespace(checkpoints=Checkpoints())
-    assignment = SimpleNamespace(job=job, term=1, attempt=1, seconds_between_faults=None)
 
     ctypes.CDLL(None).malloc_trim(0)  # or the copy would partly hide in memory freed earlier
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _bytes("VmRSS")
-    saver = Checkpointer(state, RunDirectory(str(folder), 1), assignment, None, lambda _: None)
+    saver = Checkpointer(state, RunDirectory(str(folder), 1), Checkpoints(), lambda _: None)
     stalls, wholes, stocks = [], [], []
     for step in range(SAVES):
         started = time.perf_counter()

@@ -8,8 +8,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.data import example, write_records
+from tests.support.modules import write_module
 from tests.support.runs import CLI, STEPS, Run, cli
-from tests.support.tasks import write_module
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from tfx import v1 as tfx
 
+from tests.support.modules import write_module
 from tests.support.pipelines import channel, new_artifact
 from tests.support.runs import CHECKOUT
-from tests.support.tasks import write_module
 from tfx_convoy.components import Distribution, Trainer
 from tfx_convoy.components.trainer.executor import Executor
 from tfx_convoy.errors import InputError

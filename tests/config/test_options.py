@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.config.reference import table
+from tests.support.modules import make_job
 from tests.support.runs import CHECKOUT, Run
-from tests.support.tasks import make_job
 from tfx_convoy.config.options import Checkpoints, Distribution, Recovery, split_evenly
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.errors import InputError

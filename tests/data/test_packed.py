@@ -11,6 +11,7 @@ from tfx_convoy.config.spec import find_data_files
 from tfx_convoy.data.feed import Feed
 from tfx_convoy.data.order import DataOrder
 from tfx_convoy.data.packed import PackedSplit, pack_file
+from tfx_convoy.data.sources.tf_example import TfExamples
 from tfx_convoy.data.sources.tfrecord import read_records
 from tfx_convoy.errors import InputError
 from tfx_convoy.run.rundir import RunDirectory
@@ -21,7 +22,7 @@ RECORDS = [b"", b"\0", b"ends with zeros\0\0", bytes(range(256)) * 9]
 def packed(folder, records):
     run = RunDirectory(str(folder / "run"))
     files = find_data_files("train", [str(write_records(folder / "source", records))])
-    pack_file(run, "train", 0, files[0], check=lambda *_: None)
+    pack_file(run, "train", 0, files[0], TfExamples(), check=lambda *_: None)
     return run, PackedSplit(run, "train", files)
 
 
@@ -65,8 +66,9 @@ def test_records_reach_the_graph_byte_for_byte(tmp_path):
     _, data = packed(tmp_path, RECORDS)
     order = DataOrder.for_data(data.records, data.record_bytes, 4, seed=0)
     spec = {"text": tf.io.FixedLenFeature([], tf.string)}
-    features = SimpleNamespace(spec=spec, parse_for_training=lambda records: (records, records))
-    iterator = Feed(features, 4).start(data, order, 0, range(4))
+    unparsed = SimpleNamespace(parse=lambda records, _: records)
+    features = SimpleNamespace(source=unparsed, spec=spec, for_training=lambda some: (some, some))
+    iterator = Feed(features, range(4)).start(data, order, 0)
     for _ in range(3):
         assert sorted(next(iterator)[1].numpy()) == sorted(RECORDS)
 

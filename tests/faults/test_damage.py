@@ -9,7 +9,7 @@ from tests.support.data import example, write_records
 from tests.support.models.faults import damage
 from tests.support.runs import Run
 from tfx_convoy.run.rundir import RunDirectory
-from tfx_convoy.training.checkpoint.format import read_checkpoint
+from tfx_convoy.training.checkpoint.format import SavedState
 
 
 def checkpoint_folders(run):
@@ -24,9 +24,9 @@ def test_damaged_checkpoints_are_passed_over_and_the_user_is_told(undisturbed, d
         damage(folder, how)
     output = run.train()
     for told in (
-        "step 40 (state.npz has",
-        "step 60 (state.npz has a wrong checksum)",
-        "step 80 (state.npz is missing)",
+        "step 40 (state-0.safetensors has",
+        "step 60 (state-0.safetensors has a wrong checksum)",
+        "step 80 (state-0.safetensors is missing)",
         "step 100 (its manifest is missing)",
         "Going back to step 20",
     ):
@@ -40,7 +40,7 @@ def test_with_no_good_checkpoint_the_run_stops_and_deletes_nothing(undisturbed, 
     for folder in checkpoint_folders(run):
         damage(folder, "lose-manifest")
     assert "every checkpoint in" in run.train(steps=300, expect=1)
-    assert len(list(run.dir.glob("checkpoints/*/state.npz"))) == 3
+    assert len(list(run.dir.glob("checkpoints/*/state-0.safetensors"))) == 3
     assert run.status()["restarts"] == 0
     assert run.model_bits() == undisturbed.model_bits()
 
@@ -91,7 +91,7 @@ def test_a_full_disk_is_named_and_earlier_checkpoints_stay_whole(
     assert "Traceback" not in output
     assert "Restart" not in output
     directory = RunDirectory(str(run.dir))
-    assert [read_checkpoint(directory, c)[0].step for c in directory.checkpoints()] == [20, 40, 60]
+    assert [SavedState(directory, c).manifest.step for c in directory.checkpoints()] == [20, 40, 60]
     assert "No space left on device" in run.train(expect=1)
     (small_disk / "ballast").unlink()
     run.train()
@@ -102,7 +102,7 @@ def test_a_failing_store_is_retried_and_then_named(data, tmp_path):
     fault = {"at": "save", "step": 40, "do": "fail EIO", "always": True}
     run = Run(tmp_path, data, [fault], max_restarts=1)
     last_line = run.train(expect=1).splitlines()[-1]
-    assert "state.npz: Input/output error" in last_line
+    assert "state-0.safetensors: Input/output error" in last_line
     status = run.status()
     assert status["restarts"] == 1
     assert [checkpoint["step"] for checkpoint in status["checkpoints"]] == [20]

@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
+from tests.support.modules import write_module
 from tests.support.runs import STOPPED, Run
-from tests.support.tasks import write_module
 
 
 def test_each_kind_of_stop_saves_and_loses_no_step(undisturbed, data, tmp_path):

@@ -10,8 +10,8 @@ import time
 import psutil
 import pytest
 
+from tests.support.modules import write_module
 from tests.support.runs import MODELS, Run, cli, is_gone, wait_for
-from tests.support.tasks import write_module
 from tfx_convoy.cli.main import app
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.launchers.platform import platform_for

@@ -5,9 +5,9 @@ import pytest
 
 from tests.launchers.contract import Contract, run_on, script
 from tests.support.clusters.slurm import slurm_cluster
+from tests.support.modules import write_module
 from tests.support.pipelines import channel, new_artifact
 from tests.support.runs import STOPPED, cli, wait_for
-from tests.support.tasks import write_module
 from tfx_convoy.components import Slurm, Trainer
 from tfx_convoy.components.trainer.executor import Executor
 from tfx_convoy.errors import ConvoyError

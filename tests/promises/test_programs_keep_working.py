@@ -13,6 +13,8 @@ from tests.promises.surface import surface
 from tfx_convoy.pipelines.remote.step import Step, unpacked
 
 RELEASES = sorted(Path(__file__).with_name("released").iterdir())
+OPTIONS = {"csv_spans": "DataOptions", "logbook": "LogbookOptions", "pusher": "PusherOptions"}
+OPTIONS |= {"serving_check": "CheckOptions", "trainer": "TrainerOptions"}
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
@@ -39,6 +41,11 @@ def test_a_compiled_pipeline_still_finds_its_program_classes_and_code(release):
         assert callable(importlib.import_module(command[-1]).main)
         step = Step.from_bytes(arguments[1].encode(), "the step")
         assert all(isinstance(imported(p), type) for p in [step.class_path, *step.types.values()])
+        if text_of_options := step.properties.get("convoy_options"):
+            component = step.class_path.split(".")[2]
+            imported(f"tfx_convoy.components.{component}.executor.{OPTIONS[component]}").from_bytes(
+                text_of_options.encode(), "its options"
+            )
         assert step.module is None or "def model_fn" in unpacked(step.module).files["model.py"]
     assert set(re.findall(r"tfx_convoy\.pipelines\.\w+", text)) >= {"tfx_convoy.pipelines.guards"}
 

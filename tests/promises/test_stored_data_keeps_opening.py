@@ -8,7 +8,11 @@ import pytest
 
 from tests.promises.record import PLACE, RUNS, later_losses, train_command
 from tests.support.runs import cli
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.run.identity import run_key
 from tfx_convoy.run.launch import read_launch
+from tfx_convoy.run.rundir import Result
+from tfx_convoy.run.training_record import TrainingRecord
 
 HERE = Path(__file__).parent
 
@@ -52,6 +56,17 @@ def test_a_stopped_run_resumes_to_the_model_that_its_release_made(release, name)
 def test_a_submitted_job_is_read(release):
     job = read_launch(str(release / "submitted")).job
     assert (job.cluster.kind, job.steps, job.recipe.seed) == ("manual", 40, 3)
+
+
+def test_a_retried_trainer_finds_the_run_directory_that_the_first_release_named():
+    job = JobSpec.from_bytes((HERE / "released/1/run/job.json").read_bytes(), "the job")
+    assert run_key(job) == "5e3653ab11f4fd51cf55"
+
+
+def test_an_exported_models_documents_are_read(release):
+    assert Result.from_bytes((release / "result.json").read_bytes(), "").step == 40
+    record = TrainingRecord.from_bytes((release / "tfx_convoy_training.json").read_bytes(), "")
+    assert (record.features, len(record.examples)) == (["x"], 8)
 
 
 def test_a_serving_folder_is_listed_and_rolled_back(release):

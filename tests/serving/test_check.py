@@ -7,9 +7,9 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla_ops
 
 from tests.support.data import example, write_records
+from tests.support.modules import Stepper, make_job
 from tests.support.runs import cli
 from tests.support.serving import EXAMPLES, X, push, save_model, warmup_expecting
-from tests.support.tasks import Stepper, make_job
 from tfx_convoy.serving import check, requests
 from tfx_convoy.serving.inspection import inspect
 from tfx_convoy.serving.options import Demands

@@ -16,9 +16,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.support.data import example, write_records
+from tests.support.modules import Stepper, make_job
 from tests.support.runs import cli, flags
 from tests.support.serving import preview, push, save_model
-from tests.support.tasks import Stepper, make_job
 from tfx_convoy.cli.flags.csv import csv_format
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.serving.client import Target, connect

@@ -133,10 +133,11 @@ class Run:
 
     def last_state(self):
         """The newest checkpoint's arrays, as (variable path, value)."""
-        folder = Path(self.status()["checkpoints"][-1]["path"])
-        variables = json.loads((folder / "manifest.json").read_text())["variables"]
-        with np.load(folder / "state.npz") as arrays:
-            return [(item["path"], arrays[f"arr_{i}"]) for i, item in enumerate(variables)]
+        from tfx_convoy.training.checkpoint.format import SavedState
+
+        directory = RunDirectory(str(self.dir))
+        saved = SavedState(directory, directory.checkpoints()[-1])
+        return [(v.path, saved.values(index)) for index, v in enumerate(saved.manifest.variables)]
 
     def events(self, kind):
         logs = sorted(self.dir.glob("logs/*-events.jsonl"))

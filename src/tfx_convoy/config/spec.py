@@ -21,7 +21,7 @@ from tfx_convoy.config.options import (
     split_evenly,
 )
 from tfx_convoy.config.run_fn import RunFn
-from tfx_convoy.documents import Document, Record, Settings
+from tfx_convoy.documents import Document, Record, Settings, unchanged
 from tfx_convoy.errors import InputError
 from tfx_convoy.system import mpi_launch
 
@@ -58,6 +58,9 @@ class PinnedInput(Record):
 
 
 class JobSpec(Settings, Document):
+    # 2: the first release would take this run's checkpoints for damaged, and so must keep away.
+    migrations = (unchanged,)
+
     run_dir: str
     module: ModuleSources
     train_files: list[DataFile] = Field(min_length=1)

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
+import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfx_convoy.data.order import DataOrder
 from tfx_convoy.data.packed import PackedSplit, Records
-from tfx_convoy.training.model.features import Features
+from tfx_convoy.data.sources.base import FeatureSpec, RecordSource
+from tfx_convoy.errors import InputError
 
 _HANDOVER_RECORDS = 8192  # each handover from Python to tf.data has a fixed cost
 _HANDOVER_SPANS = 1 / 4
@@ -20,6 +22,20 @@ _REMEMBERED_BYTES = 64 << 20
 Columns = list[NDArray[Any]]
 """Arrays with a row for each record."""
 Read = Callable[[NDArray[np.int64]], Columns]
+
+
+class Batching(Protocol):
+    """How records become the batch of a step."""
+
+    source: RecordSource
+    spec: FeatureSpec
+
+    @property
+    def only_picks(self) -> bool:
+        """Whether a batch is just some of the features, with nothing computed from them."""
+
+    def for_training(self, features: dict[str, Any]) -> tuple[Any, Any, Any]:
+        """Inputs, labels, and sample weights or None."""
 
 
 def handovers(read: Read, order: DataOrder, first_step: int, slots: range) -> Iterator[Columns]:
@@ -36,6 +52,18 @@ def handovers(read: Read, order: DataOrder, first_step: int, slots: range) -> It
         while len(pending[0]) >= enough:
             yield [column[:enough].reshape(-1, rows, *column.shape[1:]) for column in pending]
             pending = [column[enough:] for column in pending]
+
+
+def demand_dense_numbers(batch_spec: Any, taker: str) -> None:
+    for path, spec in keras.tree.flatten_with_path(batch_spec):
+        dense = isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string
+        if spec is None or (dense and spec.shape.is_fully_defined()):
+            continue
+        name = "/".join([("inputs", "labels", "weights")[path[0]], *map(str, path[1:])])
+        raise InputError(
+            f"{taker} takes dense numbers of a fixed shape, but {name} is {spec}; look up text "
+            "and pad sequences in inputs_fn or Transform, which run on the host"
+        )
 
 
 def _remembering(read: Read, records: int) -> Read:
@@ -59,10 +87,13 @@ def _remembering(read: Read, records: int) -> Read:
 class Feed:
     """Numbers of a fixed shape are parsed many steps at a time. Anything else, batch by batch."""
 
-    def __init__(self, features: Features, batch_size: int) -> None:
+    def __init__(self, features: Batching, slots: range) -> None:
+        self.slots = slots
+        """Its rows of the global batch."""
         self.error: Exception | None = None
         """What the reader raised, which tf.data passes on only as text."""
-        self._sources: list[Iterator[Columns]] = []
+        self._streams: list[Iterator[Columns]] = []
+        self._source = features.source
         self._spec = spec = features.spec
         self._is_dense = all(
             isinstance(item, tf.io.FixedLenFeature) and item.dtype != tf.string
@@ -71,18 +102,18 @@ class Feed:
         kinds = [(item.dtype, item.shape) for item in spec.values()] if self._is_dense else []
         kinds = [(tf.int64, []), *(kinds or [(tf.string, [])])]
 
-        def fetch(source: Any) -> tuple[Any, ...]:
+        def fetch(stream: Any) -> tuple[Any, ...]:
             columns = tf.numpy_function(
-                self._next_handover, [source], [dtype for dtype, _ in kinds]
+                self._next_handover, [stream], [dtype for dtype, _ in kinds]
             )
-            shapes = ([None, batch_size, *shape] for _, shape in kinds)
+            shapes = ([None, len(slots), *shape] for _, shape in kinds)
             return tuple(map(tf.ensure_shape, columns, shapes))
 
         def finish(ids: Any, *columns: Any) -> Any:
             if self._is_dense:
                 batch = features.for_training(dict(zip(spec, columns, strict=True)))
             else:
-                batch = features.parse_for_training(*columns)
+                batch = features.for_training(self._source.parse(columns[0], spec))
             return ids, *(part for part in batch if part is not None)  # unbatch takes no None
 
         self._fetch, self._finish = map(tf.autograph.experimental.do_not_convert, (fetch, finish))
@@ -91,9 +122,9 @@ class Feed:
         self.iterator_spec = tf.data.IteratorSpec(element_spec)
         self.batch_spec = self.split(element_spec)[1]
 
-    def _dataset(self, source: int) -> Any:
+    def _dataset(self, stream: int) -> Any:
         # Not from_generator, which lowers malloc's trim threshold for the whole process.
-        dataset = tf.data.Dataset.from_tensors(source).repeat().map(self._fetch)
+        dataset = tf.data.Dataset.from_tensors(stream).repeat().map(self._fetch)
         if self._is_ready:  # nothing is left to do for each step
             dataset = dataset.map(self._finish).prefetch(2).unbatch()
         else:
@@ -115,10 +146,10 @@ class Feed:
         if not self._is_dense:
             return [records]
         with tf.device("CPU:0"):
-            parsed = tf.io.parse_example(tf.constant(records, tf.string), self._spec)
+            parsed = self._source.parse(tf.constant(records, tf.string), self._spec)
         return [parsed[key].numpy() for key in self._spec]
 
-    def start(self, data: PackedSplit, order: DataOrder, first_step: int, slots: range) -> Any:
+    def start(self, data: PackedSplit, order: DataOrder, first_step: int) -> Any:
         def read(ids: NDArray[np.int64]) -> Columns:
             return self.columns_of(data.read(ids))
 
@@ -127,16 +158,16 @@ class Feed:
             fits = row * data.records <= _REMEMBERED_BYTES
         else:
             fits = data.records <= order.span
-        source = _remembering(read, data.records) if fits else read
-        return self.iterate(handovers(source, order, first_step, slots))
+        reader = _remembering(read, data.records) if fits else read
+        return self.iterate(handovers(reader, order, first_step, self.slots))
 
-    def iterate(self, source: Iterator[Columns]) -> Any:
-        self._sources.append(source)
-        return iter(self._dataset(len(self._sources) - 1))
+    def iterate(self, stream: Iterator[Columns]) -> Any:
+        self._streams.append(stream)
+        return iter(self._dataset(len(self._streams) - 1))
 
-    def _next_handover(self, source: int) -> Columns:
+    def _next_handover(self, stream: int) -> Columns:
         try:
-            return next(self._sources[source])
+            return next(self._streams[stream])
         except Exception as error:
             self.error = error
             raise

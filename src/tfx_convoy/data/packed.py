@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tfx_convoy.config.spec import DataFile, Split
 from tfx_convoy.data.order import scramble
-from tfx_convoy.data.sources.tfrecord import read_records
+from tfx_convoy.data.sources.base import RecordSource
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import rundir
 from tfx_convoy.run.rundir import PackManifest, RunDirectory
@@ -40,22 +40,27 @@ def _mixed(file_index: int, part: int, records: int) -> NDArray[np.intp]:
 
 
 def pack_file(
-    run: RunDirectory, split: Split, file_index: int, source: DataFile, check: CheckRecords
+    run: RunDirectory,
+    split: Split,
+    file_index: int,
+    file: DataFile,
+    source: RecordSource,
+    check: CheckRecords,
 ) -> PackManifest:
     folder = rundir.pack_folder(split, file_index)
     run.delete_folder(folder)
     digest = hashlib.sha256()
     counts: list[int] = []
     record_bytes = 0
-    for records in _cut_into_parts(read_records(source.url, digest.update)):
-        check(records, source.url, sum(counts))
+    for records in _cut_into_parts(source.read(file.url, digest.update)):
+        check(records, file.url, sum(counts))
         mixed = _mixed(file_index, len(counts), len(records))
         run.write(_part_name(split, file_index, len(counts)), _encode([records[i] for i in mixed]))
         counts.append(len(records))
         record_bytes += sum(map(len, records))
     manifest = PackManifest(
-        source_url=source.url,
-        source_stamp=source.stamp,
+        source_url=file.url,
+        source_stamp=file.stamp,
         source_sha256=digest.hexdigest(),
         part_records=counts,
         record_bytes=record_bytes,

@@ -7,7 +7,7 @@ import secrets
 from typing import Self
 
 from tfx_convoy.config.spec import JobSpec
-from tfx_convoy.documents import Document
+from tfx_convoy.documents import Document, unchanged
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import rundir
 from tfx_convoy.storage import Store
@@ -27,6 +27,8 @@ class MeetingPoint(Document):
 
 
 class Launch(Document):
+    migrations = (unchanged,)  # 2: the first release does not look at the job's own version
+
     number: int
     name: str
     """The job's name on the platform, by which a later supervisor finds it."""

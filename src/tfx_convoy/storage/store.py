@@ -141,6 +141,12 @@ def _raise_unless_missing(error: OSError) -> None:
         raise error
 
 
+def _read_range(descriptor: int, start: int, stop: int) -> bytes:
+    data = os.pread(descriptor, stop - start, start)
+    is_short = 0 < len(data) < stop - start  # Linux reads at most 2 GB at a time
+    return data + _read_range(descriptor, start + len(data), stop) if is_short else data
+
+
 class Store:
     """A folder whose files are named by relative paths.
 
@@ -216,7 +222,7 @@ class Store:
             chunks = []
             for name, group in itertools.groupby(ranges, key=lambda item: item[0]):
                 with reporting("read", self.url(name)), open(self._path(name), "rb", 0) as file:
-                    chunks += [os.pread(file.fileno(), b - a, a) for _, a, b in group]
+                    chunks += [_read_range(file.fileno(), a, b) for _, a, b in group]
             return chunks
         requests: list[tuple[str, int, int]] = []
         served_by = []

@@ -1,127 +1,255 @@
-"""The outer loop: trains to an absolute step, and reports, saves and evaluates between calls."""
+"""The outer loop, which every worker runs. Start reading here.
+
+The way of one step:
+
+1. `pack_share` copies the files' records, once, to where any of them can be read by its number.
+2. `DataOrder` says which numbers make up the step's batch. It follows from the seed and the step.
+3. A `Feed` reads and parses the rows of one replica.
+4. The `StepProgram` takes their gradients, sums those through a `Reducer`, and applies the sums.
+   It runs many steps in one call.
+5. Between calls, the `Checkpointer` copies the program's state, and writes it in the background.
+"""
 
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from tfx_convoy.run.events import Progress, StepSeconds, Timed
-from tfx_convoy.training.backends.tensorflow.program import BaseReplica, Chief
+from tfx_convoy.data.order import DataOrder
+from tfx_convoy.data.packed import PackedSplit
+from tfx_convoy.errors import InputError
+from tfx_convoy.run import events, rundir
+from tfx_convoy.run.events import Assignment
+from tfx_convoy.run.rundir import CheckpointId, Metrics, RunDirectory
+from tfx_convoy.run.schedule import Schedule, overshoot
+from tfx_convoy.training.backend import Backend
 from tfx_convoy.training.checkpoint.checkpointer import Checkpointer, diverged
+from tfx_convoy.training.checkpoint.restore import restore_newest_good
+from tfx_convoy.training.diagnostics.audit import AuditLog
+from tfx_convoy.training.diagnostics.monitor import Monitor, check_ranges
+from tfx_convoy.training.diagnostics.profiler import Profiler
+from tfx_convoy.training.diagnostics.summaries import Summaries
 from tfx_convoy.training.epochs import Epochs
-from tfx_convoy.training.step.train_step import StepsResult
+from tfx_convoy.training.model.module import CANNOT_TRAIN, blaming_module
+from tfx_convoy.training.model.plain_data import Encoded
+from tfx_convoy.training.model.warm_start import warm_start
+from tfx_convoy.training.packing import pack_share
+from tfx_convoy.training.process.agent_client import AgentClient
+from tfx_convoy.training.step.program import StepsResult
 
 # How steps are grouped into calls depends on timing, and has no effect on the result.
 _CALL_SECONDS = 0.2
-_SUMMARY_SECONDS = 1.0
 
 
-class Loop:
-    def __init__(
-        self,
-        replica: BaseReplica,
-        epochs: Epochs,
-        read_from: Callable[[int], list[Any]],
-        last_step: int,
-        chief: Chief | None,
-        saver: Checkpointer | None,
-    ) -> None:
-        self._saver = saver
-        self._replica = replica
-        self._epochs = epochs
-        self._read_from = read_from
-        self._iterators: list[Any] = []
-        self._last_step = last_step
-        self._chief = chief
+def train(assignment: Assignment, agent: AgentClient, backend: Backend) -> None:
+    agent.placed(backend.placement)
+    agent.count_exchanges = backend.count_exchanges
+    agent.catch_stop_signals()
+    Controller(assignment, agent, backend).run()
+
+
+class Controller:
+    """All workers make the same calls in the same order, since many of them are exchanges."""
+
+    def __init__(self, assignment: Assignment, agent: AgentClient, backend: Backend) -> None:
+        self._assignment = assignment
+        self._job = assignment.job
+        self._agent = agent
+        self._backend = backend
+        self._workers = backend.workers
+        self._run = RunDirectory(self._job.run_dir, assignment.term)
+        self._checkpointer: Checkpointer | None = None  # the chief's, or on a mesh everyone's
+        self._monitor: Monitor | None = None  # the chief's
         self._call_length = 0
-        self._last_report = time.monotonic()
-        self._last_summary = -math.inf
 
-    def run(self, step: int) -> int | None:
-        """Return the step at which training ended, or None if told to stop. Either is saved."""
-        step, has_ended = self._run(step)
-        if self._chief:
-            self._chief.profiler.stop(step)
-        return step if has_ended else None
+    def run(self) -> None:
+        self._build()
+        self._prepare_data()
+        step = self._resume()
+        try:
+            step, has_ended = self._train_from(step)
+        except tf.errors.OpError as error:
+            raise next((feed.error for feed in self._program.feeds if feed.error), error) from None
+        if self._monitor:
+            self._monitor.profiler.stop(step)
+        if not has_ended:
+            self._agent.send(events.Preempted(was_told=True))
+            return
+        metrics = self._epochs.finish(step)
+        self._program.seed_for(step)
+        self._backend.export(self._user_model, self._run, self._checkpointer, step, metrics)
 
-    def _run(self, step: int) -> tuple[int, bool]:
-        self._iterators = self._read_from(step)
-        mirrors = self._replica.strategy.mirrors
-        mirrors.refresh()
+    def _train_from(self, step: int) -> tuple[int, bool]:
+        """Return the step reached, which is saved, and whether training has ended there."""
+        iterators, last_step = self._read_from(step), self._schedule.last_step
+        self._program.push_state()
         while True:
-            if step == self._last_step or self._epochs.is_end(step):
-                if step == self._last_step:
+            if step == last_step or self._epochs.is_end(step):
+                if step == last_step:
                     # A peer that failed in evaluation would otherwise end the chief's last save.
-                    self._replica.wait_for_peers()
+                    self._wait_for_peers()
                 if self._epochs.end(step):
                     return step, True
-                mirrors.refresh()
-                self._last_report = time.monotonic()
-            result = self._train_from(step)
-            if self._chief:
-                self._report(self._chief, result, result.step - step)
-            if self._saver:
-                self._save_if_due(self._saver, result)
+                self._program.push_state()
+                if self._monitor:
+                    self._monitor.restart_clock()
+            result = self._run_steps(iterators, step)
+            if self._monitor:
+                rate = self._program.state.learning_rate
+                self._monitor.trained(result.step, result.step - step, result.mean_loss, rate)
+            if self._checkpointer:
+                self._save_if_due(self._checkpointer, result)
             step = result.step
-            if result.stop and step < self._last_step:
+            if result.stop and step < last_step:
                 return step, False
 
-    def _train_from(self, step: int) -> StepsResult:
-        replica, agent = self._replica, self._replica.agent
+    def _read_from(self, step: int) -> list[Any]:
+        data, recipe = self._data["train"], self._job.training
+        order = DataOrder.for_data(
+            data.records, data.record_bytes, recipe.global_batch_size, recipe.seed
+        )
+        return [feed.start(data, order, step) for feed in self._program.feeds]
+
+    def _run_steps(self, iterators: list[Any], step: int) -> StepsResult:
+        """One call of the program, up to the next step at which something is due."""
+        agent, last_step = self._agent, self._schedule.last_step
         agent.enter("training" if self._call_length else "compiling")
         length = max(1, self._call_length)
-        every = replica.job.checkpoints.every_steps or self._last_step
+        every = self._job.checkpoints.every_steps or last_step
         next_save = (step // every + 1) * every
-        pause_at = min(step + length, self._last_step, next_save, self._epochs.next_end(step))
-        if self._chief:
-            pause_at = min(pause_at, self._chief.profiler.before(step))
+        pause_at = min(step + length, last_step, next_save, self._epochs.next_end(step))
+        if self._monitor:
+            pause_at = min(pause_at, self._monitor.profiler.before(step))
         started = time.monotonic()
-        result = replica.step(self._iterators, step, pause_at, stop=agent.stop_requested.is_set())
+        result = self._program.run(iterators, step, pause_at, stop=agent.stop_requested.is_set())
         seconds = time.monotonic() - started
-        if self._chief:
-            self._chief.profiler.after(result.step)
+        if self._monitor:
+            self._monitor.profiler.after(result.step)
         if not result.finite:
-            if self._saver:
-                agent.enter("saving")
-                self._saver.wait()
-            replica.wait_for_peers()  # a report from any rank ends the chief's last good save
-            replica.explain_divergence(self._read_from(result.step - 1))
-            replica.wait_for_peers()
-            finite_loss = math.isfinite(result.mean_loss)
-            raise diverged(result.step, "a gradient is" if finite_loss else "the loss is")
+            raise self._divergence(result)
         if self._call_length:  # the first call is mostly compiling
             waits = {"input": result.input_seconds, "exchange": result.exchange_seconds}
-            agent.send(
-                Timed(spent=StepSeconds(compute=max(0, seconds - sum(waits.values())), **waits))
-            )
+            compute = max(0, seconds - sum(waits.values()))
+            agent.send(events.Timed(spent=events.StepSeconds(compute=compute, **waits)))
         fitting = int(_CALL_SECONDS * (result.step - step) / seconds)
-        chosen = replica.user_model.model.steps_per_execution
+        chosen = self._user_model.model.steps_per_execution
         self._call_length = chosen if chosen > 1 else max(1, min(fitting, 4 * length))
         agent.enter("training")
         return result
 
-    def _report(self, chief: Chief, result: StepsResult, steps: int) -> None:
-        now, step, loss = time.monotonic(), result.step, result.mean_loss
-        seconds, self._last_report = now - self._last_report, now
-        self._replica.agent.send(Progress(step=step, loss=loss, steps=steps, seconds=seconds))
-        if now - self._last_summary > _SUMMARY_SECONDS or step == self._last_step:
-            self._last_summary = now
-            rate = self._replica.state.learning_rate(step)
-            chief.summaries.write("train", step, {"loss": loss, "learning_rate": rate})
-
     def _save_if_due(self, checkpointer: Checkpointer, result: StepsResult) -> None:
         step, is_due = result.step, checkpointer.is_due(result.step)
-        if self._replica.state.is_spread:  # all save together, and their clocks differ
-            is_due = bool(self._replica.strategy.from_chief(np.array(is_due)))
-        leaving = result.stop or step == self._last_step
+        if self._program.state.is_spread:  # all save together, and their clocks differ
+            is_due = bool(self._workers.broadcast(np.array(is_due)))
+        leaving = result.stop or step == self._schedule.last_step
         # With a save before each evaluation, a stop request need not wait for its end.
         if is_due or leaving or self._epochs.is_end(step):
-            self._replica.agent.enter("saving")
-            self._replica.strategy.fetch_state()
-            checkpointer.save(step, self._replica.user_model.callbacks.state())
+            self._agent.enter("saving")
+            self._program.pull_state()
+            checkpointer.save(step, self._user_model.callbacks.state())
             if leaving:
                 checkpointer.wait()
             else:
-                self._replica.agent.enter("training")
+                self._agent.enter("training")
+
+    def _evaluate(self, step: int) -> Metrics:
+        if "eval" not in self._data:
+            return {}
+        self._program.seed_for(step)
+        metrics = self._program.evaluate(self._data["eval"])
+        if self._monitor:
+            self._monitor.evaluated(step, metrics)
+        return metrics
+
+    def _divergence(self, result: StepsResult) -> Exception:
+        if self._checkpointer:
+            self._agent.enter("saving")
+            self._checkpointer.wait()
+        self._wait_for_peers()  # a report from any rank ends the chief's last good save
+        self._program.explain_divergence(self._read_from(result.step - 1))
+        self._wait_for_peers()
+        finite_loss = math.isfinite(result.mean_loss)
+        return diverged(result.step, "a gradient is" if finite_loss else "the loss is")
+
+    def _wait_for_peers(self) -> None:
+        self._agent.enter("waiting")
+        self._workers.barrier()
+
+    # The rest comes before the first step.
+
+    def _build(self) -> None:
+        given, steps = self._assignment, self._job.diagnostics.audit_steps
+        self._agent.enter("building")
+        with blaming_module(self._job.module, CANNOT_TRAIN, offline=given.private_network):
+            self._user_model = self._backend.build_model()
+        audit = AuditLog(given.local_folder, given.term, given.attempt, steps) if steps else None
+        self._program = self._backend.build_program(self._user_model, audit)
+
+    def _prepare_data(self) -> None:
+        job, run = self._job, self._run
+        self._agent.enter("packing")
+        pack_share(job, run, self._user_model.features, self._workers.rank, self._agent.send)
+        self._wait_for_peers()
+        self._agent.enter("restoring")
+        self._data = {
+            name: PackedSplit(run, name, some) for name, some in job.splits.items() if some
+        }
+        self._schedule = Schedule.of(job, self._data["train"].records)
+
+    def _resume(self) -> int:
+        """Return the step that the state is at."""
+        given, state, workers = self._assignment, self._program.state, self._workers
+        restored, saved_callbacks = self._restore()
+        step, last_step = restored.step if restored else 0, self._schedule.last_step
+        if step > last_step:
+            raise InputError(overshoot(self._run, step, last_step))
+        if workers.rank == 0 or state.is_spread:
+            self._checkpointer = Checkpointer(
+                state,
+                self._run,
+                self._job.checkpoints,
+                self._agent.send,
+                attempt=given.attempt,
+                restored=restored,
+                rank=workers.rank,
+                writers=workers.size if state.is_spread else 1,
+                seconds_between_faults=given.seconds_between_faults,
+            )
+        if self._checkpointer and workers.rank == 0:
+            self._start_monitor(step)
+            kept = self._checkpointer.kept
+            self._agent.send(events.Restored(step=step, last_step=last_step, kept=kept))
+        self._epochs = Epochs(
+            self._job,
+            self._schedule,
+            self._user_model.callbacks,
+            state,
+            self._evaluate,
+            workers,
+            self._agent,
+            self._checkpointer,
+        )
+        self._epochs.begin(saved_callbacks)
+        return step
+
+    def _restore(self) -> tuple[CheckpointId | None, Encoded | None]:
+        state, notice = self._program.state, self._agent.notice
+        if candidates := self._assignment.checkpoints:
+            return restore_newest_good(state, self._workers, self._run, candidates, notice)
+        if self._job.base_model and (self._workers.rank == 0 or state.is_spread):
+            built = self._user_model
+            vocabularies = built.transform_output, built.vocabulary_rows
+            notice(warm_start(built.model, self._job, *vocabularies, self._backend.whole))
+        # The seed makes most initial weights equal already, but not those drawn without it.
+        state.take_from_chief(self._workers)
+        return None, None
+
+    def _start_monitor(self, step: int) -> None:
+        agent, diagnostics = self._agent, self._job.diagnostics
+        is_first_attempt, last_step = self._assignment.attempt == 1, self._schedule.last_step
+        check_ranges(diagnostics, step if is_first_attempt else 0, last_step, agent.notice)
+        folder = f"{self._assignment.local_folder}/{rundir.TENSORBOARD}"
+        profiler = Profiler(folder, diagnostics.profile_steps, agent.notice, self._backend.tracer)
+        self._monitor = Monitor(Summaries(folder), profiler, agent.send, last_step)

@@ -87,7 +87,7 @@ def act(fault, store):
 
 
 def damage(checkpoint, how):
-    state, manifest = checkpoint / "state.npz", checkpoint / "manifest.json"
+    state, manifest = checkpoint / "state-0.safetensors", checkpoint / "manifest.json"
     content = bytearray(state.read_bytes())
     if how == "cut":
         state.write_bytes(content[: len(content) // 2])
@@ -99,7 +99,7 @@ def damage(checkpoint, how):
 
 
 def _watch_storage():
-    writer, read = Store.writer, Store.read
+    writer, read = Store.writer, Store.read_ranges
     places = {"part-00000": "pack", "variables.index": "export"}
     places |= {"saved_model.pb": "export-commit", "result.json": "result"}
 
@@ -109,16 +109,18 @@ def _watch_storage():
             yield stream
             file = name.split("/")[-1]
             if checkpoint := re.match(r"checkpoints/step-(\d+)", name):
-                reach("save" if file == "state.npz" else "commit", int(checkpoint[1]), store)
+                reach(
+                    "save" if file.endswith(".safetensors") else "commit", int(checkpoint[1]), store
+                )
             else:
                 reach(places.get(file))
 
-    def watched_read(store, name):
-        if name.endswith("state.npz"):
+    def watched_read(store, ranges):
+        if ranges and ranges[0][0].endswith(".safetensors"):
             reach("restore")
-        return read(store, name)
+        return read(store, ranges)
 
-    Store.writer, Store.read = watched_writer, watched_read
+    Store.writer, Store.read_ranges = watched_writer, watched_read
 
 
 if PLAN:

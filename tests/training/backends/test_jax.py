@@ -11,12 +11,11 @@ import numpy as np
 import pytest
 
 from tests.support.data import example
+from tests.support.modules import make_job, write_module
 from tests.support.runs import MODELS, Run, cli
-from tests.support.tasks import make_job, write_module
 from tfx_convoy.errors import InputError
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.serving.session import SessionModel
-from tfx_convoy.training.checkpoint.format import SavedState
 
 
 def mesh_run(folder, data, faults=(), **options):
@@ -33,19 +32,13 @@ def mesh_run(folder, data, faults=(), **options):
     return Run(folder, data, faults, **settings | options)
 
 
-def state_of(run):
-    directory = RunDirectory(str(run.dir))
-    saved = SavedState(directory, directory.checkpoints()[-1])
-    return [(v.path, saved.values(index)) for index, v in enumerate(saved.manifest.variables)]
-
-
 def named(run, ending):
-    (value,) = (value for path, value in state_of(run) if path.endswith(ending))
+    (value,) = (value for path, value in run.last_state() if path.endswith(ending))
     return value
 
 
 def assert_close(left, right):
-    for (path, one), (_, other) in zip(state_of(left), state_of(right), strict=True):
+    for (path, one), (_, other) in zip(left.last_state(), right.last_state(), strict=True):
         np.testing.assert_allclose(one, other, rtol=1e-3, atol=1e-5, err_msg=path)
 
 
@@ -90,7 +83,7 @@ def test_it_resumes_on_another_mesh_past_a_damaged_part(sharded, data, tmp_path)
     run = mesh_run(tmp_path, data, mesh="model=4")
     shutil.copytree(sharded.dir, run.dir)
     (run.dir / "result.json").unlink()
-    part = Path(run.status()["checkpoints"][-1]["path"], "part-0.bin")
+    part = Path(run.status()["checkpoints"][-1]["path"], "state-1.safetensors")
     part.write_bytes(part.read_bytes()[:-1])
     assert "step 40 (" in run.train()
     assert "Going back to step 30" in run.output
@@ -149,8 +142,9 @@ def test_no_worker_holds_or_saves_the_whole_of_a_200_mb_table(data, tmp_path):
     )
     sizes = RunDirectory(str(run.dir)).files(status.saved[0].folder)
     shutil.rmtree(run.dir)
-    assert sizes["state.npz"] < 100_000
-    assert [round(sizes[f"part-{rank}.bin"] / 1e6) for rank in (0, 1)] == [300, 300]
+    # So the chief's whole variables are small, and each worker has half of the table.
+    assert sizes["state-0.safetensors"] - sizes["state-1.safetensors"] < 100_000
+    assert [round(sizes[f"state-{rank}.safetensors"] / 1e6) for rank in (0, 1)] == [300, 300]
 
 
 MISTAKES = {
@@ -171,14 +165,17 @@ jax.config.update("jax_num_cpu_devices", 2)
 from tfx_convoy.errors import InputError
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.config.spec import JobSpec
-from tfx_convoy.training.backends.jax.mesh import MeshStrategy
-from tfx_convoy.training.backends.jax.worker import MeshReplica
+from tfx_convoy.training.backends.jax.mesh import Mesh
+from tfx_convoy.training.backends.jax.worker import JaxBackend
+from tfx_convoy.training.model.module import blaming_module
 
-strategy = MeshStrategy(Placement(devices_per_worker=2, mesh={"batch": 1, "model": 2}), 0)
+mesh = Mesh(Placement(devices_per_worker=2, mesh={"batch": 1, "model": 2}), 0)
 for line in sys.stdin:
-    assignment = SimpleNamespace(job=JobSpec.model_validate_json(line), private_network=False)
+    assignment = SimpleNamespace(job=JobSpec.model_validate_json(line))
     try:
-        MeshReplica(assignment, strategy, SimpleNamespace(enter=len, notice=len))
+        with blaming_module(assignment.job.module, "cannot train"):
+            backend = JaxBackend(assignment, mesh, SimpleNamespace(enter=len, notice=len))
+            backend.build_program(backend.build_model(), None)
         print("no error")
     except InputError as error:
         print(repr(str(error)))

@@ -14,15 +14,14 @@ import pytest
 import tensorflow as tf
 
 from tests.support.data import example
+from tests.support.modules import Stepper, make_job
 from tests.support.runs import MODELS, Run
-from tests.support.tasks import Stepper, make_job
 from tfx_convoy.config.options import Distribution
 from tfx_convoy.errors import InputError
 from tfx_convoy.serving.session import SessionModel
 from tfx_convoy.training import graphs
 from tfx_convoy.training.backends.tpu import cores as tpu
-from tfx_convoy.training.reduce.collective import Group
-from tfx_convoy.training.step.evaluation import Evaluation
+from tfx_convoy.training.reduce.collective import Collective
 
 # varied.py, with its text looked up on the host.
 VARIED = (MODELS / "varied.py").read_text().replace('(), dtype="string"', '(), dtype="int64"')
@@ -59,27 +58,25 @@ class TwoCpuCores(tpu.Tpu):
     def sum(self, tensor, key=None):
         if key is None:
             key = self.sums_traced = self.sums_traced + 1
-        return Group(key=7, size=2).sum(tensor, 7000 + key)
+        return Collective(7, 0, 2).sum_in_graph(tensor, 7000 + key, None)
 
 
-def stepper(folder, data, strategy, changes=VARIED, recipe=RECIPE):
+def stepper(folder, data, devices, changes=VARIED, recipe=RECIPE):
     records = [example(**row) for row in data.train[:16]]
-    return Stepper(make_job(folder, data, changes, **recipe), records, [], strategy)
+    return Stepper(make_job(folder, data, changes, **recipe), records, [], devices)
 
 
 def evaluate(trainer, data):
     """101 rows in batches of 16, so the last has 5 and one of two cores gets only padding."""
-    replica, records = trainer.replica, np.array([example(**row) for row in data.eval], object)
+    records = np.array([example(**row) for row in data.eval], object)
     split = SimpleNamespace(records=len(records), record_bytes=1, read=records.__getitem__)
-    link = SimpleNamespace(enter=lambda _: None, batches_evaluated=0)
-    arguments = replica.job, trainer.task, replica.objective, replica.strategy, link, split
-    return Evaluation(*arguments).run()
+    return trainer.program.evaluate(split)
 
 
 def outcome(trainer, data):
     assert trainer.run(0, 12).finite
-    trainer.replica.strategy.fetch_state()
-    return [variable.numpy() for variable in trainer.replica.state.variables], evaluate(
+    trainer.program.pull_state()
+    return [variable.numpy() for variable in trainer.program.state.variables], evaluate(
         trainer, data
     )
 
@@ -116,8 +113,8 @@ def test_a_bfloat16_model_with_dropout_exports_for_the_cpu(tmp_path, data):
     finally:
         keras.config.set_dtype_policy("float32")
     trainer.run(0, 60)
-    assert trainer.task.model.optimizer.iterations == 60
-    trainer.replica.strategy.fetch_state()
+    assert trainer.user_model.model.optimizer.iterations == 60
+    trainer.program.pull_state()
     trainer.export()
     with SessionModel(tmp_path / "run/model") as model:
         chances = model.predict([example(**row) for row in data.eval])["outputs"][:, 0]
@@ -144,15 +141,15 @@ def test_the_real_tpu_strategy_traces_the_step_and_the_evaluation(tmp_path, data
         named_cores(4) as initialize,
         mock.patch.object(graphs, "trace", wraps=graphs.trace) as spy,
     ):
-        strategy = tpu.connect(make_job(tmp_path, data))
-        trainer = stepper(tmp_path, data, strategy)
+        devices = tpu.connect(make_job(tmp_path, data))
+        trainer = stepper(tmp_path, data, devices)
         with pytest.raises(
             tf.errors.OpError, match="TPU"
         ):  # traced, but there is nothing to run on
             evaluate(trainer, data)
     (resolver,) = initialize.call_args.args
     assert resolver.master() == ""
-    assert str(strategy.placement) == "1 worker with 4 TPU devices (tpu)"
+    assert str(devices.placement) == "1 worker with 4 TPU devices (tpu)"
     (loop,) = (call.args for call in spy.call_args_list if "trace_steps" in str(call.args[0]))
     assert {"TPUReplicateMetadata", "CrossReplicaSum"} <= graphs.op_types(graphs.trace(*loop))
 

@@ -1,24 +1,24 @@
 import hashlib
 import json
 import threading
-from types import SimpleNamespace
 
 import keras
 import numpy as np
 import pytest
+import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tfx_convoy.config.options import Checkpoints, Recipe
-from tfx_convoy.config.placement import Placement
 from tfx_convoy.errors import DivergedError, InputError
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.training.checkpoint.checkpointer import Checkpointer, save_interval
-from tfx_convoy.training.checkpoint.format import read_checkpoint
+from tfx_convoy.training.checkpoint.format import SavedState
+from tfx_convoy.training.checkpoint.restore import restore_newest_good
 from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError
 from tfx_convoy.training.model import plain_data
-from tfx_convoy.training.step import state
-from tfx_convoy.training.step.devices import Strategy
+from tfx_convoy.training.reduce.reducer import Alone
+from tfx_convoy.training.step.state import RunState
 
 
 def make_model(units=3, dtype="float32"):
@@ -29,13 +29,11 @@ def make_model(units=3, dtype="float32"):
 
 
 def state_of(model):
-    return state.RunState(model, Recipe(label_key="y", global_batch_size=1), replicas=1)
+    return RunState(model, Recipe(label_key="y", global_batch_size=1), replicas=1)
 
 
 def checkpointer(model, run):
-    job = SimpleNamespace(checkpoints=Checkpoints())
-    assignment = SimpleNamespace(job=job, term=1, attempt=1, seconds_between_faults=None)
-    return Checkpointer(state_of(model), run, assignment, None, lambda _: None)
+    return Checkpointer(state_of(model), run, Checkpoints(), lambda _: None)
 
 
 def save(model, folder, callbacks=()):
@@ -47,16 +45,35 @@ def save(model, folder, callbacks=()):
 
 
 def restore(model, run):
-    state.restore_newest_good(state_of(model), Strategy(Placement()), run, run.checkpoints(), print)
+    restore_newest_good(state_of(model), Alone(), run, run.checkpoints(), print)
     return [variable.numpy().tobytes() for variable in model.weights + model.optimizer.variables]
 
 
-def test_a_manifest_without_pieces_is_the_one_that_earlier_code_signed(tmp_path):
+def resign(file, **changes):
+    fields = json.loads(file.read_text()) | changes
+    del fields["sha256"]
+    digest = hashlib.sha256(json.dumps(fields, separators=",:").encode()).hexdigest()
+    file.write_text(json.dumps(fields | {"sha256": digest}))
+
+
+def test_a_manifest_is_signed_as_the_docs_say_and_a_later_one_is_not_taken_for_damaged(tmp_path):
     run = save(make_model(), tmp_path)
-    fields = json.loads(run.read(run.checkpoints()[0].manifest))
-    signature = fields.pop("sha256")
-    assert " ".join(fields) == "format_version step variables callbacks state_bytes state_sha256"
-    assert hashlib.sha256(json.dumps(fields, separators=",:").encode()).hexdigest() == signature
+    (checkpoint,) = run.checkpoints()
+    resign(tmp_path / checkpoint.manifest)
+    assert SavedState(run, checkpoint).manifest.step == 7
+    resign(tmp_path / checkpoint.manifest, format_version=99)
+    with pytest.raises(InputError, match=r"format version 99.*upgrade"):
+        SavedState(run, checkpoint)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_safetensors_library_opens_a_checkpoint(tmp_path, dtype):
+    model = make_model(dtype=dtype)
+    save(model, tmp_path, [np.array(["text"]), np.array([True]), np.empty(0)])
+    arrays = safetensors.numpy.load_file(*tmp_path.glob("checkpoints/*/state-0.safetensors"))
+    for index, variable in enumerate(model.weights + model.optimizer.variables):
+        array = arrays[f"{index}:{variable.path}"]
+        np.testing.assert_array_equal(array, variable.numpy(), strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
@@ -90,7 +107,7 @@ def saved(tmp_path_factory):
     return save(make_model(), folder), folder
 
 
-@given(st.sampled_from(["manifest.json", "state.npz"]), st.data())
+@given(st.sampled_from(["manifest.json", "state-0.safetensors"]), st.data())
 def test_any_flipped_bit_is_caught(saved, name, draws):
     run, folder = saved
     (file,) = folder.glob(f"checkpoints/*/{name}")
@@ -100,7 +117,7 @@ def test_any_flipped_bit_is_caught(saved, name, draws):
     file.write_bytes(bad)
     try:
         with pytest.raises(DamagedCheckpointError):
-            read_checkpoint(run, run.checkpoints()[0])
+            SavedState(run, run.checkpoints()[0])
     finally:
         file.write_bytes(good)
 
@@ -127,10 +144,9 @@ def test_the_interval_grows_with_the_cost_and_shrinks_with_faults():
 def test_what_callbacks_remember_comes_back_exactly(tmp_path):
     values = [{"best": np.float32(0.1), "bounds": (-np.inf, 0.1), 3: None, "names": ["a", True]}]
     values.append({"weights": [np.arange(6.0).reshape(2, 3).T, np.ones(2, "bfloat16")]})
+    values.append([np.array(["text"]), np.empty((0, 2))])
     assert plain_data.is_plain(values)
     assert not plain_data.is_plain([{"file": print}])
     run = save(make_model(), tmp_path, values)
-    _, saved = state.restore_newest_good(
-        state_of(make_model()), Strategy(Placement()), run, run.checkpoints(), print
-    )
+    _, saved = restore_newest_good(state_of(make_model()), Alone(), run, run.checkpoints(), print)
     assert repr(plain_data.decode(saved)) == repr(values)

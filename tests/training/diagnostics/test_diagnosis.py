@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
+from tests.support.modules import write_module
 from tests.support.runs import MODELS, Run, cli
-from tests.support.tasks import write_module
 from tfx_convoy.run.diagnosis import bottleneck
 from tfx_convoy.run.status import Status
 

@@ -3,8 +3,8 @@ import csv
 import pytest
 
 from tests.support.data import TRAIN_ROWS
+from tests.support.modules import write_module
 from tests.support.runs import MODELS, Run
-from tests.support.tasks import write_module
 
 OPTIONS = {
     "module": MODELS / "watched.py",

@@ -12,8 +12,8 @@ from google.protobuf import text_format
 from tensorflow_metadata.proto.v0 import schema_pb2
 from tensorflow_transform.tf_metadata import schema_utils
 
+from tests.support.modules import write_module
 from tests.support.runs import Run
-from tests.support.tasks import write_module
 from tfx_convoy.training.model.schema import feature_spec
 from tfx_convoy.training.model.transform import TransformGraph, TransformOutput
 

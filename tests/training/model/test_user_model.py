@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.data import example, write_records
-from tests.support.tasks import build, make_job
+from tests.support.modules import build, make_job
 from tfx_convoy.errors import InputError
 
 OWN_STEP = """

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from tests.support.data import example
+from tests.support.modules import Stepper, build, make_job, write_module
 from tests.support.runs import Run
-from tests.support.tasks import Stepper, build, make_job, write_module
 from tfx_convoy.config.spec import PinnedInput
 from tfx_convoy.errors import InputError
 from tfx_convoy.storage import Store
@@ -31,7 +31,7 @@ def exported(tmp_path, data, changes):
     stepper.run(0, 3)
     stepper.export()
     pinned = PinnedInput.of("base model", f"{job.run_dir}/model")
-    return stepper.task.model, job.model_copy(update={"base_model": pinned})
+    return stepper.user_model.model, job.model_copy(update={"base_model": pinned})
 
 
 def new_model(*names):

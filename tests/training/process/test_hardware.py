@@ -6,15 +6,16 @@ from unittest import mock
 import pytest
 import tensorflow as tf
 
+from tests.support.modules import make_job, write_module
 from tests.support.runs import Run
-from tests.support.tasks import make_job, write_module
 from tfx_convoy.agent.standby import worker_environment
 from tfx_convoy.config.options import Distribution
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.errors import InputError
 from tfx_convoy.training import graphs
 from tfx_convoy.training.process import cuda, failures, hardware
-from tfx_convoy.training.step.devices import Strategy
+from tfx_convoy.training.reduce.collective import Collective
+from tfx_convoy.training.step.devices import Devices
 
 
 @pytest.mark.parametrize(
@@ -111,8 +112,9 @@ def test_jax_running_out_of_memory_is_not_retried(tmp_path, data):
 
 @pytest.mark.parametrize(("device_type", "hint"), [("CPU", b"ring"), ("GPU", b"nccl")])
 def test_gpus_sum_with_nccl(device_type, hint):
-    strategy = Strategy(Placement(workers=2, device_type=device_type))
-    operations = graphs.trace(strategy.sum, tf.TensorSpec([3])).graph.get_operations()
+    placement = Placement(workers=2, device_type=device_type)
+    devices = Devices(placement, 0, Collective.of_replicas(placement, 0))
+    operations = graphs.trace(devices.sum, tf.TensorSpec([3])).graph.get_operations()
     (collective,) = (op for op in operations if op.type == "CollectiveReduceV2")
     assert collective.get_attr("communication_hint") == hint
 

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tests.support.data import example
-from tests.support.tasks import Stepper, make_job
+from tests.support.modules import Stepper, make_job
 from tfx_convoy.serving.session import SessionModel
 from tfx_convoy.training.step.seeds import Seeds
 
@@ -85,14 +85,14 @@ def test_trains_and_exports(tmp_path, data, records, kind):
     assert (late.step, late.finite, notices) == (100, True, [])
     assert late.mean_loss < early.mean_loss
 
-    task = stepper.task
+    built = stepper.user_model
     stepper.export()
     unlabelled = [
         example(**{k: v for k, v in row.items() if k != "label"}) for row in data.train[:32]
     ]
     with SessionModel(tmp_path / "run/model") as served:
         answers = served.predict(unlabelled)
-    expected = task.model(task.features.parse(tf.constant(records))[0])
+    expected = built.model(built.features.parse(tf.constant(records))[0])
     np.testing.assert_allclose(answers["outputs"], keras.tree.flatten(expected)[0], rtol=1e-5)
 
 
@@ -166,7 +166,7 @@ def test_a_long_dense_model_is_compiled_and_a_bad_label_is_still_named(tmp_path,
     stepper = Stepper(make_job(tmp_path, data, changes), bad, [])
     assert not stepper.run(0, 1).finite  # the plain op would have raised
     with pytest.raises(tf.errors.InvalidArgumentError, match="label value of 2"):
-        stepper.replica.explain_divergence(stepper.iterators)
+        stepper.program.explain_divergence(stepper.iterators)
 
 
 def test_a_model_that_looks_things_up_is_not_compiled(tmp_path, data, records):

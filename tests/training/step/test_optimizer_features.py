@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 from tests.support.data import example, write_records
+from tests.support.modules import Stepper, build, make_job, write_module
 from tests.support.runs import MODELS, Run
-from tests.support.tasks import Stepper, build, make_job, write_module
 from tfx_convoy.errors import InputError
 from tfx_convoy.serving.session import SessionModel
 
@@ -79,9 +79,9 @@ def test_warm_up_multiplies_the_modules_own_rate(tmp_path, data):
     job = make_job(tmp_path, data, changes, warmup_steps=4)
     stepper = Stepper(job, [example(**data.train[0])], [])
     stepper.run(0, 6)
-    bias = stepper.task.model.layers[-1].bias.numpy()
+    bias = stepper.user_model.model.layers[-1].bias.numpy()
     assert bias == pytest.approx(0.5 * (1 / 4 + 2 / 4 + 3 / 4 + 1 + 1 + 1))
-    assert stepper.task.model.optimizer.learning_rate == 0.5
+    assert stepper.user_model.model.optimizer.learning_rate == 0.5
 
 
 def test_ema_weights_are_the_ones_exported(tmp_path, data):
@@ -136,6 +136,6 @@ def test_a_large_table_sends_only_the_rows_that_were_used(tmp_path, data, table_
     ids = [0, table_rows - 1, 7, 7]
     stepper = Stepper(make_job(tmp_path, data, changes), [example(id=i, label=0) for i in ids], [])
     stepper.run(0, 1)
-    table = stepper.task.model.weights[0].numpy()[:, 0]
-    assert stepper.replica.layout.size == numbers_sent
+    table = stepper.user_model.model.weights[0].numpy()[:, 0]
+    assert stepper.program.layout.size == numbers_sent
     assert {row: table[row] for row in np.flatnonzero(table)} == {0: 1, 7: 2, table_rows - 1: 1}

@@ -42,7 +42,8 @@ def _dismiss_unless_joined(run: RunDirectory, before: Status | None) -> None:
     if after and after.workers and not (before and before.owner == after.owner):
         return
     from tfx_convoy.training.reduce import mpi
+    from tfx_convoy.training.reduce.reducer import broadcast_bytes
 
     world = mpi.World()
-    world.from_chief(b"")
+    broadcast_bytes(world, b"")
     world.leave()

@@ -17,9 +17,8 @@ from tfx_convoy.run.events import Assignment
 from tfx_convoy.run.rundir import Result, RunDirectory
 from tfx_convoy.storage import Store
 from tfx_convoy.training.model.module import blaming_module, import_module
-from tfx_convoy.training.process import hardware
+from tfx_convoy.training.process import cluster, hardware
 from tfx_convoy.training.process.agent_client import AgentClient
-from tfx_convoy.training.reduce import collective
 
 
 def work(assignment: Assignment, agent: AgentClient) -> None:
@@ -31,7 +30,7 @@ def work(assignment: Assignment, agent: AgentClient) -> None:
         agent.notice(f"run_fn does its own training, so these have no effect: {', '.join(unused)}.")
     os.environ.pop("TF_CONFIG", None)
     if job.distribution.chosen_strategy == "multi-worker":
-        collective.set_tf_config(assignment)
+        cluster.set_tf_config(assignment)
     agent.catch_stop_signals()
 
     agent.enter("building")

@@ -7,14 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
+from tfx_convoy.config.options import Checkpoints
 from tfx_convoy.errors import ConvoyError, DivergedError
-from tfx_convoy.run.events import Assignment, Failure, Saved
+from tfx_convoy.run.events import Failure, Saved
 from tfx_convoy.run.rundir import CheckpointId, RunDirectory
-from tfx_convoy.training.checkpoint.format import write_checkpoint
-from tfx_convoy.training.checkpoint.slices import Block, await_parts, write_part
+from tfx_convoy.training.checkpoint.format import describe, write_checkpoint
 from tfx_convoy.training.model import plain_data
 from tfx_convoy.training.model.plain_data import Encoded
-from tfx_convoy.training.step import state
+from tfx_convoy.training.step.state import Block, RunState
 
 _SHORTEST_INTERVAL = 1.0
 _FAULT_INTERVALS = (30.0, 600.0)  # the least and the most seconds that are assumed between faults
@@ -30,20 +30,26 @@ def save_interval(cost_seconds: float, seconds_between_faults: float | None) -> 
 class Checkpointer:
     def __init__(
         self,
-        run_state: state.RunState,
+        state: RunState,
         run: RunDirectory,
-        assignment: Assignment,
-        restored: CheckpointId | None,
+        options: Checkpoints,
         report: Callable[[Saved | Failure], None],
+        *,
+        attempt: int = 1,
+        restored: CheckpointId | None = None,
+        rank: int = 0,
+        writers: int = 1,
+        seconds_between_faults: float | None = None,
     ) -> None:
+        self._state = state
         self._run = run
-        self._assignment = assignment
-        self._options = assignment.job.checkpoints
+        self._options = options
         self._report = report
-        self._state = run_state
-        self._variables = run_state.variables
-        self._is_chief = not run_state.is_spread or assignment.rank == 0
-        self._trainable = {id(weight) for weight in run_state.model.trainable_weights}
+        self._term, self._attempt = run.term or 0, attempt
+        self._rank, self._writers = rank, writers
+        self._is_chief = rank == 0
+        self._seconds_between_faults = seconds_between_faults
+        self._trainable = {id(weight) for weight in state.model.trainable_weights}
         # The one extra copy of the state. Reusing it saves faulting in new pages on every save.
         self._copies: list[Block] = []
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="convoy_save")
@@ -96,33 +102,23 @@ class Checkpointer:
     def _write_files(self, checkpoint: CheckpointId, callbacks: Encoded) -> None:
         for index, _, copy in self._copies:
             # The least and the greatest value show any NaN or infinity, and need no scratch array.
-            variable = self._variables[index]
+            variable = self._state.variables[index]
             trained = id(variable) in self._trainable and copy.size
             if trained and not (np.isfinite(copy.min()) and np.isfinite(copy.max())):
                 raise diverged(checkpoint.step, f"{variable.path} is")
-        run, pieces = self._run, []
-        if self._state.is_spread:
-            own = [block for block in self._copies if block.start is not None]
-            write_part(run, checkpoint, self._assignment.rank, own)
-            if not self._is_chief:
-                return
-            pieces = await_parts(run, checkpoint, self._assignment.job.distribution.workers)
-        whole = {index: copy for index, start, copy in self._copies if start is None}
-        arrays = [whole.get(index, np.empty(0)) for index in range(len(self._variables))]
-        write_checkpoint(
-            run, checkpoint, state.describe(self._variables), arrays, callbacks, pieces
-        )
+        variables, who = describe(self._state.variables), (self._rank, self._writers)
+        write_checkpoint(self._run, checkpoint, variables, self._copies, callbacks, *who)
 
     def _write(self, step: int, callbacks: Encoded, stall_seconds: float) -> None:
-        started, assignment = time.monotonic(), self._assignment
-        checkpoint = CheckpointId(step=step, term=assignment.term, attempt=assignment.attempt)
+        started = time.monotonic()
+        checkpoint = CheckpointId(step=step, term=self._term, attempt=self._attempt)
         self._write_files(checkpoint, callbacks)
         if not self._is_chief:
             return
         self.kept = [*self.kept, checkpoint][-self._options.keep :]
         self._delete_others(after=checkpoint)
         seconds = time.monotonic() - started
-        interval = save_interval(stall_seconds + seconds, assignment.seconds_between_faults)
+        interval = save_interval(stall_seconds + seconds, self._seconds_between_faults)
         self._due_at = started + interval
         self._report(
             Saved(step=step, kept=self.kept, stall_seconds=stall_seconds, write_seconds=seconds)
@@ -133,7 +129,7 @@ class Checkpointer:
         for checkpoint in self._run.checkpoints(committed_only=False):
             if after and checkpoint.step > after.step:
                 continue  # another worker has begun the next
-            if checkpoint not in self.kept and checkpoint.term <= self._assignment.term:
+            if checkpoint not in self.kept and checkpoint.term <= self._term:
                 self._run.delete_checkpoint(checkpoint)
 
 

@@ -1,23 +1,26 @@
-"""A checkpoint on disk: the variables as one .npz file, then a manifest that commits it."""
+"""A checkpoint on disk, for every back end: a file for each worker that saves, then a manifest."""
 
 import hashlib
 import io
-import zipfile
-from typing import IO, Any
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import pydantic_core
 import tensorflow as tf
 from numpy.typing import NDArray
-from pydantic import Field
 
-from tfx_convoy.documents import Document, NewerFormatError, Record
+from tfx_convoy.documents import Document, Record
 from tfx_convoy.run.rundir import CheckpointId, RunDirectory
 from tfx_convoy.storage import MissingFileError
-from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError, Piece, Region, assemble
+from tfx_convoy.training.checkpoint import slices
+from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError, Receipt, Slice, StateFile
 from tfx_convoy.training.model.plain_data import Encoded
+from tfx_convoy.training.step.state import Block, Region
 
-STATE = "state.npz"
-_CHUNK_BYTES = 1 << 20
+_ARCHIVE = "state.npz"
 
 
 class VariableInfo(Record):
@@ -29,115 +32,144 @@ class VariableInfo(Record):
         return f"{self.path} ({self.dtype}, shape {self.shape})"
 
 
+def describe(variables: Sequence[Any]) -> list[VariableInfo]:
+    return [VariableInfo(path=v.path, shape=list(v.shape), dtype=v.dtype) for v in variables]
+
+
+def _from_archive(old: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 kept all but the sharded variables in a NumPy archive, with one checksum."""
+    size, digest = old["state_bytes"], old["state_sha256"]
+    archive = {"name": _ARCHIVE, "size": size, "header_size": size, "header_sha256": digest}
+    kept = {key: old[key] for key in ("step", "variables", "callbacks")}
+    return kept | {"callback_arrays": [], "files": [archive], "slices": old.get("pieces", [])}
+
+
 class Manifest(Document):
+    migrations = (_from_archive,)
+
     step: int
     variables: list[VariableInfo]
-    """In the order of the file's arrays, which are named arr_0, arr_1 and so on."""
     callbacks: Any
-    """Their attributes. Arrays among them follow the variables in the file."""
-    pieces: list[Piece] = Field(default_factory=list, exclude_if=lambda pieces: not pieces)
-    """Of the sharded variables, whose own arrays in the file are empty."""
-    state_bytes: int
-    state_sha256: str
+    """Their attributes."""
+    callback_arrays: list[VariableInfo]
+    """Slices number them after the variables."""
+    files: list[StateFile]
+    """The chief's first."""
+    slices: list[Slice]
     sha256: str = ""
-    """Of this manifest, with this field left out."""
-
-    def own_digest(self) -> str:
-        return hashlib.sha256(self.model_dump_json(exclude={"sha256"}).encode()).hexdigest()
+    """Of the other fields as they were written, in compact JSON."""
 
 
-class _Hashing(io.RawIOBase):
-    """Not seekable, so the zip writer streams and never goes back over hashed bytes."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-        self.digest = hashlib.sha256()
-        self.size = 0
-
-    def write(self, data: Any) -> int:
-        self.digest.update(data)
-        self._stream.write(data)
-        self.size += len(data)
-        return len(data)
-
-
-def _write_npz(stream: _Hashing, arrays: list[NDArray[Any]]) -> None:
-    """What `np.savez` writes, without the 32 MB of buffers that it copies through."""
-    with zipfile.ZipFile(stream, "w") as archive:
-        for index, array in enumerate(arrays):
-            with archive.open(f"arr_{index}.npy", "w", force_zip64=True) as entry:
-                header = np.lib.format.header_data_from_array_1_0(array)
-                np.lib.format.write_array_header_1_0(entry, header)
-                content = array.reshape(-1).view(np.uint8).data
-                for start in range(0, len(content), _CHUNK_BYTES):
-                    entry.write(content[start : start + _CHUNK_BYTES])
+def _digest(fields: dict[str, Any]) -> str:
+    others = {name: value for name, value in fields.items() if name != "sha256"}
+    return hashlib.sha256(pydantic_core.to_json(others)).hexdigest()
 
 
 def write_checkpoint(
     run: RunDirectory,
     checkpoint: CheckpointId,
     variables: list[VariableInfo],
-    arrays: list[NDArray[Any]],
+    blocks: list[Block],
     callbacks: Encoded,
-    pieces: list[Piece],
+    rank: int,
+    writers: int,
 ) -> None:
-    with run.writer(f"{checkpoint.folder}/{STATE}") as stream:
-        hashing = _Hashing(stream)
-        _write_npz(hashing, arrays + callbacks.arrays)
+    """Each of the `writers` calls it with its own blocks. The chief returns once all are there."""
+    folder, arrays = checkpoint.folder, [] if rank else callbacks.arrays
+    extra = [VariableInfo(path="callbacks", shape=[*a.shape], dtype=str(a.dtype)) for a in arrays]
+    blocks = blocks + [Block(n, (0,) * a.ndim, a) for n, a in enumerate(arrays, len(variables))]
+    paths = [each.path for each in variables + extra]
+    own = slices.write_slices(run, folder, f"state-{rank}.safetensors", blocks, paths)
+    if rank:
+        run.write(f"{folder}/state-{rank}.json", own.to_bytes())
+        return
+    receipts = [own, *_await_receipts(run, folder, writers)]
     manifest = Manifest(
         step=checkpoint.step,
         variables=variables,
         callbacks=callbacks.tree,
-        pieces=pieces,
-        state_bytes=hashing.size,
-        state_sha256=hashing.digest.hexdigest(),
+        callback_arrays=extra,
+        files=[receipt.file for receipt in receipts],
+        slices=[each for receipt in receipts for each in receipt.slices],
     )
-    manifest.sha256 = manifest.own_digest()
+    manifest.sha256 = _digest(manifest.model_dump(mode="json"))
     run.write(checkpoint.manifest, manifest.to_bytes())
 
 
-def read_checkpoint(run: RunDirectory, checkpoint: CheckpointId) -> tuple[Manifest, Any]:
-    """Return the manifest and the arrays by name, both verified."""
+def _await_receipts(run: RunDirectory, folder: str, writers: int) -> list[Receipt]:
+    """For as long as it takes: if a worker dies first, the agent ends this one too."""
+    names = [f"state-{rank}.json" for rank in range(1, writers)]
+    while names and not set(names) <= set(run.children(folder)):
+        time.sleep(0.01 if run.is_local else 0.5)
+    return [Receipt.from_bytes(run.read(f"{folder}/{name}"), name) for name in names]
+
+
+def _read_manifest(run: RunDirectory, checkpoint: CheckpointId) -> Manifest:
     try:
         text = run.read(checkpoint.manifest)
+        # First, so that a flipped bit cannot pass for a later format version.
+        if _digest(fields := dict(json.loads(text))) != fields.get("sha256"):
+            raise DamagedCheckpointError("its manifest has a wrong checksum")
         manifest = Manifest.from_bytes(text, run.url(checkpoint.manifest))
     except MissingFileError:
         raise DamagedCheckpointError("its manifest is missing") from None
-    except (ValueError, NewerFormatError):
-        # A later release would have been refused at job.json, so a higher version here is damage.
+    except (ValueError, TypeError):
         raise DamagedCheckpointError("its manifest is unreadable") from None
-    if manifest.sha256 != manifest.own_digest() or manifest.step != checkpoint.step:
-        raise DamagedCheckpointError("its manifest has a wrong checksum")
-    try:
-        state = run.read(f"{checkpoint.folder}/{STATE}")
-    except MissingFileError:
-        raise DamagedCheckpointError(f"{STATE} is missing") from None
-    if len(state) != manifest.state_bytes:
-        raise DamagedCheckpointError(f"{STATE} has {len(state)} of {manifest.state_bytes} bytes")
-    if hashlib.sha256(state).hexdigest() != manifest.state_sha256:
-        raise DamagedCheckpointError(f"{STATE} has a wrong checksum")
-    return manifest, np.load(io.BytesIO(state), allow_pickle=False)
+    if manifest.step != checkpoint.step:
+        raise DamagedCheckpointError("its manifest is that of another step")
+    return manifest
 
 
 class SavedState:
-    """Making one, or reading from it, may raise `DamagedCheckpointError`."""
+    """Making one, or reading from it, may raise `DamagedCheckpointError`.
+
+    The whole arrays are read at once, since every worker needs them. A sharded variable's slices
+    are read one at a time, and only by the workers that ask for them.
+    """
 
     def __init__(self, run: RunDirectory, checkpoint: CheckpointId) -> None:
         self.run = run
-        self._checkpoint = checkpoint
-        self.manifest, self._arrays = read_checkpoint(run, checkpoint)
+        self._folder = folder = checkpoint.folder
+        self.manifest = manifest = _read_manifest(run, checkpoint)
+        sizes = run.files(folder)
+        for file in manifest.files:
+            if file.name not in sizes:
+                raise DamagedCheckpointError(f"{file.name} is missing")
+            if sizes[file.name] != file.size:
+                raise DamagedCheckpointError(
+                    f"{file.name} has {sizes[file.name]} of {file.size} bytes"
+                )
+        self._dtypes = [np.dtype(tf.as_dtype(v.dtype).as_numpy_dtype) for v in manifest.variables]
+        self._dtypes += [np.dtype(array.dtype) for array in manifest.callback_arrays]
+        self._whole = self._read_whole_arrays()
+
+    def _read_whole_arrays(self) -> dict[int, NDArray[Any]]:
+        manifest, first = self.manifest, self.manifest.files[0]
+        span = first.name, 0, first.header_size, first.header_sha256
+        (header,) = slices.read_checked(self.run, self._folder, [span])
+        if first.name == _ARCHIVE:
+            sharded = {each.variable for each in manifest.slices}
+            arrays = np.load(io.BytesIO(header), allow_pickle=False)
+            return {n: arrays[f"arr_{n}"] for n in range(len(arrays)) if n not in sharded}
+        shapes = [each.shape for each in manifest.variables + manifest.callback_arrays]
+        whole = [each for each in manifest.slices if each.shape == shapes[each.variable]]
+        values = slices.read_slices(self.run, self._folder, whole, self._dtypes)
+        return {each.variable: array for each, array in zip(whole, values, strict=True)}
 
     def values(self, index: int, region: Region | None = None) -> NDArray[Any]:
         """Of one variable; by default all."""
-        variable = self.manifest.variables[index]
-        dtype = tf.as_dtype(variable.dtype).as_numpy_dtype
-        region = tuple(map(range, variable.shape)) if region is None else region
-        if pieces := [piece for piece in self.manifest.pieces if piece.variable == index]:
-            return assemble(self.run, self._checkpoint, pieces, region, dtype)
-        # An .npy header cannot name bfloat16, so the bytes are given their type again.
-        whole = self._arrays[f"arr_{index}"].view(dtype)
-        return np.asarray(whole[tuple(slice(side.start, side.stop) for side in region)], order="C")
+        everything = tuple(map(range, self.manifest.variables[index].shape))
+        region, dtype = everything if region is None else region, self._dtypes[index]
+        if index in self._whole:  # a NumPy archive cannot name bfloat16, hence the view
+            part = self._whole[index].view(dtype)[slices.within(region, everything)]
+            return np.asarray(part, order="C")
+        values = np.empty([len(side) for side in region], dtype)
+        for each in (each for each in self.manifest.slices if each.variable == index):
+            if all(both := slices.overlap(region, each.region)):
+                (part,) = slices.read_slices(self.run, self._folder, [each], self._dtypes)
+                values[slices.within(both, region)] = part[slices.within(both, each.region)]
+        return values
 
     def callbacks(self) -> Encoded:
-        rest = range(len(self.manifest.variables), len(self._arrays))
-        return Encoded(self.manifest.callbacks, [self._arrays[f"arr_{i}"] for i in rest])
+        rest = sorted(index for index in self._whole if index >= len(self.manifest.variables))
+        return Encoded(self.manifest.callbacks, [np.array(self._whole[index]) for index in rest])

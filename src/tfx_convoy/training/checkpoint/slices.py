@@ -1,34 +1,33 @@
-"""The pieces of sharded variables in a checkpoint. Each worker writes its own into one file."""
+"""A worker's file in a checkpoint. It has the safetensors layout, so that other tools can open it.
+
+The library itself would hold a second copy of the state in memory, and cannot write to a store.
+"""
 
 import hashlib
+import json
 import math
-import time
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfx_convoy.documents import Document, Record
-from tfx_convoy.run.rundir import CheckpointId, RunDirectory
-from tfx_convoy.storage import MissingFileError
+from tfx_convoy.storage import MissingFileError, Store
+from tfx_convoy.training.step.state import Block, Region
 
-Region = tuple[range, ...]
+_CHUNK_BYTES = 1 << 20
+_KINDS = {"f": "F", "i": "I", "u": "U"}
+_NAMED_TYPES = {"bool": "BOOL", "bfloat16": "BF16"}
 
 
 class DamagedCheckpointError(Exception):
     """The message says what is wrong with it."""
 
 
-class Block(NamedTuple):
-    """Values of one variable that a worker holds."""
+class Slice(Record):
+    """A box of one array's values, in C order. Most arrays are one slice."""
 
-    variable: int
-    start: tuple[int, ...] | None
-    """None for the whole."""
-    values: NDArray[Any]
-
-
-class Piece(Record):
     variable: int
     start: list[int]
     shape: list[int]
@@ -41,63 +40,95 @@ class Piece(Record):
         return tuple(range(a, a + size) for a, size in zip(self.start, self.shape, strict=True))
 
 
-class _Part(Document):
-    """Tells the chief that a worker's file is whole."""
+class StateFile(Record):
+    name: str
+    size: int
+    header_size: int
+    header_sha256: str
 
-    pieces: list[Piece]
+
+class Receipt(Document):
+    """Tells the chief that a worker's file is whole, and what it holds."""
+
+    file: StateFile
+    slices: list[Slice]
 
 
-def write_part(run: RunDirectory, checkpoint: CheckpointId, rank: int, blocks: list[Block]) -> None:
-    file, pieces, offset = f"part-{rank}.bin", [], 0
-    with run.writer(f"{checkpoint.folder}/{file}") as stream:
+def write_slices(
+    store: Store, folder: str, name: str, blocks: Sequence[Block], paths: Sequence[str]
+) -> Receipt:
+    header = _header(blocks, paths)
+    slices, offset = [], len(header)
+    with store.writer(f"{folder}/{name}") as stream:
+        stream.write(header)
         for variable, start, values in blocks:
-            content = values.reshape(-1).view(np.uint8).data
-            stream.write(content)
-            piece = {"variable": variable, "start": start, "shape": values.shape, "offset": offset}
-            digest = hashlib.sha256(content).hexdigest()
-            pieces.append(Piece.model_validate(piece | {"file": file, "sha256": digest}))
+            content, digest = values.reshape(-1).view(np.uint8).data, hashlib.sha256()
+            for first in range(0, len(content), _CHUNK_BYTES):  # or a store would buffer it all
+                digest.update(chunk := content[first : first + _CHUNK_BYTES])
+                stream.write(chunk)
+            place = {"variable": variable, "start": start, "shape": values.shape, "offset": offset}
+            slices.append(
+                Slice.model_validate(place | {"file": name, "sha256": digest.hexdigest()})
+            )
             offset += len(content)
-    run.write(f"{checkpoint.folder}/part-{rank}.json", _Part(pieces=pieces).to_bytes())
+    checksum = hashlib.sha256(header).hexdigest()
+    file = StateFile(name=name, size=offset, header_size=len(header), header_sha256=checksum)
+    return Receipt(file=file, slices=slices)
 
 
-def await_parts(run: RunDirectory, checkpoint: CheckpointId, workers: int) -> list[Piece]:
-    """For as long as it takes: if a worker dies first, the agent ends this one too."""
-    names = [f"part-{rank}.json" for rank in range(workers)]
-    while not set(names) <= set(run.children(checkpoint.folder)):
-        time.sleep(0.01 if run.is_local else 0.5)
-    parts = (_Part.from_bytes(run.read(f"{checkpoint.folder}/{name}"), name) for name in names)
-    return [piece for part in parts for piece in part.pieces]
+def _header(blocks: Sequence[Block], paths: Sequence[str]) -> bytes:
+    entries, offset = {}, 0
+    for variable, start, values in blocks:
+        kind, shape = _NAMED_TYPES.get(values.dtype.name), values.shape
+        if values.dtype.kind in _KINDS and values.itemsize in (1, 2, 4, 8):
+            kind = f"{_KINDS[values.dtype.kind]}{8 * values.itemsize}"
+        elif not kind:  # such as a callback's array of text
+            kind, shape = "U8", (values.nbytes,)
+        name = f"{variable}:{paths[variable]}" + (f"@{list(start)}" if any(start) else "")
+        span = [offset, offset := offset + values.nbytes]
+        entries[name] = {"dtype": kind, "shape": shape, "data_offsets": span}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
-def assemble(
-    run: RunDirectory, checkpoint: CheckpointId, pieces: list[Piece], region: Region, dtype: Any
-) -> NDArray[Any]:
-    """A region of one variable, from those of its `pieces` that overlap it, one at a time."""
-    values = np.empty([len(side) for side in region], dtype)
-    for piece in pieces:
-        both = [
-            range(max(a.start, b.start), min(a.stop, b.stop))
-            for a, b in zip(region, piece.region, strict=True)
-        ]
-        if all(both):
-            values[_within(both, region)] = _read(run, checkpoint, piece, values.dtype)[
-                _within(both, piece.region)
-            ]
-    return values
+def read_slices(
+    store: Store, folder: str, slices: Sequence[Slice], dtypes: Sequence[Any]
+) -> list[NDArray[Any]]:
+    """`dtypes` are by variable."""
+    spans = [
+        (s.file, s.offset, math.prod(s.shape) * dtypes[s.variable].itemsize, s.sha256)
+        for s in slices
+    ]
+    return [
+        np.frombuffer(content, dtypes[each.variable]).reshape(each.shape)
+        for each, content in zip(slices, read_checked(store, folder, spans), strict=True)
+    ]
 
 
-def _within(inner: list[range], outer: Region) -> tuple[slice, ...]:
-    return tuple(
-        slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True)
-    )
-
-
-def _read(run: RunDirectory, checkpoint: CheckpointId, piece: Piece, dtype: Any) -> NDArray[Any]:
-    end = piece.offset + math.prod(piece.shape) * dtype.itemsize
+def read_checked(
+    store: Store, folder: str, spans: Sequence[tuple[str, int, int, str]]
+) -> list[bytes]:
+    """Read each (file, offset, size, SHA-256), all at once."""
+    ranges = [
+        (f"{folder}/{file}", offset, offset + size) for file, offset, size, _ in spans if size
+    ]
     try:
-        (content,) = run.read_ranges([(f"{checkpoint.folder}/{piece.file}", piece.offset, end)])
+        read = iter(store.read_ranges(ranges) if ranges else ())
     except MissingFileError:
-        raise DamagedCheckpointError(f"{piece.file} is missing") from None
-    if hashlib.sha256(content).hexdigest() != piece.sha256:
-        raise DamagedCheckpointError(f"{piece.file} has a wrong checksum")
-    return np.frombuffer(content, dtype).reshape(piece.shape)
+        raise DamagedCheckpointError(f"{spans[0][0]} is missing") from None
+    contents = [next(read) if size else b"" for _, _, size, _ in spans]
+    for (file, _, _, digest), content in zip(spans, contents, strict=True):
+        if hashlib.sha256(content).hexdigest() != digest:
+            raise DamagedCheckpointError(f"{file} has a wrong checksum")
+    return contents
+
+
+def overlap(one: Region, other: Region) -> Region:
+    pairs = zip(one, other, strict=True)
+    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+
+
+def within(inner: Region, outer: Region) -> tuple[slice, ...]:
+    pairs = zip(inner, outer, strict=True)
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)

@@ -8,9 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfx_convoy.config.spec import JobSpec
-from tfx_convoy.data.sources.tfrecord import keeping
+from tfx_convoy.data.sources.registry import first_records
 from tfx_convoy.run import rundir
-from tfx_convoy.run.events import Assignment
 from tfx_convoy.run.rundir import Metrics, Result, RunDirectory
 from tfx_convoy.run.training_record import (
     DEFAULT_SIGNATURE,
@@ -22,7 +21,7 @@ from tfx_convoy.run.training_record import (
 from tfx_convoy.storage import Store, reporting
 from tfx_convoy.training import keras_internals
 from tfx_convoy.training.export.signatures import Signatures
-from tfx_convoy.training.model.features import first_records, keys_read_by
+from tfx_convoy.training.model.features import keys_read_by
 from tfx_convoy.training.model.module import blaming_module
 from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.model.vocabularies import lookup_digests
@@ -33,14 +32,13 @@ _RECORDED_EXAMPLES = 8
 def export(
     user_model: UserModel,
     run: RunDirectory,
-    assignment: Assignment,
+    job: JobSpec,
     step: int,
     metrics: Metrics,
     notice: Callable[[str], None],
 ) -> None:
     """For the chief alone."""
-    job = assignment.job
-    with tempfile.TemporaryDirectory(dir=assignment.scratch_folder) as staging:
+    with tempfile.TemporaryDirectory() as staging:
         with blaming_module(job.module, "the model cannot be exported"):
             signatures = Signatures(user_model)
             archive = _archive(user_model, signatures, notice)
@@ -88,9 +86,9 @@ def _record(
     user_model: UserModel, signatures: Signatures, job: JobSpec, saved: Store
 ) -> TrainingRecord:
     """The answers come from the model in memory, so they can show a fault in the export."""
-    examples = first_records(job.train_files)[0][:_RECORDED_EXAMPLES]
-    is_read = keys_read_by(user_model.features.input_spec).__contains__
-    examples = [keeping(tf.train.Example.FromString(record), is_read) for record in examples]
+    source, keys = user_model.features.source, keys_read_by(user_model.features.input_spec)
+    records = first_records(source, job.train_files)[0][:_RECORDED_EXAMPLES]
+    examples = [source.as_example(record, keys) for record in records]
     with tf.device("CPU:0"):
         first, second = (signatures.from_training_records(tf.constant(examples)) for _ in range(2))
     floats = {name: t.numpy() for name, t in first.items() if t.dtype.is_floating}

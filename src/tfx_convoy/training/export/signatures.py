@@ -10,11 +10,11 @@ import keras
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
+from tfx_convoy.data.sources.base import FeatureSpec
 from tfx_convoy.run import rundir
 from tfx_convoy.run import training_record as names
 from tfx_convoy.storage import Store
 from tfx_convoy.training import keras_internals
-from tfx_convoy.training.model.features import FeatureSpec
 from tfx_convoy.training.model.transform import TransformGraph
 from tfx_convoy.training.model.user_model import UserModel
 

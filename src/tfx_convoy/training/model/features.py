@@ -1,39 +1,14 @@
-"""From serialized tf.Examples to a model's inputs, labels and sample weights."""
+"""From records to a model's inputs, labels and sample weights."""
 
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 import tensorflow as tf
-from google.protobuf.message import DecodeError
 
 from tfx_convoy.config.options import Recipe
-from tfx_convoy.config.spec import DataFile
-from tfx_convoy.data.packed import empty_split
-from tfx_convoy.data.sources.tfrecord import read_records
+from tfx_convoy.data.sources.base import FeatureSpec, RecordSource
 from tfx_convoy.errors import InputError, listed
-
-_SAMPLE_RECORDS = 32
-
-FeatureSpec = dict[str, Any]
-
-
-def first_records(files: list[DataFile]) -> tuple[list[bytes], str]:
-    """A few training records, and their file."""
-    for file in files:
-        if records := list(itertools.islice(read_records(file.url), _SAMPLE_RECORDS)):
-            return records, file.url
-    raise empty_split("train", files)
-
-
-def keys_in(record: bytes) -> set[str] | None:
-    """The features that a record holds; None if it is no tf.Example."""
-    try:
-        features = tf.train.Example.FromString(record).features.feature
-    except DecodeError:
-        return None
-    return {key for key, feature in features.items() if feature.WhichOneof("kind")}
 
 
 def keys_read_by(spec: FeatureSpec) -> set[str]:
@@ -75,11 +50,13 @@ class Features:
 
     def __init__(
         self,
+        source: RecordSource,
         spec: FeatureSpec,
         recipe: Recipe,
         model: keras.Model,
         inputs_fn: Callable[[dict[str, Any]], Any] | None,
     ) -> None:
+        self.source = source
         self._recipe = recipe
         self._inputs_fn = inputs_fn
         available = {key: spec[key] for key in spec if key not in recipe.target_keys}
@@ -97,14 +74,13 @@ class Features:
 
     @property
     def only_picks(self) -> bool:
-        """Whether a batch is just some of the features, with nothing computed from them."""
         return not (self._inputs_fn or self._recipe.class_weight)
 
     def parse(self, serialized: Any) -> tuple[Any, Any, Any]:
-        return self._batch(tf.io.parse_example(serialized, self.spec))
+        return self._batch(self.source.parse(serialized, self.spec))
 
     def parse_for_training(self, serialized: Any) -> tuple[Any, Any, Any]:
-        return self.for_training(tf.io.parse_example(serialized, self.spec))
+        return self.for_training(self.source.parse(serialized, self.spec))
 
     def _batch(self, features: dict[str, Any]) -> tuple[Any, Any, Any]:
         labels = keras.tree.map_structure(features.__getitem__, self._label_keys)
@@ -134,7 +110,7 @@ class Features:
     def check_records(self, records: list[bytes], url: str, records_before: int) -> None:
         """Parse now, while the file and the record's place in it are still known."""
         try:
-            tf.io.parse_example(tf.constant(records), self.spec)
+            self.source.parse(tf.constant(records), self.spec)
         # TensorFlow's message quotes the bad record, which may not be text.
         except (tf.errors.InvalidArgumentError, UnicodeDecodeError) as error:
             if len(records) > 1:
@@ -144,9 +120,11 @@ class Features:
             raise self._unfit(records[0], f"record {records_before + 1} of {url}", error) from None
 
     def _unfit(self, record: bytes, place: str, error: Any) -> InputError:
-        present = keys_in(record)
+        present = self.source.keys_in(record)
         if present is None:
-            return InputError(f"{place} is not a tf.Example; write the file again, or leave it out")
+            return InputError(
+                f"{place} is not {self.source.record_name}; write the file again, or leave it out"
+            )
         for key, item in self.spec.items():
             required = isinstance(item, tf.io.FixedLenFeature) and item.default_value is None
             if required and key not in present:

@@ -13,6 +13,8 @@ from types import ModuleType
 from tfx_convoy.config.module_sources import ModuleSources, describe_user_error
 from tfx_convoy.errors import ConvoyError, InputError
 
+CANNOT_TRAIN = "the model cannot train on this data"
+
 _OFFLINE_NOTE = (
     "Local workers run in a private network; to let the module download, "
     "pass --no-private-network, or Distribution(private_network=False)."

@@ -8,9 +8,9 @@ import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow_metadata.proto.v0 import schema_pb2
 
+from tfx_convoy.data.sources.base import FeatureSpec
 from tfx_convoy.errors import InputError
 from tfx_convoy.storage import Store
-from tfx_convoy.training.model.features import FeatureSpec
 
 _TYPES = {schema_pb2.BYTES: tf.string, schema_pb2.INT: tf.int64, schema_pb2.FLOAT: tf.float32}
 _UNUSED_STAGES = ("DEPRECATED", "DISABLED", "PLANNED", "ALPHA", "DEBUG_ONLY", "VALIDATION_DERIVED")

@@ -13,10 +13,10 @@ from typing import Any
 import tensorflow as tf
 
 from tfx_convoy import storage
+from tfx_convoy.data.sources.base import FeatureSpec
 from tfx_convoy.errors import InputError, require_extra
 from tfx_convoy.storage import Store
 from tfx_convoy.training import graphs
-from tfx_convoy.training.model.features import FeatureSpec
 from tfx_convoy.training.model.schema import feature_spec, read_schema
 
 _LIBRARY = "tensorflow_transform"

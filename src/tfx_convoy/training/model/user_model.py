@@ -10,11 +10,13 @@ import keras
 import tensorflow as tf
 
 from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.data.sources.base import FeatureSpec
+from tfx_convoy.data.sources.registry import first_records, source_of
 from tfx_convoy.errors import InputError, listed
 from tfx_convoy.training import keras_internals
 from tfx_convoy.training.model import features, schema, transform
 from tfx_convoy.training.model.callbacks import Callbacks
-from tfx_convoy.training.model.features import Features, FeatureSpec
+from tfx_convoy.training.model.features import Features
 from tfx_convoy.training.model.module import import_model_module
 
 
@@ -35,6 +37,8 @@ class ModelContext:
 
 @dataclass(frozen=True)
 class UserModel:
+    """All that the model module describes, built."""
+
     module: ModuleType
     model: keras.Model
     features: Features
@@ -76,8 +80,9 @@ def build_user_model(
         transform_output = transform.TransformOutput(job.transform_graph.url)
     module = import_model_module(job.module)
     spec = _feature_spec(job, module, transform_output, notice)
-    sample, sample_url = features.first_records(job.train_files)
-    in_data = set().union(*(features.keys_in(record) or () for record in sample))
+    source = source_of(job.train_files)
+    sample, sample_url = first_records(source, job.train_files)
+    in_data = set().union(*(source.keys_in(record) or () for record in sample))
     features.check_targets(spec, recipe, in_data)
 
     context = ModelContext(
@@ -90,7 +95,7 @@ def build_user_model(
         replica_count=replicas,
     )
     model = _checked(builder.model(module, context, notice))
-    matched = Features(spec, recipe, model, getattr(module, "inputs_fn", None))
+    matched = Features(source, spec, recipe, model, getattr(module, "inputs_fn", None))
     matched.check_records(sample, sample_url, 0)
     if absent := matched.absent_from(in_data):
         notice(f"The first records have no {listed(absent)}; defaults stand in for them.")

@@ -1,4 +1,4 @@
-"""A worker's line to its agent: reports and heartbeats out, commands and signals in."""
+"""A worker's connection to its agent: reports and heartbeats out, commands and signals in."""
 
 import os
 import signal
@@ -26,7 +26,7 @@ class AgentClient:
         self.stop_requested = threading.Event()
         self._may_leave = threading.Event()
         self.count_exchanges: Callable[[], int] = lambda: 0
-        self.batches_evaluated = 0
+        self._batches_evaluated = 0
         self.placement: Placement | None = None
         self._channel = channel
         self._user_files = user_files
@@ -61,6 +61,8 @@ class AgentClient:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def enter(self, phase: events.Phase) -> None:
+        """Evaluation enters its phase for each batch, which is its sign of progress."""
+        self._batches_evaluated += phase == "evaluating"
         if phase != self._phase:
             self._phase = phase
             self.send(events.PhaseChanged(phase=phase))
@@ -103,7 +105,7 @@ class AgentClient:
                 watched += stack
         return events.Heartbeat(
             exchanges=self.count_exchanges(),
-            batches=self.batches_evaluated,
+            batches=self._batches_evaluated,
             stacks=hash(tuple(watched)),
             in_user_code=in_user_code,
         )

@@ -2,8 +2,8 @@
 
 import os
 import socket
+import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import tensorflow as tf
 
@@ -11,12 +11,8 @@ from tfx_convoy.config.options import split_evenly
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.errors import InputError
 from tfx_convoy.run.events import Assignment
-from tfx_convoy.training.backends.tpu import cores as tpu
 from tfx_convoy.training.process import cuda
-from tfx_convoy.training.reduce.collective import HostGroup, set_tf_config, start_cluster
 from tfx_convoy.training.reduce.mpi import World
-from tfx_convoy.training.reduce.shared_memory import SharedMemory
-from tfx_convoy.training.step.devices import Strategy
 
 
 def choose_placement(
@@ -56,36 +52,6 @@ def claim_devices(
     return placement
 
 
-def join(assignment: Assignment, notice: Callable[[str], None], world: World | None) -> Strategy:
-    """Returns once every peer has arrived."""
-    job, distribution = assignment.job, assignment.job.distribution
-    # With more, the order in which TensorFlow adds up a gradient's parts can depend on timing.
-    tf.config.threading.set_inter_op_parallelism_threads(1)
-    alone_and_free = distribution.strategy == "auto" and distribution.workers == 1
-    if distribution.strategy == "tpu" or (
-        alone_and_free and tf.config.list_physical_devices("TPU")
-    ):
-        return tpu.connect(job)
-    placement = claim_devices(assignment, notice, world)
-    if world:
-        is_bound = assignment.has_external_ranks and len(os.sched_getaffinity(0)) != os.cpu_count()
-        if not is_bound:  # by the user's launcher
-            pin(world.local_rank, world.local_size)
-        set_tf_config(assignment)  # only so that a module can learn its rank in the same way
-        group = HostGroup(world.sum)
-        return Strategy(placement, world.rank, in_steps=group, between_steps=group)
-    in_steps = None
-    if placement.strategy == "multi-worker":
-        on_cpus = (placement.device_type, placement.devices_per_worker) == ("CPU", 1)
-        if on_cpus and placement.workers > 1 and job.agents == 1 and distribution.shared_memory:
-            folder = Path(assignment.meeting_folder)
-            in_steps = HostGroup(SharedMemory(folder, assignment.rank, placement.workers).sum)
-        if placement.device_type == "CPU":
-            pin(*place_of(assignment))
-        start_cluster(assignment)
-    return Strategy(placement, assignment.rank, in_steps=in_steps)
-
-
 def place_of(assignment: Assignment, world: World | None = None) -> tuple[int, int]:
     """The worker's number among those that share its devices, and how many they are."""
     cluster = assignment.job.cluster
@@ -102,3 +68,8 @@ def pin(place: int, neighbours: int) -> None:
     if len(cores) >= neighbours:
         own = split_evenly(len(cores), neighbours)[place]
         os.sched_setaffinity(0, cores[own.start : own.stop])
+
+
+def switch_threads_sooner() -> None:
+    """The reader's thread may hold the interpreter when a sum needs it, by default for 5 ms."""
+    sys.setswitchinterval(2e-4)

@@ -14,7 +14,7 @@ from tfx_convoy.training.process.agent_client import AgentClient
 Work = Callable[[events.Assignment, AgentClient], None]
 
 
-def main(connection: socket.socket, agent_pid: int, work: Work) -> int:
+def run_worker(connection: socket.socket, agent_pid: int, work: Work) -> int:
     channel = events.Channel(connection, events.event_parser())
     while not (received := channel.receive()):
         if not channel.is_open:

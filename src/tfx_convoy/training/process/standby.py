@@ -100,7 +100,7 @@ def _fork_for_agent(control: socket.socket, become_worker: Callable[[], NoReturn
 
 
 def _become_worker(work: Callable[..., None], agent_pid: int, channel: int, log: int) -> NoReturn:
-    from tfx_convoy.training.process import main as process
+    from tfx_convoy.training.process.main import run_worker
 
     code = 1
     try:
@@ -109,7 +109,7 @@ def _become_worker(work: Callable[..., None], agent_pid: int, channel: int, log:
             os.dup2(log, descriptor)
         os.close(log)
         os.set_inheritable(channel, False)
-        code = process.main(socket.socket(fileno=channel), agent_pid, work)
+        code = run_worker(socket.socket(fileno=channel), agent_pid, work)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -1,78 +1,51 @@
-"""Connects the workers, and sums tensors over a group of their devices."""
+"""TensorFlow's collective op: over gRPC between workers, and over NCCL between GPUs."""
 
-import contextlib
-import json
-import os
-import socket
-import sys
-import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import itertools
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
-from tfx_convoy.run.events import Assignment
+from tfx_convoy.config.placement import Placement
+from tfx_convoy.training.reduce.reducer import Reducer
 
-_servers: list[Any] = []
+_REPLICAS, _WORKERS = 1001, 1002  # clear of the group keys that tf.distribute hands out
+_FIRST_EAGER_KEY = 1 << 20  # instance keys below it are for the sums inside a step
 
 
-class Group(NamedTuple):
-    key: int
-    size: int
-    on_gpus: bool = False
+class Collective(Reducer):
+    def __init__(self, group: int, rank: int, size: int, *, on_gpus: bool = False) -> None:
+        self.rank, self.size = rank, size
+        self._group = group
+        self._on_gpus = on_gpus
+        self._eager_keys = itertools.count(_FIRST_EAGER_KEY)
 
-    def sum(self, tensor: Any, instance: int, order: Any = None) -> Any:
-        """Members pair up by `instance`. Sums that name one `order` variable start in turn."""
+    @classmethod
+    def of_workers(cls, placement: Placement, rank: int) -> Self:
+        return cls(_WORKERS, rank, placement.workers)
+
+    @classmethod
+    def of_replicas(cls, placement: Placement, rank: int) -> Self:
+        """For use in graphs. One object serves all the devices of a worker."""
+        first, on_gpus = placement.replicas_of(rank)[0], placement.device_type == "GPU"
+        return cls(_REPLICAS, first, placement.replicas, on_gpus=on_gpus)
+
+    def sum(self, array: NDArray[Any]) -> NDArray[Any]:
+        if self.size == 1:
+            return array
+        with tf.device("CPU:0"):
+            return np.asarray(self.sum_in_graph(tf.constant(array), next(self._eager_keys), None))
+
+    def sum_in_graph(self, tensor: Any, key: int, order: Any) -> Any:
         return tf.raw_ops.CollectiveReduceV2(
             input=tensor,
             group_size=self.size,
-            group_key=self.key,
-            instance_key=instance,
+            group_key=self._group,
+            instance_key=key,
             ordering_token=[] if order is None else [order.handle],
             merge_op="Add",
             final_op="Id",
             # A ring adds in an order that the devices' names decide, so each run has the same bits.
-            communication_hint="nccl" if self.on_gpus else "ring",
+            communication_hint="nccl" if self._on_gpus else "ring",
         )
-
-
-class HostGroup:
-    """For a way of summing that TensorFlow does not have. Members pair up by order alone."""
-
-    def __init__(self, add_up: Callable[[Any], Any]) -> None:
-        self._add_up = add_up
-        # The reader's thread may hold the interpreter when a sum needs it, by default for 5 ms.
-        sys.setswitchinterval(2e-4)
-
-    def sum(self, tensor: Any, instance: int, order: Any = None) -> Any:
-        if tf.executing_eagerly():
-            return self._add_up(np.asarray(tensor))
-        return tf.ensure_shape(
-            tf.numpy_function(self._add_up, [tensor], tensor.dtype), tensor.shape
-        )
-
-
-def set_tf_config(assignment: Assignment) -> None:
-    task = {"type": "worker", "index": assignment.rank}
-    cluster = {"worker": assignment.addresses}
-    os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
-    hosts = {address.rpartition(":")[0].strip("[]") for address in assignment.addresses}
-    os.environ["no_grpc_proxy"] = ",".join(sorted(hosts))  # noqa: SIM112
-
-
-def start_cluster(assignment: Assignment) -> None:
-    set_tf_config(assignment)
-    if assignment.rank:
-        wait_until_listening(assignment.addresses[0])
-    # Only for its server, which collective ops need, and for its checks on the peers' health.
-    _servers.append(tf.distribute.MultiWorkerMirroredStrategy())
-
-
-def wait_until_listening(address: str) -> None:
-    """TensorFlow would wait too, but it backs off for a second after the first refusal."""
-    host, _, port = address.rpartition(":")
-    while True:
-        with contextlib.suppress(OSError), socket.create_connection((host.strip("[]"), int(port))):
-            return
-        time.sleep(0.01)

@@ -19,13 +19,14 @@ from numpy.typing import NDArray
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.system import linux, mpi_launch
+from tfx_convoy.training.reduce.reducer import Reducer, broadcast_bytes
 from tfx_convoy.training.reduce.shared_memory import aligned_like
 
 _LAUNCHERS_OWN = ("HYDRA_", "OMPI_COMM_", "PMI_", "PMIX_", "SLURM_")
 _kept_open: list[Any] = []
 
 
-class World:
+class World(Reducer):
     """Making one starts MPI, and returns once every rank has arrived."""
 
     def __init__(self) -> None:
@@ -51,13 +52,11 @@ class World:
             self._all.Allreduce(array, total)
         return total
 
-    def from_chief(self, data: bytes) -> bytes:
+    def broadcast(self, array: NDArray[Any]) -> NDArray[Any]:
         """Not mpi4py's bcast, which pickles."""
-        length = np.array([len(data)])
-        self._all.Bcast(length)
-        buffer = bytearray(data if self.rank == 0 else int(length[0]))
-        self._all.Bcast(buffer)
-        return bytes(buffer)
+        content = bytearray(array.tobytes())
+        self._all.Bcast(content)
+        return np.frombuffer(content, array.dtype).reshape(array.shape)
 
     def leave(self) -> None:
         """Waits for all. A launcher takes a rank that ends without this for a failure."""
@@ -93,7 +92,7 @@ def join(assignment: Assignment) -> World:
     world = World()
     world.check_size(size)
     if assignment.has_external_ranks:
-        world.from_chief(assignment.model_dump_json().encode())
+        broadcast_bytes(world, assignment.model_dump_json().encode())
     return world
 
 

@@ -11,18 +11,19 @@ from numpy.typing import NDArray
 
 from tfx_convoy.config.options import split_evenly
 from tfx_convoy.storage import reporting
+from tfx_convoy.training.reduce.reducer import Reducer
 
 _CHUNK_BYTES = 1 << 20  # small enough to stay in a core's cache between its writing and reading
 _SHARED_WORK_BYTES = 64 << 10  # below this, a second meeting costs more than sharing the work saves
 _ALIGNMENT = 64  # TensorFlow takes over an array that has it, and copies any other
 
 
-class SharedMemory:
+class SharedMemory(Reducer):
     """Making one is not collective, but all must have theirs before the first sum."""
 
     def __init__(self, folder: Path, rank: int, workers: int) -> None:
-        self._rank = rank
-        self._workers = workers
+        self.rank = rank
+        self.size = workers
         self._turn = 0
         # Two sets of slots, used in turn, so that a quick worker can go on to the next chunk.
         size = 2 * workers * _CHUNK_BYTES
@@ -37,7 +38,7 @@ class SharedMemory:
     def sum(self, array: NDArray[Any]) -> NDArray[Any]:
         """Added in the order of the ranks, so every worker and every run gets the same bits."""
         values, total = array.reshape(-1), aligned_like(array)
-        slots = np.frombuffer(self._memory, array.dtype).reshape(2, self._workers, -1)
+        slots = np.frombuffer(self._memory, array.dtype).reshape(2, self.size, -1)
         for start in range(0, values.size, slots.shape[2]):
             chunk = slice(start, start + slots.shape[2])
             self._turn ^= 1
@@ -46,12 +47,12 @@ class SharedMemory:
 
     def _sum_chunk(self, values: NDArray[Any], slots: NDArray[Any], total: NDArray[Any]) -> None:
         slots = slots[:, : values.size]
-        slots[self._rank] = values
+        slots[self.rank] = values
         self._meet()
-        if self._workers == 2 or values.nbytes < _SHARED_WORK_BYTES:
+        if self.size == 2 or values.nbytes < _SHARED_WORK_BYTES:
             _add_rows(slots, total)
             return
-        own = split_evenly(values.size, self._workers)[self._rank]
+        own = split_evenly(values.size, self.size)[self.rank]
         columns = slots[:, own.start : own.stop]
         _add_rows(columns, columns[0])
         self._meet()
@@ -60,11 +61,11 @@ class SharedMemory:
     def _meet(self) -> None:
         """A ring from a later meeting may stand in for one: its sender has seen everybody come."""
         for other, bell in enumerate(self._bells):
-            if other != self._rank:
+            if other != self.rank:
                 os.write(bell, b"!")
-        missing = self._workers - 1
+        missing = self.size - 1
         while missing:
-            missing -= len(os.read(self._bells[self._rank], missing))
+            missing -= len(os.read(self._bells[self.rank], missing))
 
 
 def _add_rows(rows: NDArray[Any], total: NDArray[Any]) -> None:

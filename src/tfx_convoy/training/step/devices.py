@@ -1,25 +1,21 @@
-"""How replicas are joined and run. The model lives outside any tf.distribute scope."""
+"""Runs a traced step on each of a worker's devices. The model is in no tf.distribute scope."""
 
 import concurrent.futures
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfx_convoy.config.options import split_evenly
 from tfx_convoy.config.placement import Placement
-from tfx_convoy.errors import InputError
 from tfx_convoy.training import graphs
-from tfx_convoy.training.reduce.collective import Group, HostGroup
+from tfx_convoy.training.reduce.reducer import Reducer
 from tfx_convoy.training.step.mirrors import Mirrors
 
 INDEX = tf.TensorSpec([], tf.int64)
 FLAG = tf.TensorSpec([], tf.bool)
-_FIRST_WORKER_SUM = 1 << 20  # instance keys below it are for the sums inside a step
 
 
 class ReplicaStep(NamedTuple):
@@ -35,42 +31,23 @@ Drive = Callable[[Callable[..., Any], Any, Any, Any], Any]
 """Loops over steps, given a function for the next one, the first, the last and the stop flag."""
 
 
-class Strategy:
-    """For CPUs and GPUs: a thread for each device, and by default TensorFlow's collective ops.
+class Devices:
+    """CPUs or GPUs, with a thread for each. `reducer` joins all the devices of all workers."""
 
-    Every worker must make the same calls in the same order.
-    """
-
-    def __init__(
-        self,
-        placement: Placement,
-        rank: int = 0,
-        *,
-        in_steps: HostGroup | None = None,
-        between_steps: HostGroup | None = None,
-    ) -> None:
+    def __init__(self, placement: Placement, rank: int, reducer: Reducer) -> None:
         self.placement = placement
-        self.rank = rank
-        self.workers = placement.workers
         self.replicas = placement.replicas
         self.own_replicas = placement.replicas_of(rank)
         self.mirrors = Mirrors(self._make_copies)
         self._devices = [f"{placement.device_type}:{n}" for n in range(len(self.own_replicas))]
         self._threads = concurrent.futures.ThreadPoolExecutor(len(self._devices), "convoy_device")
-        # The groups' keys are clear of those that tf.distribute hands out.
-        self._replica_group = in_steps or Group(1001, self.replicas, placement.device_type == "GPU")
-        self._worker_group = between_steps or Group(1002, self.workers)
-        self._worker_keys = itertools.count(_FIRST_WORKER_SUM)
+        self._reducer = reducer
         self.restart_keys()
         with tf.device("CPU:0"):
             self._exchanges = tf.Variable(0, dtype=tf.int64, trainable=False)
         # Sums that name it start in the order of their tracing, or NCCL could deadlock.
         self._order = tf.Variable(0.0, trainable=False)
         self.mirrors.add([self._order])
-
-    @property
-    def is_chief(self) -> bool:
-        return self.rank == 0
 
     def count_exchanges(self) -> int:
         """Safe from any thread, and so a sign of progress from inside a long call."""
@@ -87,29 +64,11 @@ class Strategy:
             return tensor
         if key is None:
             key = self.sums_traced = self.sums_traced + 1
-        return self._replica_group.sum(tensor, key, self._order)
+        return self._reducer.sum_in_graph(tensor, key, self._order)
 
     def clocked(self, tensor: Any) -> tuple[Any, Any]:
         """Inside a step, the tensor and the time at which it was there."""
         return graphs.clocked(tensor)
-
-    def sum_array(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Between steps, the sum over all workers."""
-        with tf.device("CPU:0"):
-            tensor = self._counted(tf.constant(array))
-            if self.workers > 1:
-                tensor = self._worker_group.sum(tensor, next(self._worker_keys))
-        return np.asarray(tensor)
-
-    def barrier(self) -> None:
-        self.sum_array(np.zeros(1, np.int64))
-
-    def from_chief(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Summed as integers with zeros, which is exact for any type."""
-        words = np.zeros(array.nbytes // 8 + 1, np.int64)
-        if self.is_chief:
-            words.view(np.uint8)[: array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
-        return np.frombuffer(self.sum_array(words), array.dtype, array.size).reshape(array.shape)
 
     def check_batch(self, batch_spec: Any) -> None:
         """Refuse what the devices cannot take."""
@@ -155,32 +114,17 @@ class Strategy:
 
         return run_all
 
-    def fetch_state(self) -> None:
+    def pull_state(self) -> None:
         """Bring the model's own variables up to date. Here the first device trains those."""
 
     def values_of(self, variable: Any) -> list[NDArray[Any]]:
         """What a variable and each of its copies hold."""
         return [each.numpy() for each in (variable, *self.mirrors.copies_of(variable))]
 
-    def whole(self, variable: Any) -> NDArray[Any]:
-        """Every worker must ask, where the variable may be sharded."""
-        return np.asarray(variable.numpy())
-
-    def _demand_dense_numbers(self, batch_spec: Any, taker: str) -> None:
-        for path, spec in keras.tree.flatten_with_path(batch_spec):
-            dense = isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string
-            if spec is None or (dense and spec.shape.is_fully_defined()):
-                continue
-            name = "/".join([("inputs", "labels", "weights")[path[0]], *map(str, path[1:])])
-            raise InputError(
-                f"{taker} takes dense numbers of a fixed shape, but {name} is {spec}; look up text "
-                "and pad sequences in inputs_fn or Transform, which run on the host"
-            )
-
     def _counted(self, tensor: Any) -> Any:
         with tf.control_dependencies([tensor]):
             entered = self._exchanges.assign_add(1, read_value=False)
-        with tf.control_dependencies([] if tf.executing_eagerly() else [entered]):
+        with tf.control_dependencies([entered]):
             return tf.identity(tensor)
 
     def _make_copies(self, variable: Any) -> list[Any]:

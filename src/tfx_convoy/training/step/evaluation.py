@@ -11,9 +11,10 @@ from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.data.packed import PackedSplit
 from tfx_convoy.run.rundir import Metrics
 from tfx_convoy.training.model.user_model import UserModel
-from tfx_convoy.training.process.agent_client import AgentClient
-from tfx_convoy.training.step.devices import Strategy
+from tfx_convoy.training.reduce.reducer import Reducer
+from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.objective import Elsewhere, Objective
+from tfx_convoy.training.step.program import Reporter
 
 _READ_BYTES = 4 << 20
 
@@ -25,37 +26,35 @@ def rows_to_evaluate(job: JobSpec, data: PackedSplit) -> int:
 class Evaluation:
     def __init__(
         self,
-        job: JobSpec,
         user_model: UserModel,
         objective: Objective,
-        strategy: Strategy,
-        agent: AgentClient,
-        data: PackedSplit,
+        devices: Devices,
+        workers: Reducer,
+        reporter: Reporter,
+        global_batch_size: int,
     ) -> None:
         self._user_model = user_model
         self._objective = objective
-        self._strategy = strategy
-        self._link = agent
-        self._data = data
-        batch_size = job.training.global_batch_size
-        self._batch_size = len(split_evenly(batch_size, strategy.workers)[strategy.rank])
-        self._own_rows = split_evenly(rows_to_evaluate(job, data), strategy.workers)[strategy.rank]
+        self._devices = devices
+        self._workers = workers
+        self._reporter = reporter
+        self._batch_size = len(split_evenly(global_batch_size, workers.size)[workers.rank])
         self._step: Any = None
 
-    def run(self) -> Metrics:
-        """Every worker must call this, and every worker gets the result."""
-        model, strategy = self._user_model.model, self._strategy
+    def run(self, data: PackedSplit, rows: int) -> Metrics:
+        """On the first `rows`. Every worker must call this, and every worker gets the result."""
+        model, devices, workers = self._user_model.model, self._devices, self._workers
         model.reset_metrics()
         at_reset = [variable.numpy() for variable in model.metrics_variables]
-        strategy.mirrors.refresh()
-        losses = self._run_own_rows()
+        devices.mirrors.refresh()
+        losses = self._run_own_rows(data, split_evenly(rows, workers.size)[workers.rank])
 
-        self._link.enter("waiting")
+        self._reporter.enter("waiting")
         for variable, initial in zip(model.metrics_variables, at_reset, strict=True):
-            values = np.asarray(strategy.values_of(variable.value), np.float64)
+            values = np.asarray(devices.values_of(variable.value), np.float64)
             gain = np.asarray(np.sum(values - initial, axis=0))
-            variable.assign((strategy.sum_array(gain) + initial).astype(variable.dtype))
-        totals, counts = strategy.sum_array(losses).T
+            variable.assign((workers.sum(gain) + initial).astype(variable.dtype))
+        totals, counts = workers.sum(losses).T
         *means, rest = np.divide(totals, counts, out=np.zeros_like(totals), where=counts != 0)
 
         results = dict(model.get_metrics_result())
@@ -66,12 +65,12 @@ class Evaluation:
                 results[f"{name}_loss"] = mean
         return {name: plain(value) for name, value in results.items()}
 
-    def _run_own_rows(self) -> Any:
-        data, agent, own, batch_size = self._data, self._link, self._own_rows, self._batch_size
+    def _run_own_rows(self, data: PackedSplit, own: range) -> Any:
+        reporter, batch_size = self._reporter, self._batch_size
         if self._step is None:  # traced late, which keeps it out of a restart's way
-            agent.enter("building")
-            self._step = self._strategy.trace_evaluation(self._evaluate_batch, batch_size)
-            agent.enter("compiling")
+            reporter.enter("building")
+            self._step = self._devices.trace_evaluation(self._evaluate_batch, batch_size)
+            reporter.enter("compiling")
         losses = np.zeros((len(self._objective.terms) + 1, 2))
         fitting = _READ_BYTES * data.records // max(1, data.record_bytes)
         read_size = max(1, fitting // batch_size) * batch_size
@@ -79,8 +78,7 @@ class Evaluation:
             records = data.read(np.arange(start, min(start + read_size, own.stop)))
             for offset in range(0, len(records), batch_size):
                 losses += self._step(records[offset : offset + batch_size])
-                agent.enter("evaluating")
-                agent.batches_evaluated += 1
+                reporter.enter("evaluating")
         return losses
 
     def _evaluate_batch(self, records: Any, elsewhere: Elsewhere | None) -> Any:

@@ -8,7 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfx_convoy.training.step.devices import Strategy
+from tfx_convoy.training.reduce.reducer import Reducer
+from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.gradients import LocalGradients
 
 _DIGIT = 1 << 20  # a row number travels as two digits, each of which a float32 holds exactly
@@ -68,17 +69,19 @@ def _densify(variable: keras.Variable, numbers: Any, rows: Any) -> Any:
 class Layout:
     """Building one is a collective operation: replicas agree on how many rows each will send."""
 
-    def __init__(self, own: list[LocalGradients], strategy: Strategy, *, compressed: bool) -> None:
+    def __init__(
+        self, own: list[LocalGradients], devices: Devices, workers: Reducer, *, compressed: bool
+    ) -> None:
         """`own` has an entry for each of this worker's replicas."""
         local = own[0]
-        self.statistics = local.statistics if strategy.replicas > 1 else []
+        self.statistics = local.statistics if devices.replicas > 1 else []
         variables = local.variables + self.statistics
         self.dtype = tf.float64 if any(v.dtype == "float64" for v in variables) else tf.float32
-        counts = np.zeros((len(local.variables), strategy.replicas), np.int64)
-        for replica, each in zip(strategy.own_replicas, own, strict=True):
+        counts = np.zeros((len(local.variables), devices.replicas), np.int64)
+        for replica, each in zip(devices.own_replicas, own, strict=True):
             counts[:, replica] = [rows or 0 for rows in each.rows_used]
         self._parts: list[_Whole | _UsedRows] = []
-        for variable, rows in zip(local.variables, strategy.sum_array(counts), strict=True):
+        for variable, rows in zip(local.variables, workers.sum(counts), strict=True):
             whole = _Whole(variable)
             used = _UsedRows(variable, (np.cumsum(rows) - rows).tolist(), int(rows.sum()))
             self._parts.append(

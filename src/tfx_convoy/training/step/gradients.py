@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfx_convoy.errors import InputError
 from tfx_convoy.training import graphs
-from tfx_convoy.training.step.devices import Strategy
+from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.objective import Batch, Objective
 
 _STATEFUL_RANDOM = {
@@ -50,7 +50,7 @@ class LocalGradients:
         self,
         model: keras.Model,
         objective: Objective,
-        strategy: Strategy,
+        devices: Devices,
         batch_spec: Any,
         rows: int,
         notice: Callable[[str], None],
@@ -63,7 +63,7 @@ class LocalGradients:
         self._objective = objective
         self._rows = rows
 
-        strategy.restart_keys()
+        devices.restart_keys()
         self.compute = traced = graphs.trace(self._compute, batch_spec)
         self.statistics = graphs.possibly_written(traced, model.non_trainable_weights)
         """State that the forward pass updates, such as BatchNorm's."""
@@ -74,7 +74,7 @@ class LocalGradients:
                 "resume cannot repeat. For the same bits, use keras.random with a SeedGenerator."
             )
         self.must_compile = bool(model.jit_compile)
-        if model.jit_compile and strategy.sums_traced:
+        if model.jit_compile and devices.sums_traced:
             notice("jit_compile is off: XLA cannot hold the model's own exchanges between workers.")
             self.must_compile = False
         is_long = len(traced.graph.get_operations()) >= _MANY_OPS

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tfx_convoy.training import keras_internals
-from tfx_convoy.training.step.devices import Strategy
+from tfx_convoy.training.step.devices import Devices
 
 Batch = tuple[Any, Any, Any]
 """Inputs, labels, and sample weights or None."""
@@ -44,15 +44,15 @@ class Objective:
     rescaled so that the same rule holds for them.
     """
 
-    def __init__(self, model: keras.Model, strategy: Strategy, global_rows: int) -> None:
+    def __init__(self, model: keras.Model, devices: Devices, global_rows: int) -> None:
         self.terms: list[tuple[str, float]] = []
         """The name and weight of each compiled loss."""
         self._model = model
-        self._strategy = strategy
+        self._devices = devices
         self._global_rows = global_rows
         self._pass: _Pass | None = None
         keras_internals.wrap_compiled_losses(model, self._wrap)
-        for layer in keras_internals.layers_of(model) if strategy.replicas > 1 else ():
+        for layer in keras_internals.layers_of(model) if devices.replicas > 1 else ():
             if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized:
                 keras_internals.replace_moments(layer, self._global_moments)
 
@@ -124,8 +124,8 @@ class Objective:
             if not this_pass.training:
                 count = this_pass.rows if divisor is None else tf.cast(divisor, tf.float64)
                 this_pass.terms.append((tf.cast(value, tf.float64), count))
-            elif divisor is not None and self._strategy.replicas > 1:
-                part = tf.math.divide_no_nan(divisor, self._strategy.sum(divisor))
+            elif divisor is not None and self._devices.replicas > 1:
+                part = tf.math.divide_no_nan(divisor, self._devices.sum(divisor))
                 value *= tf.cast(part / self.share(this_pass.rows), value.dtype)
             return value
 
@@ -134,7 +134,7 @@ class Objective:
     def _global_moments(self, inputs: Any, mask: Any, axes: list[int]) -> tuple[Any, Any]:
         @tf.custom_gradient  # type: ignore[untyped-decorator]
         def total(local: Any) -> tuple[Any, Any]:
-            return self._strategy.sum(local), self._strategy.sum
+            return self._devices.sum(local), self._devices.sum
 
         counted = tf.ones_like(inputs)
         if mask is not None:

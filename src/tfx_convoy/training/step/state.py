@@ -1,9 +1,8 @@
 """All that a run must remember besides its step, and how every replica comes to hold it."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -11,16 +10,19 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfx_convoy.config.options import Recipe
-from tfx_convoy.errors import ConvoyError, InputError
-from tfx_convoy.run import rundir
-from tfx_convoy.run.rundir import CheckpointId, RunDirectory
-from tfx_convoy.training.checkpoint.format import (
-    SavedState,
-    VariableInfo,
-)
-from tfx_convoy.training.checkpoint.slices import Block, DamagedCheckpointError
-from tfx_convoy.training.model.plain_data import Encoded
-from tfx_convoy.training.step.devices import Strategy
+from tfx_convoy.training.reduce.reducer import Reducer
+
+Region = tuple[range, ...]
+ReadValues = Callable[[Region | None], NDArray[Any]]
+"""Gives a region of one saved variable, or for None the whole."""
+
+
+class Block(NamedTuple):
+    """Values of one variable that a worker holds."""
+
+    variable: int
+    start: tuple[int, ...]
+    values: NDArray[Any]
 
 
 class RunState:
@@ -64,9 +66,9 @@ class RunState:
         self._epoch_loss.assign(np.zeros(2))
         return float(total / steps)
 
-    def take_from_chief(self, strategy: Strategy) -> None:
-        for variable in self.variables if strategy.workers > 1 else ():
-            variable.assign(strategy.from_chief(np.asarray(variable.numpy())))
+    def take_from_chief(self, workers: Reducer) -> None:
+        for variable in self.variables if workers.size > 1 else ():
+            variable.assign(workers.broadcast(np.asarray(variable.numpy())))
 
     def blocks(self) -> Iterator[Block]:
         """What this worker saves. The values may be the variables' own memory."""
@@ -75,62 +77,13 @@ class RunState:
             is_plain = (
                 "CPU" in tensor.device and np.dtype(tensor.dtype.as_numpy_dtype).kind in "fiu"
             )
-            yield Block(index, None, np.asarray(memoryview(tensor) if is_plain else tensor.numpy()))
+            values = np.asarray(memoryview(tensor) if is_plain else tensor.numpy())
+            yield Block(index, (0,) * values.ndim, values)
 
-    def read(self, saved: SavedState, index: int) -> Any:
+    def read(self, index: int, saved: ReadValues) -> Any:
         """This worker's values of a variable, on the host: a device may not fit them twice."""
-        return saved.values(index)
+        return saved(None)
 
     def assign(self, index: int, values: Any) -> None:
         """What `read` has given."""
         self.variables[index].assign(values)
-
-    def check_fits(self, saved: SavedState) -> None:
-        for old, new in itertools.zip_longest(saved.manifest.variables, describe(self.variables)):
-            # Names are not compared: Keras makes them up, and a module may too.
-            if not old or not new or (old.shape, _family(old)) != (new.shape, _family(new)):
-                raise InputError(
-                    f"{saved.run.root} holds another model: it has {old or 'no more variables'} "
-                    f"where model_fn now builds {new or 'no more'}; use a new run directory"
-                )
-
-
-def _family(variable: VariableInfo) -> str:
-    """Counters have 64 bits on TensorFlow, and 32 on JAX."""
-    return "int" if variable.dtype in ("int32", "int64") else variable.dtype
-
-
-def describe(variables: list[keras.Variable]) -> list[VariableInfo]:
-    return [VariableInfo(path=v.path, shape=list(v.shape), dtype=v.dtype) for v in variables]
-
-
-def restore_newest_good(
-    state: RunState,
-    strategy: Strategy,
-    run: RunDirectory,
-    candidates: list[CheckpointId],
-    notice: Callable[[str], None],
-) -> tuple[CheckpointId, Encoded]:
-    """Load the newest checkpoint that every replica reads whole, and its callbacks' state."""
-    problems: list[str] = []
-    for checkpoint in reversed(candidates):
-        saved, values, problem = None, None, "another worker could not read it"
-        try:
-            saved = SavedState(run, checkpoint)
-            state.check_fits(saved)
-            values = [state.read(saved, index) for index in range(len(state.variables))]
-        except DamagedCheckpointError as error:
-            problem = str(error)
-        failures = strategy.sum_array(np.array([values is None], np.int64))[0]
-        if saved and values and not failures:
-            for index, value in enumerate(values):
-                state.assign(index, value)
-            if problems and strategy.is_chief:
-                damaged = "; ".join(problems)
-                notice(f"Damaged checkpoint: {damaged}. Going back to step {checkpoint.step}.")
-            return checkpoint, saved.callbacks()
-        problems.append(f"step {checkpoint.step} ({problem})")
-    raise ConvoyError(
-        f"every checkpoint in {run.url(rundir.CHECKPOINTS)} is damaged: {'; '.join(problems)}. "
-        "Restore one from a backup, or start over in a new run directory."
-    )

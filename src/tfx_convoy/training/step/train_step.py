@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -10,27 +10,16 @@ import tensorflow as tf
 from tfx_convoy.data.feed import Feed
 from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.diagnostics.audit import AuditLog
-from tfx_convoy.training.step.devices import INDEX, ReplicaStep, Strategy
+from tfx_convoy.training.step.devices import INDEX, Devices, ReplicaStep
 from tfx_convoy.training.step.exchange import Layout
 from tfx_convoy.training.step.gradients import LocalGradients
+from tfx_convoy.training.step.program import StepsResult
 from tfx_convoy.training.step.seeds import Seeds
 from tfx_convoy.training.step.state import RunState
 
 _GRADIENTS_KEY = 0
 # Below both, a call into XLA costs more than the update's own ops, and slows each restart.
 _FEW_VARIABLES, _FEW_NUMBERS = 10, 50_000
-
-
-class StepsResult(NamedTuple):
-    """The outcome of one call, the same on every replica."""
-
-    step: int
-    mean_loss: float
-    finite: bool
-    stop: bool
-    input_seconds: float
-    """These two are this worker's own."""
-    exchange_seconds: float
 
 
 class TrainStep:
@@ -40,7 +29,7 @@ class TrainStep:
         own: list[LocalGradients],
         layout: Layout,
         seeds: Seeds,
-        strategy: Strategy,
+        devices: Devices,
         feeds: list[Feed],
         notice: Callable[[str], None],
         *,
@@ -52,7 +41,7 @@ class TrainStep:
         self._trained = own[0].variables
         self._layout = layout
         self._seeds = seeds
-        self._strategy = strategy
+        self._devices = devices
         self._apply = self._compile_apply(notice)
         steps = {}
         for local, feed in dict(zip(own, feeds, strict=True)).items():
@@ -61,12 +50,11 @@ class TrainStep:
                 contribute = tf.function(contribute, jit_compile=True, autograph=False)
             run = functools.partial(self._one_step, contribute)
             steps[local] = ReplicaStep(self._fetch, run, feed.iterator_spec, feed.batch_spec)
-        self._run = strategy.trace_steps([steps[local] for local in own], self._loop)
+        self._run = devices.trace_steps([steps[local] for local in own], self._loop)
 
     def __call__(
         self, iterators: Sequence[Any], step: int, pause_at: int, *, stop: bool
     ) -> StepsResult:
-        """Train from `step` to the earliest `pause_at` of any replica; one step if any stops."""
         arguments = tf.constant(step, tf.int64), tf.constant(pause_at, tf.int64), tf.constant(stop)
         reached, sums, _, stopped, finite = (x.numpy() for x in self._run(iterators, *arguments))
         loss_sum, *seconds = sums.tolist()
@@ -78,7 +66,7 @@ class TrainStep:
         specs = [tf.TensorSpec([layout.size + 3], layout.dtype), INDEX]
         specs += [tf.TensorSpec(v.shape, v.dtype) for v in layout.statistics]
         is_small = len(self._trained) < _FEW_VARIABLES and layout.size < _FEW_NUMBERS
-        if is_small and self._strategy.placement.device_type == "CPU":
+        if is_small and self._devices.placement.device_type == "CPU":
             return self._apply_sums
         compiled = tf.function(self._apply_sums, jit_compile=True, autograph=False)
         if graphs.compiles(compiled, *specs):
@@ -134,13 +122,13 @@ class TrainStep:
 
     def _one_step(self, contribute: Any, batch: Any, replica: Any, step: Any, *flags: Any) -> Any:
         flat, before = contribute(batch, replica, step, *flags)
-        strategy, size = self._strategy, self._layout.compressed_size
-        flat, ready = strategy.clocked(flat)
-        total = strategy.sum(flat[size:] if size else flat, _GRADIENTS_KEY)
+        devices, size = self._devices, self._layout.compressed_size
+        flat, ready = devices.clocked(flat)
+        total = devices.sum(flat[size:] if size else flat, _GRADIENTS_KEY)
         if size:
-            halves = strategy.sum(tf.cast(flat[:size], tf.float16), _GRADIENTS_KEY)
+            halves = devices.sum(tf.cast(flat[:size], tf.float16), _GRADIENTS_KEY)
             total = tf.concat([tf.cast(halves, flat.dtype), total], 0)
-        total, summed = strategy.clocked(tf.ensure_shape(total, flat.shape))
+        total, summed = devices.clocked(tf.ensure_shape(total, flat.shape))
         loss, *verdicts = self._apply(total, step, *before)
         return loss, summed - ready, *verdicts
 

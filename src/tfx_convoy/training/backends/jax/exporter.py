@@ -14,6 +14,7 @@ from tfx_convoy.run import events, rundir
 from tfx_convoy.run.rundir import CheckpointId, Metrics, RunDirectory
 from tfx_convoy.system import linux
 from tfx_convoy.training.checkpoint.format import SavedState
+from tfx_convoy.training.checkpoint.restore import check_fits
 from tfx_convoy.training.export.saved_model import export
 from tfx_convoy.training.model.module import blaming_module
 from tfx_convoy.training.model.user_model import build_user_model
@@ -45,10 +46,10 @@ def _export(order: Order, notice: Callable[[str], None]) -> None:
         RunState(user_model.model, job.training, order.replicas),
         SavedState(run, order.weights),
     )
-    state.check_fits(saved)
+    check_fits(saved, state)
     for index, variable in enumerate(state.variables):
         variable.assign(saved.values(index))
-    export(user_model, run, order.assignment, order.weights.step, order.metrics, notice)
+    export(user_model, run, job, order.weights.step, order.metrics, notice)
 
 
 def main() -> None:

@@ -15,12 +15,11 @@ from tfx_convoy.config.options import BATCH_AXIS
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.errors import InputError
 from tfx_convoy.run.events import Assignment
-from tfx_convoy.training.process import cuda, hardware
-from tfx_convoy.training.reduce import collective
-from tfx_convoy.training.step.devices import Strategy
+from tfx_convoy.training.process import cluster, cuda, hardware
+from tfx_convoy.training.reduce.reducer import Counting, Reducer
 
 
-def join(assignment: Assignment, notice: Callable[[str], None]) -> "MeshStrategy":
+def join(assignment: Assignment, notice: Callable[[str], None]) -> "Mesh":
     placement = hardware.choose_placement(assignment, cuda.count_gpus(), notice)
     place, neighbours = hardware.place_of(assignment)
     tf.config.set_visible_devices([], "GPU")  # TensorFlow only parses
@@ -32,11 +31,11 @@ def join(assignment: Assignment, notice: Callable[[str], None]) -> "MeshStrategy
     else:
         own = list(placement.replicas_of(place))
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, own)))
-    collective.set_tf_config(assignment)  # only so that a module can learn its rank in the same way
+    cluster.set_tf_config(assignment)  # only so that a module can learn its rank in the same way
     if placement.workers > 1:
         jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
         if assignment.rank:
-            collective.wait_until_listening(assignment.addresses[0])
+            cluster.wait_until_listening(assignment.addresses[0])
         jax.distributed.initialize(
             assignment.addresses[0],
             placement.workers,
@@ -50,13 +49,23 @@ def join(assignment: Assignment, notice: Callable[[str], None]) -> "MeshStrategy
             "this machine has GPUs, and JAX finds none; install jax[cuda12] or jax[cuda13], or set "
             "CUDA_VISIBLE_DEVICES to nothing to train on the CPU"
         )
-    return MeshStrategy(placement, assignment.rank)
+    hardware.switch_threads_sooner()
+    return Mesh(placement, assignment.rank)
 
 
-def _add_up(array: NDArray[Any]) -> NDArray[Any]:
-    """Sent as bytes, since JAX would cut 64-bit numbers in half."""
-    rows = multihost_utils.process_allgather(np.frombuffer(array.tobytes(), np.uint8))
-    return np.asarray(np.frombuffer(rows.tobytes(), array.dtype).reshape(-1, *array.shape).sum(0))
+class _Processes(Reducer):
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+
+    def gather(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Sent as bytes, since JAX would cut 64-bit numbers in half."""
+        if self.size == 1:
+            return array[None]
+        rows = multihost_utils.process_allgather(np.frombuffer(array.tobytes(), np.uint8))
+        return np.frombuffer(rows.tobytes(), array.dtype).reshape(-1, *array.shape)
+
+    def sum(self, array: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(self.gather(array).sum(0))
 
 
 def _narrowed(numbers: NDArray[Any]) -> NDArray[Any]:
@@ -70,24 +79,25 @@ def _narrowed(numbers: NDArray[Any]) -> NDArray[Any]:
     return narrow
 
 
-class MeshStrategy(Strategy):
+class Mesh:
     """XLA sums within a step. The batch axis comes first, so a worker's rows are consecutive."""
 
     def __init__(self, placement: Placement, rank: int) -> None:
         self.steps_begun = 0
-        super().__init__(placement, rank, between_steps=collective.HostGroup(_add_up))
+        self.placement = placement
+        self.replicas = placement.replicas
+        self.workers = Counting(_Processes(rank, placement.workers))
         axes = placement.mesh or {}
         devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
-        self.mesh = keras.distribution.DeviceMesh(tuple(axes.values()), list(axes), devices)
+        self.devices = keras.distribution.DeviceMesh(tuple(axes.values()), list(axes), devices)
         self.replicated = self.sharding()
         per_replica, own = len(devices) // self.replicas, placement.replicas_of(rank)
         self.own_replicas = range(own[0] // per_replica, own[-1] // per_replica + 1)
 
     def sharding(self, *axes: str) -> Any:
-        return jax.sharding.NamedSharding(self.mesh.backend_mesh, jax.sharding.PartitionSpec(*axes))
-
-    def count_exchanges(self) -> int:
-        return super().count_exchanges() + self.steps_begun
+        return jax.sharding.NamedSharding(
+            self.devices.backend_mesh, jax.sharding.PartitionSpec(*axes)
+        )
 
     def own_rows(self, rows: int) -> range:
         """Of a batch that does not divide, every device takes all."""
@@ -110,12 +120,3 @@ class MeshStrategy(Strategy):
 
     def on_all(self, value: NDArray[Any]) -> Any:
         return jax.make_array_from_callback(value.shape, self.replicated, value.__getitem__)
-
-    def whole(self, variable: Any) -> NDArray[Any]:
-        return np.asarray(multihost_utils.process_allgather(variable.value, tiled=True))
-
-    def check_batch(self, batch_spec: Any) -> None:
-        self._demand_dense_numbers(batch_spec, "JAX")
-
-    def _make_copies(self, variable: Any) -> list[Any]:
-        return []

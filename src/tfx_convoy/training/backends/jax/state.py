@@ -9,11 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfx_convoy.config.options import Recipe
-from tfx_convoy.training.backends.jax.mesh import MeshStrategy
-from tfx_convoy.training.checkpoint.format import SavedState
-from tfx_convoy.training.checkpoint.slices import Block, Region
-from tfx_convoy.training.step.devices import Strategy
-from tfx_convoy.training.step.state import RunState
+from tfx_convoy.training.reduce.reducer import Reducer
+from tfx_convoy.training.step.state import Block, ReadValues, Region, RunState
 
 
 class _HostVariable:
@@ -36,9 +33,9 @@ def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
 class MeshState(RunState):
     is_spread = True
 
-    def __init__(self, model: keras.Model, recipe: Recipe, strategy: MeshStrategy) -> None:
-        super().__init__(model, recipe, strategy.replicas)
-        self._is_chief = strategy.is_chief
+    def __init__(self, model: keras.Model, recipe: Recipe, replicas: int, rank: int) -> None:
+        super().__init__(model, recipe, replicas)
+        self._is_chief = rank == 0
         self.last_rate = 0.0
 
     def _own_variable(self, name: str, value: NDArray[Any]) -> Any:
@@ -51,7 +48,7 @@ class MeshState(RunState):
     def count_loss(self, loss: Any) -> None:
         self._epoch_loss.assign(self._epoch_loss.value + [float(loss), 1])  # noqa: RUF005
 
-    def take_from_chief(self, strategy: Strategy) -> None:
+    def take_from_chief(self, workers: Reducer) -> None:
         """Whatever changes a variable has run on every worker."""
 
     def blocks(self) -> Iterator[Block]:
@@ -59,20 +56,20 @@ class MeshState(RunState):
             value = variable.value
             if isinstance(variable, _HostVariable) or value.is_fully_replicated:
                 if self._is_chief:
-                    yield Block(index, None, np.asarray(value))
+                    yield Block(index, (0,) * value.ndim, np.asarray(value))
                 continue
             for shard in value.addressable_shards:
                 if shard.replica_id == 0:  # the others are copies of it
                     start = tuple(side.start for side in _region(shard.index, value.shape))
                     yield Block(index, start, np.asarray(shard.data))
 
-    def read(self, saved: SavedState, index: int) -> Any:
+    def read(self, index: int, saved: ReadValues) -> Any:
         variable = self.variables[index]
         if isinstance(variable, _HostVariable):
-            return saved.values(index)
+            return saved(None)
         shape, sharding = variable.value.shape, variable.value.sharding
         own = {_region(i, shape) for i in sharding.addressable_devices_indices_map(shape).values()}
-        return {region: saved.values(index, region) for region in own}
+        return {region: saved(region) for region in own}
 
     def assign(self, index: int, values: Any) -> None:
         variable = self.variables[index]

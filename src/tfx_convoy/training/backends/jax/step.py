@@ -14,14 +14,13 @@ from tfx_convoy.data.feed import Feed
 from tfx_convoy.data.packed import PackedSplit
 from tfx_convoy.run.rundir import Metrics
 from tfx_convoy.training import keras_internals
-from tfx_convoy.training.backends.jax.mesh import MeshStrategy
+from tfx_convoy.training.backends.jax.mesh import Mesh
 from tfx_convoy.training.backends.jax.state import MeshState
 from tfx_convoy.training.diagnostics.audit import AuditLog
 from tfx_convoy.training.model.user_model import UserModel
-from tfx_convoy.training.process.agent_client import AgentClient
-from tfx_convoy.training.step.evaluation import plain, rows_to_evaluate
+from tfx_convoy.training.step.evaluation import plain
+from tfx_convoy.training.step.program import Reporter, StepsResult
 from tfx_convoy.training.step.seeds import key_for
-from tfx_convoy.training.step.train_step import StepsResult
 
 
 def _values(variables: Sequence[Any]) -> list[Any]:
@@ -33,12 +32,10 @@ def _shardings(variables: Sequence[Any]) -> list[Any]:
 
 
 class MeshStep:
-    def __init__(
-        self, job: JobSpec, state: MeshState, strategy: MeshStrategy, audit: AuditLog | None
-    ) -> None:
+    def __init__(self, job: JobSpec, state: MeshState, mesh: Mesh, audit: AuditLog | None) -> None:
         self._recipe = job.training
         self._state = state
-        self._strategy = strategy
+        self._mesh = mesh
         self._audit = audit
         self._model = model = state.model
         self._seeds = keras_internals.seed_states(model)[:-1]  # JAX bars the one with no owner
@@ -49,33 +46,31 @@ class MeshStep:
             model.optimizer.variables,
         )
         self._read_only = [*self._seeds, *model.metrics_variables]
-        same = strategy.replicated
+        same = mesh.replicated
         carried = ([_shardings(group) for group in self._groups], same)
         self._run = jax.jit(self._one_step, donate_argnums=0, out_shardings=(carried, same))
 
     def __call__(
         self, iterators: Sequence[Any], step: int, pause_at: int, *, stop: bool
     ) -> StepsResult:
-        strategy, rows = self._strategy, self._recipe.global_batch_size
-        wishes = np.zeros((strategy.workers, 2), np.int64)
-        wishes[strategy.rank] = pause_at, stop
-        pauses, stops = strategy.sum_array(wishes).T
+        mesh, rows = self._mesh, self._recipe.global_batch_size
+        pauses, stops = mesh.workers.gather(np.array([pause_at, stop], np.int64)).T
         last = step + 1 if stops.any() else int(pauses.min())
 
         carried = (
             [_values(group) for group in self._groups],
-            strategy.on_all(np.array(step, np.int32)),
+            mesh.on_all(np.array(step, np.int32)),
         )
-        fixed = _values(self._read_only), strategy.on_all(np.asarray(self._state.rate_scale))
+        fixed = _values(self._read_only), mesh.on_all(np.asarray(self._state.rate_scale))
         figures, waited = [], 0.0
         for number in range(step, last):
             asked = time.monotonic()
             ids, batch = Feed.split(next(iterators[0]))
             waited += time.monotonic() - asked
             self._note(number + 1, ids)
-            carried, figure = self._run(carried, fixed, strategy.spread(batch, rows))
+            carried, figure = self._run(carried, fixed, mesh.spread(batch, rows))
             figures.append(figure)
-            strategy.steps_begun += 1
+            mesh.steps_begun += 1
         for group, values in zip(self._groups, carried[0], strict=True):
             for variable, value in zip(group, values, strict=True):
                 variable.assign(value)
@@ -90,7 +85,7 @@ class MeshStep:
 
     def _note(self, step: int, ids: Any) -> None:
         if self._audit and self._audit.steps[0] <= step <= self._audit.steps[1]:
-            own = self._strategy.own_replicas
+            own = self._mesh.own_replicas
             for replica, some in zip(own, np.split(ids.numpy(), len(own)), strict=True):
                 self._audit.note(step, replica, some)
 
@@ -128,43 +123,35 @@ class MeshEvaluation:
     """Each row once, as in Keras's own `evaluate`. Every worker must call `run`."""
 
     def __init__(
-        self,
-        job: JobSpec,
-        user_model: UserModel,
-        strategy: MeshStrategy,
-        agent: AgentClient,
-        data: PackedSplit,
+        self, user_model: UserModel, mesh: Mesh, reporter: Reporter, batch_size: int
     ) -> None:
         self._model = model = user_model.model
-        self._strategy = strategy
-        self._link = agent
-        self._data = data
-        self._batch_size = job.training.global_batch_size
-        self._rows = rows_to_evaluate(job, data)
+        self._mesh = mesh
+        self._reporter = reporter
+        self._batch_size = batch_size
         self._parse = tf.function(user_model.features.parse, [tf.TensorSpec([None], tf.string)])
         self._step = jax.jit(
             self._one_batch,
-            out_shardings=(_shardings(model.metrics_variables), strategy.replicated),
+            out_shardings=(_shardings(model.metrics_variables), mesh.replicated),
         )
 
-    def run(self) -> Metrics:
-        model, strategy, agent = self._model, self._strategy, self._link
-        agent.enter("compiling")
+    def run(self, data: PackedSplit, count: int) -> Metrics:
+        model, mesh, reporter = self._model, self._mesh, self._reporter
+        reporter.enter("compiling")
         model.reset_metrics()
         sums, total = _values(model.metrics_variables), 0.0
-        for start in range(0, self._rows, self._batch_size):
-            rows = min(self._batch_size, self._rows - start)
+        for start in range(0, count, self._batch_size):
+            rows = min(self._batch_size, count - start)
             if rows < self._batch_size:
-                agent.enter("compiling")
-            records = self._data.read(start + np.array(strategy.own_rows(rows)))
-            batch = strategy.spread(self._parse(tf.constant(records)), rows)
+                reporter.enter("compiling")
+            records = data.read(start + np.array(mesh.own_rows(rows)))
+            batch = mesh.spread(self._parse(tf.constant(records)), rows)
             sums, loss = self._step(_values(model.variables), sums, batch)
             total += float(loss) * rows
-            agent.enter("evaluating")
-            agent.batches_evaluated += 1
+            reporter.enter("evaluating")
         for variable, value in zip(model.metrics_variables, sums, strict=True):
             variable.assign(value)
-        results = dict(model.get_metrics_result()) | {"loss": total / self._rows}
+        results = dict(model.get_metrics_result()) | {"loss": total / count}
         return {name: plain(value) for name, value in results.items()}
 
     def _one_batch(self, values: Any, sums: Any, batch: Any) -> Any:

@@ -17,6 +17,7 @@ from tfx_convoy.run import events, rundir
 from tfx_convoy.system import imports, mpi_launch
 from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.reduce import mpi
+from tfx_convoy.training.reduce.reducer import broadcast_bytes
 
 
 def _import_quietly(terminal: int) -> None:
@@ -34,7 +35,7 @@ def _work() -> None:
     mpi_rank = mpi_launch.external_rank()
     assert mpi_rank
     world.check_size(mpi_rank.size)
-    if text := world.from_chief(b""):  # there is none if rank 0 has refused the job
+    if text := broadcast_bytes(world, b""):  # there is none if rank 0 has refused the job
         _train(events.Assignment.model_validate_json(text), world)
     world.leave()
     world.exit()
@@ -42,7 +43,7 @@ def _work() -> None:
 
 def _train(given: events.Assignment, world: mpi.World) -> None:
     from tfx_convoy.training.backends.tensorflow import worker
-    from tfx_convoy.training.process import failures, hardware
+    from tfx_convoy.training.process import failures
 
     with contextlib.suppress(OSError):  # on an object store, the folder is rank 0's alone
         log = rundir.rank_log(given.local_folder, given.term, world.rank)
@@ -53,9 +54,10 @@ def _train(given: events.Assignment, world: mpi.World) -> None:
     threading.Thread(target=_discard, args=[unheard], daemon=True).start()
     agent = AgentClient(events.Channel(ours, events.event_parser()), given.job.module.paths, [])
     with tempfile.TemporaryDirectory(prefix="tfx-convoy-") as scratch:
+        tempfile.tempdir = scratch
         assignment = given.model_copy(update={"rank": world.rank, "scratch_folder": scratch})
         try:
-            worker.train(assignment, agent, hardware.join(assignment, agent.notice, world))
+            worker.train(assignment, agent, world)
         except Exception as error:
             traceback.print_exc()
             failure = failures.describe(error, assignment, agent.placement)

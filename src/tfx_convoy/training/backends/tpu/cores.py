@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.data.feed import demand_dense_numbers
 from tfx_convoy.errors import InputError
 from tfx_convoy.training import graphs
-from tfx_convoy.training.step.devices import FLAG, INDEX, Drive, ReplicaStep, Strategy
+from tfx_convoy.training.reduce.reducer import Alone
+from tfx_convoy.training.step.devices import FLAG, INDEX, Devices, Drive, ReplicaStep
 from tfx_convoy.training.step.objective import Forward, Predicted
 
 
-def connect(job: JobSpec) -> Strategy:
+def connect(job: JobSpec) -> Devices:
     # With any other name the resolver would ask Google Cloud's metadata host.
     resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu="local")
     try:
@@ -42,11 +44,12 @@ def connect(job: JobSpec) -> Strategy:
     return Tpu(cores)
 
 
-class Tpu(Strategy):
+class Tpu(Devices):
     def __init__(self, cores: tf.distribute.Strategy) -> None:
         self._cores = cores
         count = cores.num_replicas_in_sync
-        super().__init__(Placement(strategy="tpu", devices_per_worker=count, device_type="TPU"))
+        placement = Placement(strategy="tpu", devices_per_worker=count, device_type="TPU")
+        super().__init__(placement, 0, Alone())
 
     def sum(self, tensor: Any, key: int | None = None) -> Any:
         if self.replicas == 1:
@@ -58,7 +61,7 @@ class Tpu(Strategy):
         return tensor, tf.constant(0.0)
 
     def check_batch(self, batch_spec: Any) -> None:
-        self._demand_dense_numbers(batch_spec, "a TPU")
+        demand_dense_numbers(batch_spec, "a TPU")
 
     def trace_steps(self, steps: Sequence[ReplicaStep], drive: Drive) -> Callable[..., Any]:
         step = self._trace(steps[0].run, steps[0].batch_spec, INDEX, INDEX, FLAG, FLAG)
@@ -98,7 +101,7 @@ class Tpu(Strategy):
         traced = graphs.trace(run, tf.TensorSpec([None], tf.string))
         return lambda some: np.asarray(traced(tf.constant(some)))
 
-    def fetch_state(self) -> None:
+    def pull_state(self) -> None:
         self._fetch(scalars_only=False)
 
     def values_of(self, variable: Any) -> list[NDArray[Any]]:

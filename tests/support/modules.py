@@ -14,11 +14,11 @@ from tfx_convoy.config.options import Recipe
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.config.spec import JobSpec, find_data_files
 from tfx_convoy.run.rundir import RunDirectory
-from tfx_convoy.training.backends.tensorflow.program import Replica
-from tfx_convoy.training.export.saved_model import export
+from tfx_convoy.training.backends.tensorflow.backend import TensorFlowBackend
 from tfx_convoy.training.model.module import blaming_module
 from tfx_convoy.training.model.user_model import build_user_model
-from tfx_convoy.training.step.devices import Strategy
+from tfx_convoy.training.reduce.reducer import Alone
+from tfx_convoy.training.step.devices import Devices
 
 MODULE = """
 import keras
@@ -78,23 +78,23 @@ def build(job, notices=None):
 class Stepper:
     """One worker that trains on the same batch over and over."""
 
-    def __init__(self, job, records, notices, strategy=None):
+    def __init__(self, job, records, notices, devices=None):
         recipe = job.recipe.model_copy(update={"global_batch_size": len(records)})
-        job = job.model_copy(update={"recipe": recipe})
-        self._assignment = SimpleNamespace(job=job, private_network=False, scratch_folder=None)
-        link = SimpleNamespace(enter=lambda _: None, notice=notices.append)
+        self._job = job = job.model_copy(update={"recipe": recipe})
+        self.devices = devices or Devices(Placement(), 0, Alone())
+        reporter = SimpleNamespace(enter=lambda _: None, notice=notices.append)
+        self._backend = TensorFlowBackend(job, self.devices, Alone(), reporter)
         with imports_undone():
-            self.replica = Replica(self._assignment, strategy or Strategy(Placement()), link)
-        self.task = self.replica.user_model
+            self.user_model = self._backend.build_model()
+        self.program = self._backend.build_program(self.user_model, None)
         self.iterators = []
-        for feed, rows in zip(self.replica.feeds, self.replica.slots, strict=True):
-            own = feed.columns_of(np.array(records[rows.start : rows.stop], object))
-            handover = [column[None] for column in (np.array(rows), *own)]
+        for feed in self.program.feeds:
+            own = feed.columns_of(np.array(records[feed.slots.start : feed.slots.stop], object))
+            handover = [column[None] for column in (np.array(feed.slots), *own)]
             self.iterators.append(feed.iterate(itertools.repeat(handover)))
 
     def run(self, first, last, stop=False):
-        return self.replica.step(self.iterators, first, last, stop=stop)
+        return self.program.run(self.iterators, first, last, stop=stop)
 
     def export(self):
-        run = RunDirectory(self._assignment.job.run_dir)
-        export(self.task, run, self._assignment, 0, {}, self.replica.agent.notice)
+        self._backend.export(self.user_model, RunDirectory(self._job.run_dir), None, 0, {})

@@ -1,0 +1,43 @@
+"""What the controller needs from TensorFlow, JAX or any other back end."""
+
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from tfx_convoy.config.placement import Placement
+from tfx_convoy.run.rundir import Metrics, RunDirectory
+from tfx_convoy.training.checkpoint.checkpointer import Checkpointer
+from tfx_convoy.training.diagnostics.audit import AuditLog
+from tfx_convoy.training.diagnostics.profiler import Tracer
+from tfx_convoy.training.model.user_model import UserModel
+from tfx_convoy.training.reduce.reducer import Reducer
+from tfx_convoy.training.step.program import StepProgram
+
+
+class Backend(Protocol):
+    """One worker's, once it has joined its peers."""
+
+    placement: Placement
+    workers: Reducer
+    """For what the workers exchange between steps."""
+    tracer: Tracer
+
+    def count_exchanges(self) -> int:
+        """Those inside steps too. Safe from any thread, so it shows progress in a long call."""
+
+    def build_model(self) -> UserModel: ...
+
+    def build_program(self, user_model: UserModel, audit: AuditLog | None) -> StepProgram: ...
+
+    def whole(self, variable: Any) -> NDArray[Any]:
+        """A variable's value. Where it may be sharded, every worker must ask."""
+
+    def export(
+        self,
+        user_model: UserModel,
+        run: RunDirectory,
+        checkpointer: Checkpointer | None,
+        step: int,
+        metrics: Metrics,
+    ) -> None:
+        """Every worker calls it."""

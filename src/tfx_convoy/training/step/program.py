@@ -1,0 +1,61 @@
+"""What the controller needs from whatever runs the steps."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from tfx_convoy.data.feed import Feed
+from tfx_convoy.data.packed import PackedSplit
+from tfx_convoy.run.events import Phase
+from tfx_convoy.run.rundir import Metrics
+from tfx_convoy.training.step.state import RunState
+
+
+class Reporter(Protocol):
+    def enter(self, phase: Phase) -> None:
+        """Say what the worker does now, by which the watchdog judges how long it may take."""
+
+    def notice(self, text: str) -> None:
+        """Tell the user."""
+
+
+class StepsResult(NamedTuple):
+    """The outcome of one call, the same on every replica."""
+
+    step: int
+    mean_loss: float
+    finite: bool
+    stop: bool
+    input_seconds: float
+    """These two are this worker's own."""
+    exchange_seconds: float
+
+
+class StepProgram(Protocol):
+    """One worker's traced step. All workers must make the same calls, the building included."""
+
+    state: RunState
+    """All that a step changes."""
+    feeds: list[Feed]
+
+    def run(self, iterators: Sequence[Any], step: int, pause_at: int, *, stop: bool) -> StepsResult:
+        """Train from `step` to the earliest `pause_at` of any worker; one step if any stops.
+
+        There is an iterator for each feed.
+        """
+
+    def evaluate(self, data: PackedSplit) -> Metrics: ...
+
+    def seed_for(self, step: int) -> None:
+        """Set the random generators for what runs outside a step."""
+        return
+
+    def explain_divergence(self, iterators: Sequence[Any]) -> None:
+        """After a NaN, raise a better error if there is one. The iterators give its batch."""
+
+    def push_state(self) -> None:
+        """Call after a change to `state` that no step made, if the devices have copies of it."""
+        return
+
+    def pull_state(self) -> None:
+        """Call before reading `state`, if the devices train copies of it."""
+        return
