@@ -1,4 +1,4 @@
-"""The three components' examples share their training, which TFX's cache runs once."""
+"""The components' examples share their training, which TFX's cache runs once."""
 
 import json
 import runpy
@@ -10,6 +10,7 @@ from tfx import v1 as tfx
 from tests.support.pipelines import artifacts
 from tests.support.runs import CHECKOUT, cli
 from tests.support.serving import push, save_model
+from tfx_convoy import components
 from tfx_convoy.components import Demands, Pusher, ServingCheck
 from tfx_convoy.errors import NotBlessedError
 from tfx_convoy.pipelines import runner
@@ -61,15 +62,36 @@ def test_our_pusher_has_the_stock_outputs_and_records_the_lineage(root):
     assert listed["run"]
 
 
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("baseline", "Warm start: loaded 4 of 4 weights"),
+        ("csv_spans", "Spans 2026-03-02, 2026-03-03: 48 rows"),
+        ("evaluator", "The model is blessed."),
+        ("schema_check", "SchemaCheck"),
+    ],
+)
+def test_an_example_prints_what_its_page_says(root, capsys, name, printed):
+    run_here("pusher")
+    run_here(name)
+    assert printed in capsys.readouterr().out
+    assert printed in example(name).with_name("README.md").read_text()
+
+
+def test_each_public_component_has_a_page_and_an_example():
+    public = [getattr(components, name) for name in components.__all__]
+    folders = {each.__module__.split(".")[2] for each in public if hasattr(each, "SPEC_CLASS")}
+    for file in ("README.md", "example.py"):
+        assert {path.parent.name for path in CHECKOUT.glob(f"components/*/{file}")} == folders
+
+
 def checked(then=lambda model, blessing: [], **options):
     """Run the training, a ServingCheck with these options, and the components that follow it."""
     training = runpy.run_path(str(example("trainer")))
-    example_gen, *_, trainer = components = training["training_components"]()
+    example_gen, *_, trainer = nodes = training["training_components"]()
     model, examples = trainer.outputs["model"], example_gen.outputs["examples"]
     check = ServingCheck(model=model, examples=examples, **options)
-    pipeline = training["pipeline_of"](
-        [*components, check, *then(model, check.outputs["blessing"])]
-    )
+    pipeline = training["pipeline_of"]([*nodes, check, *then(model, check.outputs["blessing"])])
     runner.run_locally(pipeline, example("trainer"), Path("no log"))
 
 
