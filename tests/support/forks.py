@@ -17,7 +17,7 @@ from typing import NamedTuple
 from tfx_convoy.agent.standby import worker_defaults
 
 _FOLDER = "FORK_SERVERS"
-_Popen = subprocess.Popen
+_Popen, _PYTHON = subprocess.Popen, sys.executable  # before any test replaces them
 
 
 class Kind(NamedTuple):
@@ -50,7 +50,7 @@ def share_servers():
 def module_call(command):
     """The module and its arguments, if this command is one that may be forked."""
     words = [] if isinstance(command, str) else [str(word) for word in command if word != "-P"]
-    is_ours = words[:2] == [sys.executable, "-m"] and words[2] in _FORKED
+    is_ours = words[:2] == [_PYTHON, "-m"] and words[2] in _FORKED
     return words[2:] if is_ours else None
 
 
