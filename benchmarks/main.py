@@ -16,7 +16,7 @@ from tfx_convoy.system.linux import enter_private_network
 RECORDS = 100_000
 GOODPUT_SECONDS = 175
 MODELS = ("mlp", "deep", "cnn", "taxi")
-PARTS = (*MODELS, "mesh", "clocks", "save", "memory", "kill", "goodput")
+PARTS = (*MODELS, "mesh", "steps", "clocks", "save", "memory", "kill", "goodput")
 
 
 def row(*cells):
@@ -121,7 +121,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="bench-") as name:
         folder = Path(name)
         models = [model for model in MODELS if model in parts]
-        if models or "mesh" in parts:
+        if models or {"mesh", "steps"} & {*parts}:
             header("Model", "Trained by", "ms a step", "Ratio", "First step", "Peak memory", "Loss")
         for model in models:
             for cells in speed.rows(model, speed.measure(model, folder, arguments.rounds)):
@@ -131,7 +131,12 @@ def main():
             timings = speed.measure(model, place, arguments.rounds, speed.ON_THE_MESH)
             for cells in speed.rows(model, timings):
                 row(*cells)
-        if set(parts) <= {*MODELS, "mesh"}:
+        for model in ("mlp", "cnn") if "steps" in parts else ():
+            (place := folder / f"steps-{model}").mkdir()
+            timings = speed.measure(model, place, arguments.rounds, speed.OTHER_STEPS)
+            for cells in speed.rows(model, timings, "multi-worker"):
+                row(*cells)
+        if set(parts) <= {*MODELS, "mesh", "steps"}:
             return
         os.environ["WORKLOAD"] = "mlp"
         header("Measure", "tfx-convoy", "Compared with", "Ratio", "Target")

@@ -130,6 +130,7 @@ def lone_step(arguments):
     from tfx_convoy.config.options import Recipe
     from tfx_convoy.config.placement import Placement
     from tfx_convoy.config.spec import JobSpec, find_data_files
+    from tfx_convoy.run.rundir import RunDirectory
     from tfx_convoy.training.backends.tensorflow.backend import TensorFlowBackend
     from tfx_convoy.training.reduce.reducer import Alone
     from tfx_convoy.training.step.devices import Devices
@@ -144,10 +145,12 @@ def lone_step(arguments):
     reporter = SimpleNamespace(enter=lambda _: None, notice=print)
     backend = TensorFlowBackend(job, Devices(Placement(), 0, Alone()), Alone(), reporter)
     user_model = backend.build_model()
-    program = backend.build_program(user_model, None)
+    program = backend.build_program(
+        user_model, backend.build_state(user_model), RunDirectory(job.run_dir), None
+    )
     records = tf.data.TFRecordDataset(job.train_files[0].url, "GZIP").batch(WORKLOAD.batch, True)
     inputs, labels, _ = user_model.features.parse_for_training(next(iter(records)))
-    element = tf.range(WORKLOAD.batch, dtype=tf.int64), inputs, labels
+    element = tf.range(WORKLOAD.batch, dtype=tf.int64), inputs, labels, ()
     iterators = [iter(tf.data.Dataset.from_tensors(element).repeat())]
     return lambda: program.run(iterators, 0, WORKLOAD.steps_per_call, stop=False)
 

@@ -29,6 +29,11 @@ ON_THE_MESH = {
     "Keras 3 fit, same mesh": functools.partial(Peer, kind="mesh-fit", workers=1),
     "keras-distribution": functools.partial(Convoy, flags=MESH, workers=1),
 }
+OTHER_STEPS = {
+    "multi-worker": Convoy,
+    "with a loss function": functools.partial(Convoy, flags=["--custom-config", '{"own_loss": 1}']),
+    "with a batch hook": functools.partial(Convoy, flags=["--custom-config", '{"batch_hook": 1}']),
+}
 PEERS = {"single": "Keras 3 fit, 1 worker", "keras-distribution": "Keras 3 fit, same mesh"}
 # That also gives them our environment.
 MAY_BE_PINNED = ("tuned fit", "hand-written loop", "Keras 3 fit, same mesh")
@@ -59,7 +64,8 @@ def time_run(contender, name, data, folder):
     steady = [report for report in reports if report[1] >= steps / 4]
     (early, first), (late, last) = steady[0], steady[-1]
     if (folder / "model.keras").exists():
-        loss = peer_worker.final_loss(keras.models.load_model(folder / "model.keras"), data)
+        model = keras.models.load_model(folder / "model.keras", compile=False)
+        loss = peer_worker.final_loss(model, data)
     else:
         loss = job.loss()
     return Timing(1000 * (late - early) / (last - first), reports[0][0] - started, peak, loss)
@@ -83,11 +89,11 @@ def measure(name, folder, rounds, chosen=CONTENDERS):
     return timings
 
 
-def rows(name, timings):
+def rows(name, timings, usual_peer="tuned fit"):
     """Also raises unless all that trained on the same batches have reached the same loss."""
     medians = {title: statistics.median(t.step_ms for t in runs) for title, runs in timings.items()}
     for title, runs in timings.items():
-        peer = title if title in PEERS.values() else PEERS.get(title, "tuned fit")
+        peer = title if title in PEERS.values() else PEERS.get(title, usual_peer)
         times, loss = [run.step_ms for run in runs], runs[0].loss
         theirs = timings[peer][0].loss if peer in timings else None
         if loss and theirs and abs(loss / theirs - 1) > LOSS_TOLERANCE:

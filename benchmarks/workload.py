@@ -143,5 +143,15 @@ def model_fn(context):
     import keras
 
     model, options = chosen().build(keras)
+    if context.custom_config.get("own_loss"):
+        known = keras.losses.get(options["loss"])
+        options["loss"] = lambda labels, outputs: known(labels, outputs)
     model.compile(**options)
     return model
+
+
+def callbacks_fn(context):
+    import keras
+
+    idle = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
+    return [idle] if context.custom_config.get("batch_hook") else []

@@ -76,7 +76,8 @@ def test_without_a_terminal_the_lines_are_plain_and_the_noise_is_in_logs(undistu
     lines = undisturbed.output.splitlines()
     assert lines[0].startswith("Training to step 200 on 2 workers")
     ours = r"(starting|reading data|training|evaluating|exporting): step |Finished at step 200|  \w"
-    assert [line for line in lines[1:] if not re.match(ours, line)] == []
+    (warning,) = (line for line in lines[1:] if not re.match(ours, line))
+    assert re.match("WARNING: .* BatchNormalization", warning)
     assert "evaluation     loss" in undisturbed.output
     assert "Started server" in (undisturbed.dir / "logs/term-1-rank-1.log").read_text()
 

@@ -49,7 +49,7 @@ def test_the_executors_class_path_is_fixed():
         ({"train_args": tfx.proto.TrainArgs()}, "either steps or epochs"),
         ({"custom_config": {"layer": object()}}, "custom_config.layer"),
         ({"epochs": 2}, "either steps or epochs"),
-        ({"label_key": None}, r"has no run_fn, so it needs label_key \(--label-key\)"),
+        ({"global_batch_size": None}, r"has no run_fn, so it needs global_batch_size"),
         ({"legacy_keras": True}, "legacy_keras is for run_fn modules"),
         ({"run_fn": "team.module.run_fn"}, "exactly one of module_file and run_fn"),
         ({"custom_executor_spec": Trainer.EXECUTOR_SPEC}, "cannot use custom_executor_spec"),

@@ -100,11 +100,20 @@ def test_killing_the_supervisor_leaves_nothing_and_the_same_command_resumes(
 
 
 def test_a_failure_without_progress_uses_up_the_budget(data, tmp_path):
-    fault = {"at": "step", "step": 30, "rank": 1, "do": "raise", "always": True}
+    fault = {"at": "step", "step": 30, "rank": 1, "do": "kill", "always": True}
     run = Run(tmp_path, data, [fault], max_restarts=2)
     output = run.train(expect=1)
     assert "gave up after 2 restarts" in output
-    assert "rank 1 raised" in output.splitlines()[-1]
+    assert "SIGKILL" in output.splitlines()[-1]
+    assert run.status()["state"] == "failed"
+
+
+def test_an_error_that_may_be_bad_luck_gets_one_more_try(data, tmp_path):
+    fault = {"at": "step", "step": 30, "rank": 1, "do": "raise", "always": True}
+    run = Run(tmp_path, data, [fault])
+    output = run.train(expect=2)
+    assert run.status()["restarts"] == 1
+    assert "the same error came twice: rank 1 raised" in output.splitlines()[-1]
     assert "the flaky service is down" in output.splitlines()[-1]
     assert run.status()["state"] == "failed"
 

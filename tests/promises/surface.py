@@ -22,10 +22,9 @@ def _commands(name, command):
     for each in command.params:
         spellings = [*each.opts, *each.secondary_opts]
         for flag in [f"#{positions.index(each)}"] if each in positions else spellings:
-            kind = (
-                "switch" if getattr(each, "is_flag", False) else "list" * each.multiple or "value"
-            )
-            yield f"flag {name} {flag}: {kind}"
+            yield f"flag {name} {flag}: {'switch' if getattr(each, 'is_flag', False) else 'value'}"
+            if each.multiple:
+                yield f"flag {name} {flag}: list"
             choices = _choices(each.type_descriptor.annotation)
             yield from (f"flag {name} {flag}: takes {choice}" for choice in choices)
             if each.required:

@@ -17,6 +17,7 @@ from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.training.backends.tensorflow.backend import TensorFlowBackend
 from tfx_convoy.training.model.module import blaming_module
 from tfx_convoy.training.model.user_model import build_user_model
+from tfx_convoy.training.reduce.collective import Collective
 from tfx_convoy.training.reduce.reducer import Alone
 from tfx_convoy.training.step.devices import Devices
 
@@ -75,6 +76,15 @@ def build(job, notices=None):
         return build_user_model(job, 8, 1, (notices if notices is not None else []).append)
 
 
+_groups = itertools.count(2000)
+
+
+def cpu_devices(count):
+    """Of this process, which has three in tests/training."""
+    placement = Placement(strategy="mirrored", devices_per_worker=count)
+    return Devices(placement, 0, Collective(next(_groups), 0, count))
+
+
 class Stepper:
     """One worker that trains on the same batch over and over."""
 
@@ -86,7 +96,9 @@ class Stepper:
         self._backend = TensorFlowBackend(job, self.devices, Alone(), reporter)
         with imports_undone():
             self.user_model = self._backend.build_model()
-        self.program = self._backend.build_program(self.user_model, None)
+        state, run = self._backend.build_state(self.user_model), RunDirectory(job.run_dir)
+        self.program = self._backend.build_program(self.user_model, state, run, None)
+        self.program.push_state()
         self.iterators = []
         for feed in self.program.feeds:
             own = feed.columns_of(np.array(records[feed.slots.start : feed.slots.stop], object))
@@ -95,6 +107,18 @@ class Stepper:
 
     def run(self, first, last, stop=False):
         return self.program.run(self.iterators, first, last, stop=stop)
+
+    def evaluate(self, records):
+        split = SimpleNamespace(
+            records=len(records),
+            record_bytes=1,
+            read=np.array(records, object).__getitem__,
+            in_file_order=np.array,
+        )
+        return self.program.evaluate(split, 0)
+
+    def try_export(self):
+        self._backend.try_export(self.user_model)
 
     def export(self):
         self._backend.export(self.user_model, RunDirectory(self._job.run_dir), None, 0, {})

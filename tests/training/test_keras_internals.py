@@ -36,10 +36,14 @@ def test_replaced_moments_reach_a_nested_layer():
     model = keras.Sequential([keras.Input((2,)), inner])
     layers = keras_internals.layers_of(model)
     (norm,) = (layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization))
-    keras_internals.replace_moments(
-        norm, lambda x, mask, axes: (tf.fill([2], 1.0 + axes[0]), tf.fill([2], 4.0))
-    )
-    result = keras_internals.call_model(model, tf.constant([[3.0, 5.0]]), training=True)
+
+    def moments(layer, own, inputs, mask, axes):
+        assert layer is norm
+        assert own()[0].numpy().tolist() == [3, 5]
+        return tf.fill([2], 1.0 + axes[0]), tf.fill([2], 4.0)
+
+    with keras_internals.moments_from(moments):
+        result = keras_internals.call_model(model, tf.constant([[3.0, 5.0]]), training=True)
     assert result.numpy().tolist() == [[1, 2]]
 
 
@@ -80,7 +84,7 @@ def test_equal_weights_export_to_equal_files(tmp_path):
 def test_the_learning_rate_is_scaled_only_inside_the_block():
     weight = keras.Variable(0.0)
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1.0), initial_scale=1.0)
-    with keras_internals.learning_rate_times(optimizer, 3.0):
+    with keras_internals.learning_rate_times(3.0):
         optimizer.apply([tf.constant(1.0)], [weight])
     optimizer.apply([tf.constant(1.0)], [weight])
     assert float(weight) == -4
@@ -121,3 +125,112 @@ def test_a_mask_and_an_added_loss_from_elsewhere_reach_compute_loss():
     with keras_internals.added_loss_given(model, tf.constant(100.0)):
         assert float(model.compute_loss(None, outputs * 0, outputs)) == pytest.approx(101)
     assert model.losses == []
+
+
+def small_model(**compiled):
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    model.compile(**{"optimizer": "sgd", "loss": "mae"} | compiled)
+    return model
+
+
+def test_the_loss_of_keras_own_step_is_seen():
+    model, seen = small_model(), []
+    with keras_internals.noting_loss(model, seen.append):
+        model.train_step((tf.constant([[3.0]]), tf.constant([[1.0]])))
+    assert [float(loss) for loss in seen] == [2]
+
+
+def test_compiled_metrics_are_found_and_updated():
+    model = small_model(metrics=[keras.metrics.BinaryAccuracy(threshold=0.25)])
+    keras_internals.update_compiled_metrics(model, tf.ones([2, 1]), tf.constant([[0.3], [0]]), None)
+    (metric,) = keras_internals.compiled_metrics(model)
+    assert float(metric.result()) == 0.5
+    function, settings = keras_internals.function_of(metric)
+    assert (function, settings) == (keras.metrics.binary_accuracy, {"threshold": 0.25})
+
+
+def test_an_epochs_logs_are_the_metrics_if_the_step_returns_just_those():
+    model = small_model()
+    assert keras_internals.epoch_logs(model, {"loss": 5.0}) == {"loss": 0}
+    assert keras_internals.epoch_logs(model, {"own": 5.0}) == {"own": 5}
+
+
+@pytest.mark.parametrize(
+    "change", [lambda m: m.compile(m.optimizer, "mse"), lambda m: m.make_train_function(force=True)]
+)
+def test_compiling_again_is_noticed(change):
+    before = keras_internals.compilation_of(model := small_model())
+    change(model)
+    assert [*map(id, before)] != [*map(id, keras_internals.compilation_of(model))]
+
+
+def test_an_optimizer_is_replaced_with_its_exclusions():
+    model = small_model(optimizer=keras.optimizers.SGD(0.5, weight_decay=1.0))
+    model.optimizer.exclude_from_weight_decay(var_names=["kernel"])
+    new = keras.optimizers.SGD.from_config(model.optimizer.get_config())
+    keras_internals.copy_weight_decay_exclusions(model.optimizer, new)
+    keras_internals.replace_optimizer(model, new)
+    model.train_step((tf.zeros([1, 1]), tf.zeros([1, 1])))
+    assert [weight.numpy().item() for weight in model.weights] == [1, 0]
+    assert [*map(id, keras_internals.variables_known_to(new))] == [*map(id, model.weights)]
+
+
+def test_an_added_loss_can_be_replaced():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.ActivityRegularization(l1=1)])
+    model(tf.ones([1, 1]))
+    (losses,) = filter(None, keras_internals.added_losses(model))
+    losses[0] = tf.constant(7.0)
+    assert model.losses == [7]
+
+
+def test_variables_sort_by_age():
+    variables = [tf.Variable(0.0) for _ in range(9)]
+    ages = [*map(keras_internals.creation_order, variables)]
+    assert ages == sorted(set(ages))
+
+
+def test_names_can_be_made_up_again():
+    rewind = keras_internals.rewinding_names()
+    first = keras.layers.Dense(1).name
+    rewind()
+    assert keras.layers.Dense(1).name == first
+
+
+def test_a_drawn_seed_follows_from_the_global_generator():
+    (state,) = keras_internals.seed_states(small_model())
+    state.assign([5, 0])
+    assert [keras_internals.draw_seed().numpy().tolist() for _ in range(2)] == [[5, 0], [5, 1]]
+
+
+def test_an_inlined_function_keeps_its_control_flow_and_has_no_graph_of_its_own():
+    graphs_seen = []
+
+    @tf.function
+    def positive(x):
+        graphs_seen.append(x.graph)
+        if x < 0:
+            x = -x
+        return x
+
+    traced = graphs.trace(lambda x: keras_internals.inlined(positive)(x), tf.TensorSpec([]))
+    assert float(traced(tf.constant(-2.0))) == 2
+    assert graphs_seen == [traced.graph]
+
+
+def test_a_model_is_saved_without_being_called_on_dense_inputs(tmp_path):
+    class OnlyRagged(keras.Model):
+        def call(self, x):
+            return x.row_lengths()
+
+    model, archive = OnlyRagged(), keras.export.ExportArchive()
+    model(tf.ragged.constant([[1.0], []]))
+    archive.track(model)
+    archive.add_endpoint("serve", lambda x: x + 1, [tf.TensorSpec([1])])
+    with keras_internals.without_default_signatures():
+        archive.write_out(str(tmp_path), verbose=False)
+    assert tf.saved_model.load(str(tmp_path)).serve(tf.ones(1)).numpy() == 2
+
+
+def test_a_board_that_profiles_is_told_from_one_that_does_not(tmp_path):
+    boards = [keras.callbacks.TensorBoard(tmp_path, profile_batch=batch) for batch in (0, 2)]
+    assert [*map(keras_internals.profiles, boards)] == [False, True]

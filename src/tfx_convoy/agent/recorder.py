@@ -105,6 +105,8 @@ class StatusRecorder:
                 status.faults_in_a_row = 0
             case events.Evaluated(metrics=metrics):
                 status.metrics = metrics
+            case events.Measured(metrics=metrics):
+                status.training_metrics = metrics
             case events.Notice(text=text):
                 self.notice(text)
         self._log({"rank": rank, **event.model_dump(mode="json")})

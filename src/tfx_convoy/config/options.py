@@ -172,15 +172,24 @@ class Diagnostics(Settings):
         return self
 
 
+_Keys = Annotated[
+    Name | Annotated[dict[Name, Name], Field(min_length=1)] | None,
+    Flag(metavar="KEY", parse=parse_keys, repeatable=True),
+]
+
+
+def _features_in(keys: str | dict[str, str] | None) -> list[str]:
+    return [keys] if isinstance(keys, str) else list((keys or {}).values())
+
+
 class Recipe(Settings):
     """The settings that shape the model, and so cannot change when a run resumes."""
 
-    label_key: Annotated[
-        Name | Annotated[dict[Name, Name], Field(min_length=1)],
-        Flag(metavar="KEY", parse=parse_keys, repeatable=True),
-    ] = Field(description="The label's feature. Repeat as OUTPUT=KEY for several outputs.")
-    sample_weight_key: Annotated[Name | None, Flag(metavar="KEY")] = Field(
-        None, description="The feature that weighs each example."
+    label_key: _Keys = Field(
+        None, description="The label's feature, if any. Repeat as OUTPUT=KEY for several outputs."
+    )
+    sample_weight_key: _Keys = Field(
+        None, description="The feature that weighs each example. Repeat as OUTPUT=KEY likewise."
     )
     global_batch_size: Count = Field(description="Examples in a step, over all workers.")
     class_weight: Annotated[
@@ -209,12 +218,20 @@ class Recipe(Settings):
     hyperparameters: dict[str, JsonValue] | None = None
     """From the Trainer's input of that name. A field without a description has no flag."""
 
+    @model_validator(mode="after")
+    def _check_label(self) -> Self:
+        if self.class_weight and not self.label_key:
+            raise InputError("class weights go by the label; give label_key (--label-key) too")
+        return self
+
+    @property
+    def label_keys(self) -> list[str]:
+        return _features_in(self.label_key)
+
     @property
     def target_keys(self) -> list[str]:
         """The features that training reads and the model must not see."""
-        key = self.label_key
-        labels = [key] if isinstance(key, str) else list(key.values())
-        return [*labels, self.sample_weight_key] if self.sample_weight_key else labels
+        return [*self.label_keys, *_features_in(self.sample_weight_key)]
 
 
 OPTION_GROUPS: dict[str, type[Settings]] = {

@@ -12,7 +12,7 @@ from tfx_convoy.documents import Settings
 from tfx_convoy.errors import InputError
 
 MIGRATION_PAGE = "docs/migration.md"
-_REQUIRED = ("label_key", "global_batch_size")
+_ASK_FOR_MODEL_FN = ("label_key", "global_batch_size")
 _ESTIMATOR_NAMES = {"tf.estimator", "tf.compat.v1.estimator", "tensorflow.estimator"}
 
 
@@ -43,7 +43,7 @@ def recipe_for(
 ) -> Recipe | None:
     """None if the module's `run_fn` does the training. `settings` are Recipe's, None if not given.
 
-    A module that has both functions is trained through `model_fn` if the settings allow that.
+    A module that has both functions is trained through `model_fn` given a label and a batch size.
     """
     names = _top_level_names(module)
     if _uses_estimator(module) or ("trainer_fn" in names and not {"run_fn", "model_fn"} & names):
@@ -51,13 +51,15 @@ def recipe_for(
             f"{module.folder}/{module.main} is written for tf.estimator, which TensorFlow no "
             f"longer has; see 'From Estimator' in tfx-convoy's {MIGRATION_PAGE}"
         )
-    missing = [name for name in _REQUIRED if settings.get(name) is None]
+    missing = [name for name in _ASK_FOR_MODEL_FN if settings.get(name) is None]
     maybe_imported = "*" in names and missing and "model_fn" not in names
     if maybe_imported or ("run_fn" in names and (missing or "model_fn" not in names)):
         return None
-    if missing:
-        flags = " and ".join(f"{name} (--{name.replace('_', '-')})" for name in missing)
-        raise InputError(f"{module.folder}/{module.main} has no run_fn, so it needs {flags}")
+    if "global_batch_size" in missing:
+        raise InputError(
+            f"{module.folder}/{module.main} has no run_fn, so it needs "
+            "global_batch_size (--global-batch-size)"
+        )
     if legacy_keras:
         raise InputError(
             "legacy_keras is for run_fn modules, and model_fn must return a Keras 3 model; "

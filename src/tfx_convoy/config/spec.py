@@ -59,6 +59,7 @@ class PinnedInput(Record):
 
 class JobSpec(Settings, Document):
     # 2: the first release would take this run's checkpoints for damaged, and so must keep away.
+    # The label is optional from then on, and each output may have a sample weight.
     migrations = (unchanged,)
 
     run_dir: str

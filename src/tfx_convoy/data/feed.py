@@ -37,6 +37,9 @@ class Batching(Protocol):
     def for_training(self, features: dict[str, Any]) -> tuple[Any, Any, Any]:
         """Inputs, labels, and sample weights or None."""
 
+    def parse_for_training(self, serialized: Any) -> tuple[Any, Any, Any]:
+        """The same, from records."""
+
 
 def handovers(read: Read, order: DataOrder, first_step: int, slots: range) -> Iterator[Columns]:
     """Yield the records' numbers and then their columns, shaped (some steps, slots, ...)."""
@@ -64,6 +67,14 @@ def demand_dense_numbers(batch_spec: Any, taker: str) -> None:
             f"{taker} takes dense numbers of a fixed shape, but {name} is {spec}; look up text "
             "and pad sequences in inputs_fn or Transform, which run on the host"
         )
+
+
+def _with_nones(part: Any) -> Any:
+    if isinstance(part, dict):
+        return {key: _with_nones(inner) for key, inner in part.items()}
+    if type(part) is tuple:
+        return tuple(map(_with_nones, part)) or None
+    return part
 
 
 def _remembering(read: Read, records: int) -> Read:
@@ -113,8 +124,9 @@ class Feed:
             if self._is_dense:
                 batch = features.for_training(dict(zip(spec, columns, strict=True)))
             else:
-                batch = features.for_training(self._source.parse(columns[0], spec))
-            return ids, *(part for part in batch if part is not None)  # unbatch takes no None
+                batch = features.parse_for_training(columns[0])
+            # unbatch takes no None
+            return ids, *keras.tree.map_structure(lambda x: () if x is None else x, batch)
 
         self._fetch, self._finish = map(tf.autograph.experimental.do_not_convert, (fetch, finish))
         self._is_ready = self._is_dense and features.only_picks
@@ -139,8 +151,8 @@ class Feed:
     @staticmethod
     def split(element: Any) -> tuple[Any, Any]:
         """The records' numbers, and the batch."""
-        ids, inputs, labels, *weights = element
-        return ids, (inputs, labels, weights[0] if weights else None)
+        ids, *batch = element
+        return ids, _with_nones(tuple(batch))
 
     def columns_of(self, records: Records) -> Columns:
         if not self._is_dense:

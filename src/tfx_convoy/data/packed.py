@@ -122,6 +122,18 @@ class PackedSplit:
                 raise self._damaged(f"{rundir.DATA}/{self._split}") from None
         return result
 
+    def in_file_order(self, places: range) -> NDArray[np.int64]:
+        """The numbers of the records that have these places in the source files."""
+        first, last = np.searchsorted(self._first_ids, [places[0], places[-1]], side="right") - 1
+        edges = self._first_ids
+        ids = np.concatenate(
+            [
+                edges[n] + np.argsort(_mixed(*self._parts[n], edges[n + 1] - edges[n]))
+                for n in range(first, last + 1)
+            ]
+        )
+        return ids[places.start - edges[first] : places.stop - edges[first]]
+
     def origins(self, ids: list[int]) -> Iterator[tuple[int, int]]:
         """For each record, its source file's index and its own in that file."""
         for one in ids:

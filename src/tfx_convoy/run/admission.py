@@ -15,6 +15,7 @@ _REPLACED_BY_A_RUN = (
     rundir.JOB,
     rundir.RESULT,
     rundir.DATA,
+    rundir.SPLIT_CHECKS,
     rundir.CHECKPOINTS,
     rundir.MODEL,
     rundir.KERAS_FILE,
@@ -44,7 +45,7 @@ def review(run: RunDirectory, job: JobSpec) -> Review:
         _check_same_run(run, old_job, changes)
     if previous.state == "finished" and run.finished_result(job):
         at_step = f" at step {previous.step}" if job.recipe else ""
-        previous.notices = [f"This run had already finished{at_step}."]
+        previous.notices = [f"This run had already finished{at_step}.", *previous.warnings]
         return Review(previous, is_done=True, has_changed=False)
     last_step = schedule.known_last_step(job, run) if saved and job.recipe else None
     if last_step and saved[-1].step > last_step:
@@ -71,6 +72,7 @@ def admit(
     claimed = _claim(run, last_term + 1, status)
     if has_changed:
         claimed.delete_folder(rundir.DATA)
+        claimed.delete_folder(rundir.SPLIT_CHECKS)
     claimed.write(rundir.JOB, job.to_bytes())
     return claimed, status
 
@@ -146,6 +148,7 @@ def _carry_over(previous: Status, job: JobSpec, launch_name: str | None) -> Stat
         step=previous.step,
         loss=previous.loss,
         metrics=previous.metrics,
+        training_metrics=previous.training_metrics,
         examples_per_second=previous.examples_per_second,
         elapsed_seconds=previous.elapsed_seconds,
         lost_seconds=previous.lost_seconds,

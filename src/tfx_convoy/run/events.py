@@ -141,6 +141,13 @@ class Evaluated(Record):
     metrics: Metrics
 
 
+class Measured(Record):
+    kind: Literal["measured"] = "measured"
+    step: int
+    metrics: Metrics
+    """Those of training, in the epoch so far."""
+
+
 class Notice(Record):
     kind: Literal["notice"] = "notice"
     text: str
@@ -183,6 +190,7 @@ Event = (
     | Timed
     | Saved
     | Evaluated
+    | Measured
     | Notice
     | Preempted
     | Failure

@@ -17,6 +17,7 @@ RESULT = "result.json"
 TERMS = "terms"
 LAUNCHES = "launches"
 DATA = "data"
+SPLIT_CHECKS = "split-checks"
 CHECKPOINTS = "checkpoints"
 MODEL = "model"
 KERAS_FILE = "model.keras"
@@ -183,7 +184,7 @@ def delete_run(run: Store) -> None:
     for term_file in run.files(TERMS):
         if term_file.endswith(".json"):
             run.delete_file(f"{TERMS}/{term_file}")
-    for folder in (CHECKPOINTS, WORK, TENSORBOARD, DATA):
+    for folder in (CHECKPOINTS, WORK, TENSORBOARD, DATA, SPLIT_CHECKS):
         run.delete_folder(folder)
     run.delete_file(RESULT)
     run.delete_folder(MODEL)

@@ -27,6 +27,10 @@ class Schedule:
     def ends_epoch(self, step: int) -> bool:
         return step > 0 and self.epochs_done(step) > self.epochs_done(step - 1)
 
+    def epoch_start(self, step: int) -> int:
+        """The steps that were done when the epoch of the next one began."""
+        return -(-self.epochs_done(step) * self.epoch_examples // self.batch_size)
+
     def next_epoch_end(self, step: int) -> int:
         return -(-(self.epochs_done(step) + 1) * self.epoch_examples // self.batch_size)
 

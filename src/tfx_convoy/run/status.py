@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field, JsonValue
 
 from tfx_convoy.config.placement import Placement
-from tfx_convoy.documents import Document, Record
+from tfx_convoy.documents import Document, Record, unchanged
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import rundir
 from tfx_convoy.run.events import Failure, Phase, StepSeconds
@@ -26,6 +26,8 @@ State = Literal[
     "interrupted",
 ]
 FINAL_STATES = ("finished", "stopped", "failed", "interrupted")
+WARNING = "WARNING: "
+"""Begins a notice that is shown wherever the run is."""
 
 
 class WorkerStatus(Record):
@@ -47,12 +49,15 @@ class Restart(Record):
 
 
 class Status(Document):
+    migrations = (unchanged,)  # 2 adds training_metrics
+
     state: State = "starting"
     step: int = 0
     total_steps: int | None
     """None until a run in epochs has counted its records."""
     loss: float | None = None
     metrics: Metrics = Field(default_factory=dict)
+    training_metrics: Metrics = Field(default_factory=dict)
     examples_per_second: float | None = None
     elapsed_seconds: float = 0
     lost_seconds: float = 0
@@ -79,6 +84,10 @@ class Status(Document):
     @property
     def restarts(self) -> int:
         return len(self.restart_log)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [notice for notice in self.notices if notice.startswith(WARNING)]
 
     @property
     def goodput(self) -> float:
@@ -118,6 +127,8 @@ def public_fields(status: Status, run: RunDirectory) -> dict[str, JsonValue]:
     """What `status --json` prints."""
     internal = {"saved", "owner", "failure", "faults_in_a_row", "needs_new_ranks"}
     return status.model_dump(mode="json", exclude=internal) | {
+        "format_version": 1,  # of this output, which only ever gains fields
+        "warnings": [warning.removeprefix(WARNING) for warning in status.warnings],
         "restarts": status.restarts,
         "goodput": status.goodput,
         "checkpoints": [{"step": c.step, "path": run.url(c.folder)} for c in status.saved],

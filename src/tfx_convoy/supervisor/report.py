@@ -61,7 +61,9 @@ def render(run: RunDirectory) -> bytes:
         "Progress": _figures([*_curves(events), *_pace(events, batch_size)]),
         "Ranks": _ranks(status),
         "Faults": _faults(status),
-        "Notices": "".join(f"<p>{escape(notice)}</p>" for notice in status.notices),
+        "Notices": "".join(
+            f"<p>{escape(notice)}</p>" for notice in status.notices if notice not in status.warnings
+        ),
     }
     body = "".join(
         f"<h2>{name}</h2>{html}" if name else html for name, html in sections.items() if html
@@ -96,19 +98,17 @@ def _standing(events: list[Any], kind: str) -> list[Any]:
 
 
 def _curves(events: list[Any]) -> list[str]:
-    evaluated: dict[str, dict[float, float]] = {"loss": {}}
-    for event in _standing(events, "evaluated"):
-        for name, value in event["metrics"].items():
-            if isinstance(value, float):
-                evaluated.setdefault(name, {})[event["step"]] = value
-    training = [
-        (e["step"], e["loss"]) for e in _standing(events, "progress") if e["loss"] is not None
+    losses = {e["step"]: e["loss"] for e in _standing(events, "progress") if e["loss"] is not None}
+    curves: dict[str, dict[str, dict[float, float]]] = {"loss": {"training": losses}}
+    for kind, side in (("measured", "training"), ("evaluated", "evaluation")):
+        for event in _standing(events, kind):
+            for name, value in event["metrics"].items():
+                if isinstance(value, float):
+                    curves.setdefault(name, {}).setdefault(side, {})[event["step"]] = value
+    return [
+        charts.lines(name, "step", {side: list(at.items()) for side, at in sides.items()})
+        for name, sides in curves.items()
     ]
-    losses = {"training": training, "evaluation": list(evaluated.pop("loss").items())}
-    metrics = (
-        charts.lines(name, "step", {name: list(at.items())}) for name, at in evaluated.items()
-    )
-    return [charts.lines("loss", "step", losses), *metrics]
 
 
 def _pace(events: list[Any], batch_size: int) -> list[str]:

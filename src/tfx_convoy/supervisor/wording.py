@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from tfx_convoy.run import diagnosis
 from tfx_convoy.run.rundir import Metrics
-from tfx_convoy.run.status import Restart, Status
+from tfx_convoy.run.status import WARNING, Restart, Status
 
 
 def duration(seconds: float) -> str:
@@ -28,9 +28,11 @@ def restart_line(restart: Restart) -> str:
 
 
 def summary_rows(status: Status) -> list[tuple[str, str]]:
-    rows = []
+    rows = [("WARNING", warning.removeprefix(WARNING)) for warning in status.warnings]
     if status.loss is not None:
         rows.append(("training loss", f"{status.loss:.4g}"))
+    if status.training_metrics:
+        rows.append(("training", metrics_line(status.training_metrics)))
     if status.metrics:
         rows.append(("evaluation", metrics_line(status.metrics)))
     if status.examples_per_second:

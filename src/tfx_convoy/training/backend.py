@@ -12,6 +12,7 @@ from tfx_convoy.training.diagnostics.profiler import Tracer
 from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.reduce.reducer import Reducer
 from tfx_convoy.training.step.program import StepProgram
+from tfx_convoy.training.step.state import RunState
 
 
 class Backend(Protocol):
@@ -27,7 +28,17 @@ class Backend(Protocol):
 
     def build_model(self) -> UserModel: ...
 
-    def build_program(self, user_model: UserModel, audit: AuditLog | None) -> StepProgram: ...
+    def build_state(self, user_model: UserModel) -> RunState: ...
+
+    def survey_again(self, user_model: UserModel) -> None:
+        """After a callback has changed what the step is."""
+
+    def build_program(
+        self, user_model: UserModel, state: RunState, run: RunDirectory, audit: AuditLog | None
+    ) -> StepProgram: ...
+
+    def try_export(self, user_model: UserModel) -> None:
+        """On the chief, raise now what `export` would raise at the end."""
 
     def whole(self, variable: Any) -> NDArray[Any]:
         """A variable's value. Where it may be sharded, every worker must ask."""

@@ -6,12 +6,14 @@ The way of one step:
 2. `DataOrder` says which numbers make up the step's batch. It follows from the seed and the step.
 3. A `Feed` reads and parses the rows of one replica.
 4. The `StepProgram` takes their gradients, sums those through a `Reducer`, and applies the sums.
-   It runs many steps in one call.
+   It runs many steps in one call. Callbacks run between calls, by way of `Epochs`.
 5. Between calls, the `Checkpointer` copies the program's state, and writes it in the background.
 """
 
+import contextlib
 import math
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -33,11 +35,11 @@ from tfx_convoy.training.diagnostics.profiler import Profiler
 from tfx_convoy.training.diagnostics.summaries import Summaries
 from tfx_convoy.training.epochs import Epochs
 from tfx_convoy.training.model.module import CANNOT_TRAIN, blaming_module
-from tfx_convoy.training.model.plain_data import Encoded
 from tfx_convoy.training.model.warm_start import warm_start
 from tfx_convoy.training.packing import pack_share
 from tfx_convoy.training.process.agent_client import AgentClient
-from tfx_convoy.training.step.program import StepsResult
+from tfx_convoy.training.step.evaluation import plain
+from tfx_convoy.training.step.program import BatchHook, StepsResult
 
 # How steps are grouped into calls depends on timing, and has no effect on the result.
 _CALL_SECONDS = 0.2
@@ -62,6 +64,7 @@ class Controller:
         self._run = RunDirectory(self._job.run_dir, assignment.term)
         self._checkpointer: Checkpointer | None = None  # the chief's, or on a mesh everyone's
         self._monitor: Monitor | None = None  # the chief's
+        self._iterators: list[Any] = []
         self._call_length = 0
 
     def run(self) -> None:
@@ -83,22 +86,29 @@ class Controller:
 
     def _train_from(self, step: int) -> tuple[int, bool]:
         """Return the step reached, which is saved, and whether training has ended there."""
-        iterators, last_step = self._read_from(step), self._schedule.last_step
+        epochs, last_step = self._epochs, self._schedule.last_step
         self._program.push_state()
         while True:
-            if step == last_step or self._epochs.is_end(step):
+            if step == last_step or epochs.is_end(step):
                 if step == last_step:
                     # A peer that failed in evaluation would otherwise end the chief's last save.
                     self._wait_for_peers()
-                if self._epochs.end(step):
+                if epochs.end(step):
                     return step, True
                 self._program.push_state()
                 if self._monitor:
                     self._monitor.restart_clock()
-            result = self._run_steps(iterators, step)
+            if epochs.has_batch_hooks:
+                epochs.before_step(step)
+                self._program.push_state()
+            result = self._run_steps(step)
             if self._monitor:
-                rate = self._program.state.learning_rate
+                rate = self._state.learning_rate
                 self._monitor.trained(result.step, result.step - step, result.mean_loss, rate)
+            if epochs.has_batch_hooks:
+                self._program.pull_state()
+                epochs.after_step(result.step)
+                self._program.push_state()
             if self._checkpointer:
                 self._save_if_due(self._checkpointer, result)
             step = result.step
@@ -112,18 +122,19 @@ class Controller:
         )
         return [feed.start(data, order, step) for feed in self._program.feeds]
 
-    def _run_steps(self, iterators: list[Any], step: int) -> StepsResult:
+    def _run_steps(self, step: int) -> StepsResult:
         """One call of the program, up to the next step at which something is due."""
         agent, last_step = self._agent, self._schedule.last_step
         agent.enter("training" if self._call_length else "compiling")
         length = max(1, self._call_length)
         every = self._job.checkpoints.every_steps or last_step
         next_save = (step // every + 1) * every
-        pause_at = min(step + length, last_step, next_save, self._epochs.next_end(step))
+        pause_at = min(step + length, last_step, next_save, self._epochs.next_pause(step))
         if self._monitor:
             pause_at = min(pause_at, self._monitor.profiler.before(step))
-        started = time.monotonic()
-        result = self._program.run(iterators, step, pause_at, stop=agent.stop_requested.is_set())
+        self._iterators = self._iterators or self._read_from(step)
+        started, stop = time.monotonic(), agent.stop_requested.is_set()
+        result = self._program.run(self._iterators, step, pause_at, stop=stop)
         seconds = time.monotonic() - started
         if self._monitor:
             self._monitor.profiler.after(result.step)
@@ -141,24 +152,24 @@ class Controller:
 
     def _save_if_due(self, checkpointer: Checkpointer, result: StepsResult) -> None:
         step, is_due = result.step, checkpointer.is_due(result.step)
-        if self._program.state.is_spread:  # all save together, and their clocks differ
+        if self._state.is_spread:  # all save together, and their clocks differ
             is_due = bool(self._workers.broadcast(np.array(is_due)))
         leaving = result.stop or step == self._schedule.last_step
         # With a save before each evaluation, a stop request need not wait for its end.
         if is_due or leaving or self._epochs.is_end(step):
             self._agent.enter("saving")
             self._program.pull_state()
-            checkpointer.save(step, self._user_model.callbacks.state())
+            checkpointer.save(step, self._epochs.remembered())
+            logs = self._state.logs()  # on a mesh, all must ask
+            if self._monitor:
+                self._monitor.measured(step, {name: plain(value) for name, value in logs.items()})
             if leaving:
                 checkpointer.wait()
             else:
                 self._agent.enter("training")
 
-    def _evaluate(self, step: int) -> Metrics:
-        if "eval" not in self._data:
-            return {}
-        self._program.seed_for(step)
-        metrics = self._program.evaluate(self._data["eval"])
+    def _evaluate(self, step: int, hook: BatchHook | None) -> Metrics:
+        metrics = self._program.evaluate(self._data["eval"], step, hook)
         if self._monitor:
             self._monitor.evaluated(step, metrics)
         return metrics
@@ -173,6 +184,22 @@ class Controller:
         finite_loss = math.isfinite(result.mean_loss)
         return diverged(result.step, "a gradient is" if finite_loss else "the loss is")
 
+    @contextlib.contextmanager
+    def _calling_back(self) -> Iterator[None]:
+        if self._checkpointer:
+            self._checkpointer.release_callbacks()
+        offline = self._assignment.private_network
+        with blaming_module(self._job.module, "a callback failed", offline=offline):
+            yield
+
+    def _rebuild(self) -> None:
+        """A callback has changed what the step is."""
+        self._agent.enter("building")
+        with blaming_module(self._job.module, CANNOT_TRAIN):
+            self._backend.survey_again(self._user_model)
+        self._state.list_variables(self._user_model.survey)
+        self._build_program()
+
     def _wait_for_peers(self) -> None:
         self._agent.enter("waiting")
         self._workers.barrier()
@@ -180,12 +207,18 @@ class Controller:
     # The rest comes before the first step.
 
     def _build(self) -> None:
-        given, steps = self._assignment, self._job.diagnostics.audit_steps
         self._agent.enter("building")
-        with blaming_module(self._job.module, CANNOT_TRAIN, offline=given.private_network):
+        offline = self._assignment.private_network
+        with blaming_module(self._job.module, CANNOT_TRAIN, offline=offline):
             self._user_model = self._backend.build_model()
+            self._state = self._backend.build_state(self._user_model)
+        self._build_program()
+
+    def _build_program(self) -> None:
+        given, steps = self._assignment, self._job.diagnostics.audit_steps
         audit = AuditLog(given.local_folder, given.term, given.attempt, steps) if steps else None
-        self._program = self._backend.build_program(self._user_model, audit)
+        self._program = self._backend.build_program(self._user_model, self._state, self._run, audit)
+        self._iterators, self._call_length = [], 0
 
     def _prepare_data(self) -> None:
         job, run = self._job, self._run
@@ -200,8 +233,23 @@ class Controller:
 
     def _resume(self) -> int:
         """Return the step that the state is at."""
-        given, state, workers = self._assignment, self._program.state, self._workers
-        restored, saved_callbacks = self._restore()
+        given, job, state, workers = self._assignment, self._job, self._state, self._workers
+        self._epochs = Epochs(
+            self._schedule,
+            self._user_model.callbacks,
+            state,
+            workers,
+            self._agent,
+            evaluate=self._evaluate if job.eval_files else None,
+            evaluates_each_epoch=bool(job.epochs or job.training.eval_every_steps),
+            calling_back=self._calling_back,
+            rebuild=self._rebuild,
+        )
+        restored = None
+        if given.checkpoints:
+            restored = self._restore()
+        else:
+            self._start_afresh()
         step, last_step = restored.step if restored else 0, self._schedule.last_step
         if step > last_step:
             raise InputError(overshoot(self._run, step, last_step))
@@ -221,30 +269,38 @@ class Controller:
             self._start_monitor(step)
             kept = self._checkpointer.kept
             self._agent.send(events.Restored(step=step, last_step=last_step, kept=kept))
-        self._epochs = Epochs(
-            self._job,
-            self._schedule,
-            self._user_model.callbacks,
-            state,
-            self._evaluate,
-            workers,
-            self._agent,
-            self._checkpointer,
-        )
-        self._epochs.begin(saved_callbacks)
         return step
 
-    def _restore(self) -> tuple[CheckpointId | None, Encoded | None]:
-        state, notice = self._program.state, self._agent.notice
-        if candidates := self._assignment.checkpoints:
-            return restore_newest_good(state, self._workers, self._run, candidates, notice)
-        if self._job.base_model and (self._workers.rank == 0 or state.is_spread):
-            built = self._user_model
+    def _restore(self) -> CheckpointId:
+        epochs, candidates = self._epochs, self._assignment.checkpoints
+        epochs.begin_training(resuming=True)
+        self._agent.enter("restoring")
+        restored, callbacks = restore_newest_good(
+            self._state,
+            self._workers,
+            self._run,
+            candidates,
+            self._agent.notice,
+            epochs.repeat_changes,
+        )
+        epochs.recall(callbacks)
+        return restored
+
+    def _start_afresh(self) -> None:
+        built, is_chief = self._user_model, self._workers.rank == 0
+        if self._job.base_model and (is_chief or self._state.is_spread):
             vocabularies = built.transform_output, built.vocabulary_rows
-            notice(warm_start(built.model, self._job, *vocabularies, self._backend.whole))
+            report = warm_start(built.model, self._job, *vocabularies, self._backend.whole)
+            self._agent.notice(report)
+        # Nothing should fail after hours that can fail now.
+        if self._job.eval_files:
+            self._program.try_evaluation(self._data["eval"])
+        self._agent.enter("restoring")
+        if is_chief:
+            self._backend.try_export(built)
         # The seed makes most initial weights equal already, but not those drawn without it.
-        state.take_from_chief(self._workers)
-        return None, None
+        self._state.take_from_chief(self._workers)
+        self._epochs.begin_training(resuming=False)
 
     def _start_monitor(self, step: int) -> None:
         agent, diagnostics = self._agent, self._job.diagnostics

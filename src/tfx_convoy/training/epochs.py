@@ -1,20 +1,19 @@
-"""What happens at the end of an epoch: evaluation, and the callbacks."""
+"""What `fit` does around its steps: the callbacks' hooks, and evaluation at each epoch's end."""
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run.rundir import Metrics
 from tfx_convoy.run.schedule import Schedule
-from tfx_convoy.training.checkpoint.checkpointer import Checkpointer
-from tfx_convoy.training.model.callbacks import Callbacks
-from tfx_convoy.training.model.module import blaming_module
+from tfx_convoy.training.model import plain_data
+from tfx_convoy.training.model.callbacks import TEST_BATCH_HOOKS, TRAIN_BATCH_HOOKS, Callbacks
 from tfx_convoy.training.model.plain_data import Encoded
-from tfx_convoy.training.reduce.reducer import Reducer
-from tfx_convoy.training.step.program import Reporter
+from tfx_convoy.training.reduce.reducer import Reducer, broadcast_bytes
+from tfx_convoy.training.step.program import BatchHook, Reporter
 from tfx_convoy.training.step.state import RunState
 
 
@@ -27,79 +26,151 @@ class Epochs:
 
     def __init__(
         self,
-        job: JobSpec,
         schedule: Schedule,
         callbacks: Callbacks,
         state: RunState,
-        evaluate: Callable[[int], Metrics],
         workers: Reducer,
         reporter: Reporter,
-        checkpointer: Checkpointer | None,
+        *,
+        evaluate: Callable[[int, BatchHook | None], Metrics] | None,
+        evaluates_each_epoch: bool,
+        calling_back: Callable[[], AbstractContextManager[None]],
+        rebuild: Callable[[], None],
     ) -> None:
-        self._module = job.module
+        """A hook runs inside `calling_back`, and `rebuild` follows one that changes the step."""
         self._schedule = schedule
         self._callbacks = callbacks
         self._state = state
-        self._evaluate = evaluate
         self._workers = workers
         self._reporter = reporter
-        self._checkpointer = checkpointer
+        self._evaluate = evaluate
+        self._calling_back = calling_back
+        self._rebuild = rebuild
+        self._is_caller = workers.rank == 0 or state.is_spread
+        self._wanted = bool((evaluate and evaluates_each_epoch) or callbacks)
         self._logs: dict[str, Any] = {}
-        evaluates = job.eval_files and (job.epochs or job.training.eval_every_steps)
-        self._wanted = bool(evaluates or callbacks)
+        self._stop_at: int | None = None
+        self.has_batch_hooks = bool(names := callbacks.having(*TRAIN_BATCH_HOOKS))
+        if names:
+            reporter.notice(
+                f"{', '.join(names)} has a hook for each batch, so each step is a call of its own. "
+                "That adds a few milliseconds to a step; an epoch hook would add none."
+            )
 
     def is_end(self, step: int) -> bool:
-        return self._wanted and self._schedule.ends_epoch(step)
+        return step == self._stop_at or (self._wanted and self._schedule.ends_epoch(step))
 
-    def next_end(self, step: int) -> int:
+    def next_pause(self, step: int) -> int:
+        if self.has_batch_hooks or self._stop_at:
+            return step + 1
         return self._schedule.next_epoch_end(step) if self._wanted else self._schedule.last_step
 
-    def begin(self, saved: Encoded | None) -> None:
-        def begin_training() -> None:
-            count = self._schedule.epochs_done(self._schedule.last_step - 1) + 1
-            self._callbacks.begin_training(count, saved)
-            if saved is None:
-                self._callbacks.begin_epoch(0)
+    def remembered(self) -> Encoded:
+        """For a checkpoint."""
+        callbacks = self._callbacks
+        values = [variable.numpy() for variable in callbacks.variables()]
+        kept = {"attributes": callbacks.remembered(), "variables": values}
+        return plain_data.encode(kept | {"changes": callbacks.changes, "stop_at": self._stop_at})
 
-        self._call_back(begin_training)
+    def begin_training(self, *, resuming: bool) -> None:
+        """On a resume, before the state is restored: what the hook sets must not win over that."""
+        schedule = self._schedule
+        count = schedule.epochs_done(schedule.last_step - 1) + 1
+        self._callbacks.prepare(count, schedule.next_epoch_end(0), resuming=resuming)
+        stop = self._call("on_train_begin", {}, before_first_step=True)
+        if not resuming:
+            self._begin_epoch(0, stop)
+
+    def repeat_changes(self, saved: Encoded) -> None:
+        """Make the step what it was at a checkpoint."""
+        count = len(self._callbacks.changes)
+        with self._calling_back():
+            self._callbacks.catch_up(plain_data.decode(saved).get("changes", []))
+        if len(self._callbacks.changes) > count:
+            self._rebuild()
+
+    def recall(self, saved: Encoded) -> None:
+        kept = plain_data.decode(saved)
+        self._stop_at = kept.get("stop_at")
+        if self._is_caller:
+            self._callbacks.recall(kept["attributes"], kept.get("variables", []))
+
+    def before_step(self, step: int) -> None:
+        if self._call("on_train_batch_begin", self._batch_after(step), {}):
+            self._stop_at = step + 1
+
+    def after_step(self, step: int) -> None:
+        has_hook = self._is_caller and self._callbacks.having("on_train_batch_end")
+        logs = self._state.logs() if has_hook else {}
+        if self._call("on_train_batch_end", self._batch_after(step - 1), logs):
+            self._stop_at = step
 
     def end(self, step: int) -> bool:
         """End the epoch that `step` closes, and begin the next. True if there is none."""
         is_last = step == self._schedule.last_step
         if is_last and not self._callbacks:
             return True
-        metrics = self._evaluate(step)
-        self._logs = {"loss": self._state.take_epoch_loss()} | {
-            f"val_{name}": math.nan if value is None else value for name, value in metrics.items()
-        }
-
-        def turn() -> bool:
-            stop = self._callbacks.end_epoch(self._schedule.epochs_done(step - 1), self._logs)
-            if stop and not is_last:
-                self._reporter.notice(f"A callback ended training at step {step}.")
-            elif not is_last:
-                self._callbacks.begin_epoch(self._schedule.epochs_done(step))
-            return stop
-
-        return self._call_back(turn) or is_last
+        self._logs = self._state.logs() if self._is_caller and self._callbacks else {}
+        if self._evaluate:
+            self._call("on_test_begin", {})
+            hook = self._on_test_batch if self._callbacks.having(*TEST_BATCH_HOOKS) else None
+            metrics = self._evaluate(step, hook)
+            logs = {name: math.nan if value is None else value for name, value in metrics.items()}
+            self._call("on_test_end", dict(logs))
+            self._logs |= {f"val_{name}": value for name, value in logs.items()}
+        stop = self._call("on_epoch_end", self._schedule.epochs_done(step - 1), self._logs)
+        stop |= step == self._stop_at
+        if stop and not is_last:
+            self._reporter.notice(f"A callback ended training at step {step}.")
+        elif not is_last:
+            self._begin_epoch(step, stop)
+        return stop or is_last
 
     def finish(self, step: int) -> Metrics:
         """Settle the weights to export, and evaluate those."""
         model = self._state.model
-        model.optimizer.finalize_variable_values(model.trainable_weights)
-        self._call_back(lambda: self._callbacks.end_training(self._logs))
-        return self._evaluate(step)
+        if model.optimizer and model.optimizer.built:
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        self._call("on_train_end", self._logs)
+        return self._evaluate(step, None) if self._evaluate else {}
 
-    def _call_back(self, action: Callable[[], bool | None]) -> bool:
-        """Run wherever state is saved, then give everyone the chief's answer and changes."""
-        if not self._callbacks:
+    def _begin_epoch(self, step: int, stop: bool) -> None:
+        self._state.begin_epoch()
+        number = self._schedule.epochs_done(step)
+        if self._call("on_epoch_begin", number, {}, before_first_step=not step) or stop:
+            self._stop_at = step + 1  # as in fit, which looks only after a step
+
+    def _batch_after(self, step: int) -> int:
+        return step - self._schedule.epoch_start(step)
+
+    def _on_test_batch(self, number: int, logs: Callable[[], dict[str, Any]] | None) -> None:
+        if logs is None:
+            self._call("on_test_batch_begin", number, {})
+        else:
+            self._call("on_test_batch_end", number, logs() if self._is_caller else {})
+
+    def _call(self, hook: str, *arguments: Any, before_first_step: bool = False) -> bool:
+        """Run a hook, give every worker what it has changed, and tell whether training must end."""
+        callbacks, state, workers = self._callbacks, self._state, self._workers
+        if not (callbacks.having(hook) or (callbacks and hook == "on_train_begin")):
             return False
-        answer = None
-        if self._checkpointer:
-            self._reporter.enter("callbacks")
-            self._checkpointer.wait()  # it may still be reading the callbacks' arrays
-            with blaming_module(self._module, "a callback failed"):
-                answer = action()
-        self._reporter.enter("waiting")
-        self._state.take_from_chief(self._workers)
-        return bool(self._workers.broadcast(np.array(bool(answer))))
+        is_shared, count = workers.size > 1 and not state.is_spread, len(callbacks.changes)
+        changed = np.zeros(len(state.variables), bool)
+        # A batch's hook is part of the step, for the watchdog and for the log of events.
+        enter = (lambda _: None) if "batch" in hook else self._reporter.enter
+        if self._is_caller:
+            enter("callbacks")
+            find_changed = state.watch() if is_shared else changed.copy
+            with self._calling_back():
+                callbacks.call(hook, *arguments, before_first_step=before_first_step)
+            changed = find_changed()
+        enter("waiting")
+        own = np.array([state.model.stop_training, len(callbacks.changes) > count, *changed], bool)
+        stop, is_another_step, *which = workers.broadcast(own)
+        if is_another_step:
+            known = broadcast_bytes(workers, plain_data.to_bytes(callbacks.changes))
+            with self._calling_back():
+                callbacks.catch_up(plain_data.from_bytes(known))
+            self._rebuild()
+        state.take_from_chief(workers, None if is_another_step else which)
+        return bool(stop)

@@ -1,13 +1,24 @@
 """Tracing, and questions about a traced function that only its graph can answer."""
 
+import contextlib
 import graphlib
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+_STATEFUL_RANDOM = {
+    "Multinomial",
+    "RandomGamma",
+    "RandomPoissonV2",
+    "RandomShuffle",
+    "RandomStandardNormal",
+    "RandomUniform",
+    "RandomUniformInt",
+    "TruncatedNormal",
+}
 
 
 def trace(function: Callable[..., Any], *specs: Any) -> Any:
@@ -45,20 +56,46 @@ def compiles(function: Any, *specs: Any) -> bool:
     return True
 
 
+@contextlib.contextmanager
+def unchanged(variables: list[Any]) -> Iterator[None]:
+    """Undo whatever the block does to these."""
+    before = [variable.read_value() for variable in variables]
+    try:
+        yield
+    finally:
+        for variable, value in zip(variables, before, strict=True):
+            variable.assign(value)
+
+
 def op_types(function: Any) -> set[str]:
     graph = function.graph.as_graph_def()
     bodies = [graph.node, *(inner.node_def for inner in graph.library.function)]
     return {node.op for body in bodies for node in body}
 
 
+def handles_written(graph: Any, operations: Iterable[Any]) -> set[int]:
+    """The ids of the captured resources that these ops do more with than read."""
+    inputs = (tensor for op in operations if op.type not in _READS for tensor in op.inputs)
+    written = {tensor.name for tensor in inputs if tensor.dtype == tf.resource}
+    return {id(outside) for outside, inside in graph.captures if inside.name in written}
+
+
 def possibly_written(function: Any, variables: list[Any]) -> list[Any]:
     """Those of the Keras variables that the function does more with than read."""
-    written = {
-        id(outside)
-        for outside, inside in function.graph.captures
-        if any(op.type not in _READS for op in inside.consumers())
-    }
+    written = handles_written(function.graph, function.graph.get_operations())
     return [variable for variable in variables if id(variable.value.handle) in written]
+
+
+def unrepeatable(ops: set[str]) -> str | None:
+    """What to tell the user of ops whose state no checkpoint can hold."""
+    if draws := ops & _STATEFUL_RANDOM:
+        return (
+            f"The model draws from tf.random ({', '.join(sorted(draws))}), which a "
+            "resume cannot repeat. For the same bits, use keras.random with a SeedGenerator."
+        )
+    if ops & {"LookupTableInsertV2", "LookupTableRemoveV2"}:
+        return "The model changes a lookup table, which is not saved. Keep that in a variable."
+    return None
 
 
 def inputs_behind(function: Any) -> dict[str, frozenset[str]]:

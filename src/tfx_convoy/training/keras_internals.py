@@ -1,21 +1,38 @@
 """Every use of a private Keras or TensorFlow API. test_keras_internals.py pins each one."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.backend.tensorflow.layer import TFLayer
+from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random import seed_generator
+from keras.src.utils import tracking
 from tensorflow.core.protobuf import trackable_object_graph_pb2
+from tensorflow.python.autograph.core import ag_ctx
+
+from tfx_convoy.training.patching import wrapping
 
 
-def wrap_compiled_losses(model: keras.Model, wrap: Callable[[Any, str, float], Any]) -> None:
-    """Replace each output's loss by `wrap(loss, name, weight)`. The loss must have run once."""
-    if compiled := model._compile_loss:
-        compiled._flat_losses = [
-            term._replace(loss=wrap(term.loss, term.name, _or_one(term.loss_weights)))
-            for term in compiled._flat_losses
-        ]
+def wrap_compiled_losses(
+    model: keras.Model, wrap: Callable[[Any, str, float], Any]
+) -> Callable[[], None]:
+    """Replace each output's loss by `wrap(loss, name, weight)`, and return how to undo that.
+
+    The loss must have run once.
+    """
+    if not (compiled := model._compile_loss):
+        return lambda: None
+    terms = compiled._flat_losses
+    compiled._flat_losses = [
+        term._replace(loss=wrap(term.loss, term.name, _or_one(term.loss_weights))) for term in terms
+    ]
+    return lambda: setattr(compiled, "_flat_losses", terms)
 
 
 def _or_one(weight: float | None) -> float:
@@ -31,6 +48,89 @@ def compute_loss(
 ) -> Any:
     """`model.compute_loss`, also where an override lacks the `training` argument."""
     return model._compute_loss(x, y, y_pred, weight, training=training)
+
+
+@contextlib.contextmanager
+def noting_loss(model: keras.Model, note: Callable[[Any], None]) -> Iterator[None]:
+    """Show `note` the loss that Keras's own `train_step` takes, before any scaling."""
+
+    def noting(compute: Callable[..., Any], owner: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        loss = compute(owner, *args, **kwargs)
+        if owner is model:
+            note(loss)
+        return loss
+
+    with wrapping(keras.Model, "_compute_loss", noting):
+        yield
+
+
+def compiled_metrics(model: keras.Model) -> list[keras.Metric]:
+    return list(model._compile_metrics.metrics) if model._compile_metrics else []
+
+
+def update_compiled_metrics(model: keras.Model, y: Any, y_pred: Any, weight: Any) -> None:
+    """What `compute_metrics` does, without tracing the results."""
+    if model._compile_metrics:
+        model._compile_metrics.update_state(y, y_pred, weight)
+
+
+def function_of(metric: keras.metrics.MeanMetricWrapper) -> tuple[Any, dict[str, Any]]:
+    return metric._fn, metric._fn_kwargs
+
+
+def epoch_logs(model: keras.Model, last_logs: dict[str, Any]) -> dict[str, Any]:
+    """What `fit` and `evaluate` make of their last step's logs."""
+    return dict(model._get_metrics_result_or_logs(last_logs))
+
+
+def compilation_of(model: keras.Model) -> tuple[Any, ...]:
+    """Objects of which `compile` or `make_train_function` replaces at least one."""
+    names = ("_loss_tracker", "optimizer", "train_function")
+    return tuple(getattr(model, name, None) for name in names)
+
+
+def variables_known_to(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return list(optimizer._trainable_variables)
+
+
+def replace_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
+    with tracking.DotNotTrackScope():  # as compile does, or its variables would become weights
+        model.optimizer = optimizer
+
+
+def copy_weight_decay_exclusions(old: keras.Optimizer, new: keras.Optimizer) -> None:
+    """They are not in an optimizer's config."""
+    vars(new).update({k: v for k, v in vars(old).items() if k.startswith("_exclude_from_weight")})
+
+
+def added_losses(layer: keras.Layer) -> list[list[Any]]:
+    """For it and each layer inside, the very list to which `add_loss` appends."""
+    return [each._losses for each in layer._flatten_layers()]
+
+
+def creation_order(variable: tf.Variable) -> int:
+    return int(variable.handle._id)
+
+
+def rewinding_names() -> Callable[[], None]:
+    """Return a function after which Keras makes up the same names as it will from now."""
+    counts = collections.defaultdict(
+        int, global_state.get_global_attribute("object_name_uids") or {}
+    )
+    return lambda: global_state.set_global_attribute("object_name_uids", counts)
+
+
+def draw_seed() -> Any:
+    """From the generator that has no owner, as TensorFlow's stateless ops take it."""
+    return tf.cast(seed_generator.draw_seed(None) % (2**31 - 1), tf.int32)
+
+
+def inlined(function: Any) -> Callable[..., Any]:
+    """A tf.function's body with its AutoGraph, to be traced into the caller's graph."""
+    context = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    body = function.python_function
+    converted: Callable[..., Any] = tf.__internal__.autograph.tf_convert(body, context)
+    return converted
 
 
 def build_from_shapes(model: keras.Model, batch: Any) -> None:
@@ -66,9 +166,17 @@ def layers_of(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
-def replace_moments(layer: keras.layers.BatchNormalization, moments: Callable[..., Any]) -> None:
-    """Have the layer take its batch mean and variance from `moments(inputs, mask, axes)`."""
-    layer._moments = lambda inputs, mask: moments(inputs, mask, list(layer._reduction_axes))
+def moments_from(moments: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Have each BatchNormalization take its mean and variance from `moments`.
+
+    That is given the layer, a function for its own result, its inputs, their mask and the axes.
+    """
+
+    def replaced(own: Callable[..., Any], layer: Any, inputs: Any, mask: Any) -> Any:
+        axes = list(layer._reduction_axes)
+        return moments(layer, lambda: own(layer, inputs, mask), inputs, mask, axes)
+
+    return wrapping(keras.layers.BatchNormalization, "_moments", replaced)
 
 
 def seed_states(model: keras.Model) -> list[keras.Variable]:
@@ -98,26 +206,45 @@ def repeatable_archive() -> keras.export.ExportArchive:
 
 
 @contextlib.contextmanager
-def learning_rate_times(optimizer: keras.Optimizer, factor: Any) -> Iterator[None]:
-    """Scale the rate for what is traced in the block; callbacks still see the module's own."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    own_rate = inner._get_current_learning_rate
-
-    def scaled() -> Any:
-        rate = keras.ops.convert_to_tensor(own_rate())
-        return rate * keras.ops.cast(factor, rate.dtype)
-
-    inner._get_current_learning_rate = scaled
+def without_default_signatures() -> Iterator[None]:
+    """Saving would trace each model on dense inputs of Keras's guessing, which no one calls."""
+    default = TFLayer._default_save_signature
+    TFLayer._default_save_signature = None
     try:
         yield
     finally:
-        del inner._get_current_learning_rate
+        TFLayer._default_save_signature = default
+
+
+def learning_rates_from(
+    change: Callable[[keras.Optimizer, Any], Any],
+) -> AbstractContextManager[None]:
+    """For what is traced in the block, each optimizer's rate is `change(optimizer, its own)`."""
+
+    def changed(own: Callable[..., Any], optimizer: keras.Optimizer) -> Any:
+        return change(optimizer, own(optimizer))
+
+    return wrapping(BaseOptimizer, "_get_current_learning_rate", changed)
+
+
+def learning_rate_times(factor: Any) -> AbstractContextManager[None]:
+    """Callbacks still see the module's own."""
+
+    def scaled(_: keras.Optimizer, own: Any) -> Any:
+        rate = keras.ops.convert_to_tensor(own)
+        return rate * keras.ops.cast(factor, rate.dtype)
+
+    return learning_rates_from(scaled)
 
 
 def settle_monitor_direction(callback: keras.callbacks.Callback) -> None:
     """Keras does this on first use, and flips `min_delta`'s sign, also that of a restored one."""
     if hasattr(callback, "_set_monitor_op") and callback.monitor_op is None:
         callback._set_monitor_op()
+
+
+def profiles(callback: keras.callbacks.TensorBoard) -> bool:
+    return bool(callback._should_trace)
 
 
 def saved_variable_keys(reader: Any) -> list[tuple[str, str]]:

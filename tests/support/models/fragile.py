@@ -28,10 +28,12 @@ class Probe(keras.Layer):
         self.kept = self.add_weight((64,), "zeros", trainable=False, aggregation="sum", name="kept")
 
     def call(self, inputs, training=False):
+        if tf.executing_eagerly():  # in the split check, which would find the counts coupled
+            return inputs
         if training:
             self.kept.assign_add(self.dropout(tf.ones(64), training=True) / 2)
         # The exported function, named serve, must hold no Python call.
-        if tf.executing_eagerly() or "serve" in tf.compat.v1.get_default_graph().name:
+        if "serve" in tf.compat.v1.get_default_graph().name:
             return inputs
         zero = tf.numpy_function(reach, [bool(training), self.current_step()], tf.float32)
         return inputs + tf.reshape(zero, [])

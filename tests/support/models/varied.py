@@ -14,7 +14,7 @@ def feature_spec_fn():
         "x": numbers(tf.float32, 4),
         "city": numbers(tf.string),
         "tokens": numbers(tf.int64, 5),
-        "weight": numbers(tf.float32),
+        "weight": numbers(tf.float32, 1),
         "label": numbers(tf.int64),
         "amount": numbers(tf.float32),
         "tags": numbers(tf.int64, 5),
@@ -68,17 +68,10 @@ def model_fn(context):
         loss={
             "label": losses.BinaryCrossentropy(reduction="mean_with_sample_weight"),
             "amount": losses.MeanSquaredError(reduction="sum"),
-            "tags": TokenLoss(),
+            "tags": losses.SparseCategoricalCrossentropy(),
         },
         loss_weights={"label": 1.0, "amount": 0.02, "tags": 0.5},
         metrics={"label": ["accuracy"]},
         weighted_metrics={"amount": ["mae"]},
     )
     return model
-
-
-class TokenLoss(losses.SparseCategoricalCrossentropy):
-    """Spreads a row's weight over its tokens, which Keras does not do by itself."""
-
-    def __call__(self, y_true, y_pred, sample_weight=None):
-        return super().__call__(y_true, y_pred, sample_weight[:, None])

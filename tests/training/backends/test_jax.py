@@ -156,6 +156,13 @@ MISTAKES = {
     "before = keras.layers.Lambda(tf.abs, (4,))": "a layer calls TensorFlow",
     "before = keras.layers.Hashing(5)": "runs only on TensorFlow",
     "inputs_fn = lambda features: tf.as_string(features['x'])": "JAX takes dense numbers",
+    "v = keras.Variable(1.0, name='v'); before = keras.layers.Lambda(lambda x: x * v)": (
+        "uses v, a variable outside the model"
+    ),
+    **{
+        f"Net = type('Own', (keras.Model,), {{'{method}': print}})": f"own {method}"
+        for method in ("train_step", "test_step", "compute_metrics")
+    },
 }
 TRY_EACH = """
 import sys
@@ -175,7 +182,8 @@ for line in sys.stdin:
     try:
         with blaming_module(assignment.job.module, "cannot train"):
             backend = JaxBackend(assignment, mesh, SimpleNamespace(enter=len, notice=len))
-            backend.build_program(backend.build_model(), None)
+            built = backend.build_model()
+            backend.build_program(built, backend.build_state(built), None, None)
         print("no error")
     except InputError as error:
         print(repr(str(error)))
@@ -185,10 +193,10 @@ for line in sys.stdin:
 def test_each_mistake_gets_its_own_message(data, tmp_path, monkeypatch):
     usual = """
         layout_fn = lambda _: {".*/kernel": ("model", None)}
-        before = keras.layers.Identity()
+        before, Net = keras.layers.Identity(), keras.Model
         def model_fn(context):
             x = keras.Input((4,), name="x")
-            return compiled(keras.Model(x, keras.layers.Dense(1)(before(x))))
+            return compiled(Net(x, keras.layers.Dense(1)(before(x))))
     """
     jobs = [make_job(tmp_path, data, textwrap.dedent(usual) + change) for change in MISTAKES]
     monkeypatch.setenv("KERAS_BACKEND", "jax")

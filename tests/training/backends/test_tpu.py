@@ -68,9 +68,7 @@ def stepper(folder, data, devices, changes=VARIED, recipe=RECIPE):
 
 def evaluate(trainer, data):
     """101 rows in batches of 16, so the last has 5 and one of two cores gets only padding."""
-    records = np.array([example(**row) for row in data.eval], object)
-    split = SimpleNamespace(records=len(records), record_bytes=1, read=records.__getitem__)
-    return trainer.program.evaluate(split)
+    return trainer.evaluate([example(**row) for row in data.eval])
 
 
 def outcome(trainer, data):

@@ -17,6 +17,7 @@ from tfx_convoy.training.checkpoint.format import SavedState
 from tfx_convoy.training.checkpoint.restore import restore_newest_good
 from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError
 from tfx_convoy.training.model import plain_data
+from tfx_convoy.training.model.survey import Survey
 from tfx_convoy.training.reduce.reducer import Alone
 from tfx_convoy.training.step.state import RunState
 
@@ -29,7 +30,7 @@ def make_model(units=3, dtype="float32"):
 
 
 def state_of(model):
-    return RunState(model, Recipe(label_key="y", global_batch_size=1), replicas=1)
+    return RunState(model, Recipe(label_key="y", global_batch_size=1), 1, Survey())
 
 
 def checkpointer(model, run):

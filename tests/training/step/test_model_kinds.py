@@ -125,8 +125,9 @@ def test_an_optimizer_that_xla_cannot_compile_still_runs(tmp_path, data, records
 def test_masks_follow_from_seed_step_and_replica():
     dropout = keras.layers.Dropout(0.5, seed=3)
     model = keras.Sequential([keras.Input((200,)), dropout])
+    generators = [(dropout.seed_generator.state.value, 3)]
     choices = [(0, 0), (0, 1), (1, 0)]
-    seeds = {choice: Seeds(model, choice[0], replicas=2) for choice in choices}
+    seeds = {choice: Seeds(generators, choice[0], replicas=2) for choice in choices}
 
     def masks(choice, step):
         seeds[choice].set_for(step, choice[1])

@@ -130,11 +130,11 @@ def test_a_large_table_sends_only_the_rows_that_were_used(tmp_path, data, table_
         def model_fn(context):
             table = keras.layers.Embedding({table_rows}, 1, embeddings_initializer="zeros")
             model = keras.Sequential([keras.Input((), dtype="int64", name="id"), table])
-            model.compile(keras.optimizers.SGD(4.0), lambda _, output: -output)
+            model.compile(keras.optimizers.SGD(4.0), "mae")
             return model
     """
     ids = [0, table_rows - 1, 7, 7]
-    stepper = Stepper(make_job(tmp_path, data, changes), [example(id=i, label=0) for i in ids], [])
+    stepper = Stepper(make_job(tmp_path, data, changes), [example(id=i, label=1) for i in ids], [])
     stepper.run(0, 1)
     table = stepper.user_model.model.weights[0].numpy()[:, 0]
     assert stepper.program.layout.size == numbers_sent

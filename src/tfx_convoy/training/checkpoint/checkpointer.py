@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -49,7 +50,8 @@ class Checkpointer:
         self._rank, self._writers = rank, writers
         self._is_chief = rank == 0
         self._seconds_between_faults = seconds_between_faults
-        self._trainable = {id(weight) for weight in state.model.trainable_weights}
+        self._variables: list[Any] = []
+        self._is_lent_arrays = False
         # The one extra copy of the state. Reusing it saves faulting in new pages on every save.
         self._copies: list[Block] = []
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="convoy_save")
@@ -72,6 +74,7 @@ class Checkpointer:
         """Return as soon as the state is copied."""
         started = time.monotonic()
         self._copy()
+        self._is_lent_arrays = bool(callbacks.arrays)
         self._writing = self._writer.submit(
             self._write, step, callbacks, time.monotonic() - started
         )
@@ -88,8 +91,16 @@ class Checkpointer:
         if writing:
             writing.result()
 
+    def release_callbacks(self) -> None:
+        """Their arrays are not copied, so a save that has some must end before they run."""
+        if self._is_lent_arrays:
+            self.wait()
+
     def _copy(self) -> None:
         self.wait()
+        if self._variables is not self._state.variables:  # a callback may have changed the list
+            self._variables, self._copies = self._state.variables, []
+            self._trainable = {id(weight) for weight in self._state.model.trainable_weights}
         for place, block in enumerate(self._state.blocks()):
             if place == len(self._copies):
                 self._copies.append(block._replace(values=np.empty_like(block.values, order="C")))
@@ -102,11 +113,11 @@ class Checkpointer:
     def _write_files(self, checkpoint: CheckpointId, callbacks: Encoded) -> None:
         for index, _, copy in self._copies:
             # The least and the greatest value show any NaN or infinity, and need no scratch array.
-            variable = self._state.variables[index]
+            variable = self._variables[index]
             trained = id(variable) in self._trainable and copy.size
             if trained and not (np.isfinite(copy.min()) and np.isfinite(copy.max())):
                 raise diverged(checkpoint.step, f"{variable.path} is")
-        variables, who = describe(self._state.variables), (self._rank, self._writers)
+        variables, who = describe(self._variables), (self._rank, self._writers)
         write_checkpoint(self._run, checkpoint, variables, self._copies, callbacks, *who)
 
     def _write(self, step: int, callbacks: Encoded, stall_seconds: float) -> None:

@@ -40,7 +40,8 @@ def _from_archive(old: dict[str, Any]) -> dict[str, Any]:
     """Version 1 kept all but the sharded variables in a NumPy archive, with one checksum."""
     size, digest = old["state_bytes"], old["state_sha256"]
     archive = {"name": _ARCHIVE, "size": size, "header_size": size, "header_sha256": digest}
-    kept = {key: old[key] for key in ("step", "variables", "callbacks")}
+    kept = {key: old[key] for key in ("step", "variables")}
+    kept["callbacks"] = {"dict": [["attributes", old["callbacks"]]]}
     return kept | {"callback_arrays": [], "files": [archive], "slices": old.get("pieces", [])}
 
 
@@ -50,7 +51,7 @@ class Manifest(Document):
     step: int
     variables: list[VariableInfo]
     callbacks: Any
-    """Their attributes."""
+    """What they remember, and what they have changed of the step."""
     callback_arrays: list[VariableInfo]
     """Slices number them after the variables."""
     files: list[StateFile]
@@ -143,11 +144,15 @@ class SavedState:
         self._dtypes += [np.dtype(array.dtype) for array in manifest.callback_arrays]
         self._whole = self._read_whole_arrays()
 
+    @property
+    def is_of_version_1(self) -> bool:
+        return self.manifest.files[0].name == _ARCHIVE
+
     def _read_whole_arrays(self) -> dict[int, NDArray[Any]]:
         manifest, first = self.manifest, self.manifest.files[0]
         span = first.name, 0, first.header_size, first.header_sha256
         (header,) = slices.read_checked(self.run, self._folder, [span])
-        if first.name == _ARCHIVE:
+        if self.is_of_version_1:
             sharded = {each.variable for each in manifest.slices}
             arrays = np.load(io.BytesIO(header), allow_pickle=False)
             return {n: arrays[f"arr_{n}"] for n in range(len(arrays)) if n not in sharded}

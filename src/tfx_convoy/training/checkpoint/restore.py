@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,9 +16,14 @@ from tfx_convoy.training.model.plain_data import Encoded
 from tfx_convoy.training.reduce.reducer import Reducer
 from tfx_convoy.training.step.state import RunState
 
+T = TypeVar("T")
+
 
 def check_fits(saved: SavedState, state: RunState) -> None:
-    for old, new in itertools.zip_longest(saved.manifest.variables, describe(state.variables)):
+    # Version 1 had neither the metrics nor variables outside the model, which then start afresh.
+    count = state.first_release_count if saved.is_of_version_1 else None
+    now = describe(state.variables[:count])
+    for old, new in itertools.zip_longest(saved.manifest.variables, now):
         # Names are not compared: Keras makes them up, and a module may too.
         if not old or not new or (old.shape, _family(old)) != (new.shape, _family(new)):
             raise InputError(
@@ -31,35 +37,48 @@ def _family(variable: VariableInfo) -> str:
     return "int" if variable.dtype in ("int32", "int64") else variable.dtype
 
 
+def _read_values(saved: SavedState, state: RunState) -> list[Any]:
+    indices = range(len(saved.manifest.variables))
+    return [state.read(index, functools.partial(saved.values, index)) for index in indices]
+
+
 def restore_newest_good(
     state: RunState,
     workers: Reducer,
     run: RunDirectory,
     candidates: list[CheckpointId],
     notice: Callable[[str], None],
+    prepare: Callable[[Encoded], None] = lambda _: None,
 ) -> tuple[CheckpointId, Encoded]:
-    """Load the newest checkpoint that every worker reads whole, and its callbacks' state."""
+    """Load the newest checkpoint that every worker reads whole, and its callbacks' state.
+
+    `prepare` is shown that state first, since callbacks may have changed what variables there are.
+    """
     problems: list[str] = []
-    for checkpoint in reversed(candidates):
-        saved, values, problem = None, None, "another worker could not read it"
+
+    def if_all_can(read: Callable[[], T], checkpoint: CheckpointId) -> T | None:
+        result, problem = None, "another worker could not read it"
         try:
-            saved = SavedState(run, checkpoint)
-            check_fits(saved, state)
-            values = [
-                state.read(index, functools.partial(saved.values, index))
-                for index in range(len(state.variables))
-            ]
+            result = read()
         except DamagedCheckpointError as error:
             problem = str(error)
-        failures = workers.sum(np.array([values is None], np.int64))[0]
-        if saved and values and not failures:
+        if workers.sum(np.array([result is None], np.int64))[0]:
+            problems.append(f"step {checkpoint.step} ({problem})")
+            return None
+        return result
+
+    for checkpoint in reversed(candidates):
+        if not (saved := if_all_can(functools.partial(SavedState, run, checkpoint), checkpoint)):
+            continue
+        prepare(saved.callbacks())
+        check_fits(saved, state)
+        if values := if_all_can(functools.partial(_read_values, saved, state), checkpoint):
             for index, value in enumerate(values):
                 state.assign(index, value)
             if problems and workers.rank == 0:
                 damaged = "; ".join(problems)
                 notice(f"Damaged checkpoint: {damaged}. Going back to step {checkpoint.step}.")
             return checkpoint, saved.callbacks()
-        problems.append(f"step {checkpoint.step} ({problem})")
     raise ConvoyError(
         f"every checkpoint in {run.url(rundir.CHECKPOINTS)} is damaged: {'; '.join(problems)}. "
         "Restore one from a backup, or start over in a new run directory."

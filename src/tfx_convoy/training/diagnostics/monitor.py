@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tfx_convoy.config.options import Diagnostics
 from tfx_convoy.errors import InputError
-from tfx_convoy.run.events import Evaluated, Progress
+from tfx_convoy.run.events import Evaluated, Measured, Progress
 from tfx_convoy.run.rundir import Metrics
 from tfx_convoy.training.diagnostics.profiler import Profiler
 from tfx_convoy.training.diagnostics.summaries import Summaries
@@ -19,7 +19,7 @@ class Monitor:
         self,
         summaries: Summaries,
         profiler: Profiler,
-        send: Callable[[Progress | Evaluated], None],
+        send: Callable[[Progress | Measured | Evaluated], None],
         last_step: int,
     ) -> None:
         self.profiler = profiler
@@ -33,13 +33,21 @@ class Monitor:
         """Call after a pause that should not count against the speed."""
         self._last_report = time.monotonic()
 
-    def trained(self, step: int, steps: int, loss: float, rate: Callable[[int], float]) -> None:
+    def trained(
+        self, step: int, steps: int, loss: float, rate: Callable[[int], float | None]
+    ) -> None:
         now = time.monotonic()
         seconds, self._last_report = now - self._last_report, now
         self._send(Progress(step=step, loss=loss, steps=steps, seconds=seconds))
         if now - self._last_summary > _SUMMARY_SECONDS or step == self._last_step:
             self._last_summary = now
             self._summaries.write("train", step, {"loss": loss, "learning_rate": rate(step)})
+
+    def measured(self, step: int, metrics: Metrics) -> None:
+        """The training metrics of the epoch so far. The loss has a finer curve of its own."""
+        self._send(Measured(step=step, metrics=metrics))
+        if others := {name: value for name, value in metrics.items() if name != "loss"}:
+            self._summaries.write("train", step, others)
 
     def evaluated(self, step: int, metrics: Metrics) -> None:
         self._send(Evaluated(step=step, metrics=metrics))

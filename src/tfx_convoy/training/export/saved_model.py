@@ -1,7 +1,8 @@
 """Writes a SavedModel that the session loader, and so TF Serving, can run."""
 
+import contextlib
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import keras
 import numpy as np
@@ -19,7 +20,7 @@ from tfx_convoy.run.training_record import (
     asset_digests,
 )
 from tfx_convoy.storage import Store, reporting
-from tfx_convoy.training import keras_internals
+from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.export.signatures import Signatures
 from tfx_convoy.training.model.features import keys_read_by
 from tfx_convoy.training.model.module import blaming_module
@@ -39,17 +40,7 @@ def export(
 ) -> None:
     """For the chief alone."""
     with tempfile.TemporaryDirectory() as staging:
-        with blaming_module(job.module, "the model cannot be exported"):
-            signatures = Signatures(user_model)
-            archive = _archive(user_model, signatures, notice)
-            try:
-                archive.write_out(f"{staging}/{rundir.MODEL}", verbose=False)
-            except (OSError, tf.errors.ResourceExhaustedError):
-                with reporting("write", staging):
-                    raise
-            saved = Store(f"{staging}/{rundir.MODEL}")
-            signatures.restore_names(saved)
-            saved.write(TRAINING_RECORD, _record(user_model, signatures, job, saved).to_bytes())
+        _write(user_model, job, staging, notice)
         run.delete_file(rundir.RESULT)
         files = rundir.publish_model(Store(staging), rundir.MODEL, run, rundir.MODEL)
         run.delete_file(rundir.KERAS_FILE)
@@ -64,11 +55,56 @@ def export(
     run.write(rundir.RESULT, result.to_bytes())
 
 
+def try_export(user_model: UserModel, job: JobSpec, notice: Callable[[str], None]) -> None:
+    with tempfile.TemporaryDirectory() as staging:
+        _write(user_model, job, staging, notice)
+
+
+def _write(
+    user_model: UserModel, job: JobSpec, staging: str, notice: Callable[[str], None]
+) -> None:
+    with (
+        blaming_module(job.module, "the model cannot be exported"),
+        _without_memory(user_model.model, notice),
+        keras_internals.without_default_signatures(),
+    ):
+        signatures = Signatures(user_model)
+        archive = _archive(user_model, signatures, notice)
+        try:
+            archive.write_out(f"{staging}/{rundir.MODEL}", verbose=False)
+        except (OSError, tf.errors.ResourceExhaustedError):
+            with reporting("write", staging):
+                raise
+        saved = Store(f"{staging}/{rundir.MODEL}")
+        signatures.restore_names(saved)
+        if signatures.has_own_default:
+            survey = user_model.survey
+            with graphs.unchanged([*survey.written_in_layers, *survey.generators]):
+                saved.write(TRAINING_RECORD, _record(user_model, signatures, job, saved).to_bytes())
+
+
+@contextlib.contextmanager
+def _without_memory(model: keras.Model, notice: Callable[[str], None]) -> Iterator[None]:
+    """A server would carry a stateful layer's state from one client's request to another's."""
+    layers = [each for each in keras_internals.layers_of(model) if getattr(each, "stateful", False)]
+    if layers:
+        notice(f"In the SavedModel, {layers[0].name} starts each request from a state of zeros.")
+    for layer in layers:
+        layer.stateful = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.stateful = True
+
+
 def _archive(
     user_model: UserModel, signatures: Signatures, notice: Callable[[str], None]
 ) -> keras.export.ExportArchive:
     # tf.saved_model.save on the model itself gives variables that the session loader cannot find.
     archive = keras_internals.repeatable_archive()
+    if not user_model.model.built:  # its own train_step never calls it
+        user_model.model.built = True
     archive.track(user_model.model)
     for value in vars(user_model.module).values():  # lookup tables that inputs_fn may use
         is_table = isinstance(value, tf.saved_model.experimental.TrackableResource)

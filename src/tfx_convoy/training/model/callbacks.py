@@ -1,101 +1,206 @@
-"""Keras callbacks. Their plain attributes are checkpointed."""
+"""Keras callbacks. What they remember, and what they change of the step, is checkpointed."""
 
+import copy
 import os
+import tempfile
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tfx_convoy.errors import InputError, listed
 from tfx_convoy.training import keras_internals
-from tfx_convoy.training.model import plain_data
-from tfx_convoy.training.model.plain_data import Encoded
+from tfx_convoy.training.model import changes, plain_data
+from tfx_convoy.training.model.changes import Change, Replay
 
-_NEVER_CALLED = [
-    f"on_{moment}_{edge}"
-    for moment in ("batch", "train_batch", "test", "test_batch")
-    for edge in ("begin", "end")
-]
+TRAIN_BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end")
+TEST_BATCH_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
+_ALIASES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
+_DONE_BY_THE_RUN = {
+    keras.callbacks.BackupAndRestore: "the run saves and resumes by itself, in its run directory",
+    keras.callbacks.TerminateOnNaN: "the run stops at a NaN by itself, and exports nothing",
+}
 
 
 class Callbacks:
-    def __init__(self, callbacks: Any, model: keras.Model) -> None:
+    def __init__(
+        self, callbacks: Any, model: keras.Model, module: ModuleType, notice: Callable[[str], None]
+    ) -> None:
         if not isinstance(callbacks, list | tuple):
             raise InputError(f"callbacks_fn returned {type(callbacks).__name__}; return a list")
-        self._callbacks = list(callbacks)
+        for callback in callbacks:
+            name = type(callback).__name__
+            if not isinstance(callback, keras.callbacks.Callback):
+                raise InputError(f"callbacks_fn returned a {name}, which is no Keras 3 callback")
+            if reason := _DONE_BY_THE_RUN.get(type(callback)):
+                notice(f"{name} is not called: {reason}.")
+        self._callbacks = [each for each in callbacks if type(each) not in _DONE_BY_THE_RUN]
         self._model = model
-        for callback in self._callbacks:
-            _check(callback)
-            callback.set_model(model)
-            keras_internals.settle_monitor_direction(callback)
+        self._module = module
+        self._begun: set[int] = set()
+        self._parameters: dict[str, Any] = {}
+        self.changes: list[Change] = []
+        """All so far, in order."""
 
     def __bool__(self) -> bool:
         return bool(self._callbacks)
 
+    def having(self, *hooks: str) -> list[str]:
+        """The names of those that do something in one of these hooks."""
+        return [type(c).__name__ for c in self._callbacks if any(_has(c, hook) for hook in hooks)]
+
     def run_everywhere(self, *, is_chief: bool) -> None:
         """On a mesh a variable can change only if every worker changes it."""
         for callback in self._callbacks:
+            name = type(callback).__name__
             if isinstance(callback, keras.callbacks.ModelCheckpoint) or getattr(
                 callback, "restore_best_weights", False
             ):
                 raise InputError(
-                    f"{type(callback).__name__} would gather the whole model on one worker; with "
+                    f"{name} would gather the whole model on one worker; with "
                     "keras-distribution, leave out ModelCheckpoint and restore_best_weights"
+                )
+            if any(_has(callback, hook) for hook in TEST_BATCH_HOOKS):
+                raise InputError(
+                    f"{name} has a hook for each test batch, which strategy keras-distribution "
+                    "does not call; use on_test_end, or another strategy"
                 )
             if isinstance(callback, keras.callbacks.CSVLogger) and not is_chief:
                 callback.filename = os.devnull
+            if isinstance(callback, keras.callbacks.TensorBoard) and not is_chief:
+                callback.log_dir = tempfile.mkdtemp()
 
-    def begin_training(self, epochs: int, saved: Encoded | None) -> None:
+    def prepare(self, epochs: int, steps: int | None, *, resuming: bool) -> None:
+        self._parameters = {"epochs": epochs, "steps": steps, "verbose": 0}
         for callback in self._callbacks:
-            if saved and isinstance(callback, keras.callbacks.CSVLogger):
+            if resuming and isinstance(callback, keras.callbacks.CSVLogger):
                 callback.append = True
-            callback.set_params({"epochs": epochs, "steps": None, "verbose": 0})
-            callback.on_train_begin({})
-        if saved:  # afterwards, since on_train_begin resets what a callback remembers
-            for callback, values in zip(self._callbacks, plain_data.decode(saved), strict=True):
-                vars(callback).update(values)
 
-    def state(self) -> Encoded:
-        return plain_data.encode([_remembered(callback) for callback in self._callbacks])
+    def call(self, hook: str, *arguments: Any, before_first_step: bool = False) -> None:
+        """In `fit` the step is traced after the first hooks, so those can set its constants."""
+        model = self._model
+        for index, callback in enumerate(self._callbacks):
+            self._attach(index)
+            if not _has(callback, hook):
+                continue
+            if hook == "on_epoch_end":
+                _check_monitor(callback, arguments[1])
+            attributes = {name: copy.copy(v) for name, v in _plain_attributes(callback).items()}
+            given = copy.deepcopy(list(arguments))
+            flags, compiled = changes.trainable_flags(model), changes.compilations(model)
+            settings = before_first_step and changes.python_settings(model, self._module)
+            getattr(callback, hook)(*arguments)
+            replay = None
+            if [*map(id, compiled)] != [*map(id, changes.compilations(model))] or (
+                before_first_step and settings != changes.python_settings(model, self._module)
+            ):
+                given = given if plain_data.is_plain(given) else [*given[:-1], {}]
+                replay = Replay(callback=index, hook=hook, arguments=given, attributes=attributes)
+            if replay or flags != changes.trainable_flags(model):
+                self.changes.append(Change(trainable=changes.trainable_flags(model), replay=replay))
+                changes.refit_optimizer(model)
 
-    def begin_epoch(self, number: int) -> None:
-        for callback in self._callbacks:
-            callback.on_epoch_begin(number, {})
+    def catch_up(self, known: list[Change]) -> None:
+        """Make those of the changes that this worker has not made yet."""
+        for change in known[len(self.changes) :]:
+            if replay := change["replay"]:
+                callback = self._callbacks[replay["callback"]]
+                if self._attach(replay["callback"]) and replay["hook"] != "on_train_begin":
+                    callback.on_train_begin({})
+                vars(callback).update(copy.deepcopy(replay["attributes"]))
+                before = changes.compilations(self._model)
+                getattr(callback, replay["hook"])(*copy.deepcopy(replay["arguments"]))
+                is_same = [*map(id, before)] == [*map(id, changes.compilations(self._model))]
+                if is_same and replay["hook"] not in ("on_train_begin", "on_epoch_begin"):
+                    raise InputError(
+                        f"{type(callback).__name__} has compiled the model in {replay['hook']}, "
+                        "but does not when that call is repeated, as on each worker and after a "
+                        "restart; let it decide by its arguments and its plain attributes alone"
+                    )
+            changes.set_trainable_flags(self._model, change["trainable"])
+            changes.refit_optimizer(self._model)
+            self.changes.append(change)
 
-    def end_epoch(self, number: int, logs: dict[str, Any]) -> bool:
-        """Return whether a callback wants training to end."""
-        for callback in self._callbacks:
-            monitor = getattr(callback, "monitor", None)
-            # Keras only warns, and the callback then never acts.
-            if monitor and monitor not in logs and getattr(callback, "save_best_only", True):
-                raise InputError(
-                    f"{type(callback).__name__} monitors {monitor}, but the logs have "
-                    f"{listed(logs)}; name one of those (val_ metrics need eval data)"
-                )
-            callback.on_epoch_end(number, logs)
-        return bool(self._model.stop_training)
+    def remembered(self) -> list[dict[str, Any]]:
+        return [_plain_attributes(callback) for callback in self._callbacks]
 
-    def end_training(self, logs: dict[str, Any]) -> None:
-        for callback in self._callbacks:
-            callback.on_train_end(logs)
+    def variables(self) -> list[Any]:
+        """Those of their own, such as the averages of a callback that keeps some."""
+        model = self._model
+        theirs = {
+            *map(id, [*model.variables, *(model.optimizer.variables if model.optimizer else ())])
+        }
+        held = (value for each in self._callbacks for value in vars(each).values())
+        lists = (
+            v for v in held if isinstance(v, list | tuple | dict | keras.Variable | tf.Variable)
+        )
+        return [
+            each
+            for value in lists
+            for each in keras.tree.flatten(value)
+            if isinstance(each, keras.Variable | tf.Variable) and id(each) not in theirs
+        ]
+
+    def recall(self, remembered: list[dict[str, Any]], values: list[Any]) -> None:
+        """After `on_train_begin`, which resets what a callback remembers."""
+        for callback, attributes in zip(self._callbacks, remembered, strict=True):
+            vars(callback).update(attributes)
+        variables = self.variables()
+        if values and len(values) != len(variables):
+            raise InputError(
+                f"the callbacks held {len(values)} variables, and after on_train_begin they hold "
+                f"{len(variables)}; make them there or in the constructor"
+            )
+        for variable, value in zip(variables, values, strict=False):
+            variable.assign(value)
+
+    def _attach(self, index: int) -> bool:
+        """Only where it is called, since some start writing at once. True the first time."""
+        if index in self._begun:
+            return False
+        self._begun.add(index)
+        callback = self._callbacks[index]
+        callback.set_model(self._model)
+        callback.set_params(dict(self._parameters))
+        keras_internals.settle_monitor_direction(callback)
+        return True
 
 
-def _remembered(callback: keras.callbacks.Callback) -> dict[str, Any]:
+def _has(callback: keras.callbacks.Callback, hook: str) -> bool:
+    if "batch" in hook and _waits_for_epochs(callback):
+        return False
+    stock = keras.callbacks.Callback
+    names = (hook, _ALIASES.get(hook, hook))
+    return any(
+        getattr(getattr(callback, n), "__func__", None) is not getattr(stock, n) for n in names
+    )
+
+
+def _waits_for_epochs(callback: Any) -> bool:
+    """Some well-known ones have batch hooks which their settings leave idle."""
+    kind = type(callback)
+    if kind is keras.callbacks.ModelCheckpoint:
+        return bool(callback.save_freq == "epoch")
+    if kind is keras.callbacks.TensorBoard:
+        return callback.update_freq == "epoch" and not keras_internals.profiles(callback)
+    return kind.__module__.startswith("mlflow.") and not getattr(callback, "log_every_n_steps", 1)
+
+
+def _plain_attributes(callback: keras.callbacks.Callback) -> dict[str, Any]:
     # CSVLogger's attributes describe its open file, which does not outlive the process.
     values = {} if isinstance(callback, keras.callbacks.CSVLogger) else vars(callback)
+    if isinstance(callback, keras.callbacks.TensorBoard):  # most of whose are about its writers
+        values = {name: value for name, value in values.items() if name.endswith("_batch")}
     return {k: v for k, v in values.items() if k != "params" and plain_data.is_plain(v)}
 
 
-def _check(callback: Any) -> None:
-    name, stock = type(callback).__name__, keras.callbacks
-    if not isinstance(callback, stock.Callback):
-        raise InputError(f"callbacks_fn returned a {name}, which is no Keras 3 callback")
-    if isinstance(callback, stock.TensorBoard | stock.BackupAndRestore | stock.TerminateOnNaN):
-        raise InputError(f"tfx-convoy does the work of {name} itself; remove it from callbacks_fn")
-    if type(callback) is stock.ModelCheckpoint and callback.save_freq == "epoch":
-        return
-    for hook in _NEVER_CALLED:
-        if getattr(getattr(callback, hook), "__func__", None) is not getattr(stock.Callback, hook):
-            raise InputError(
-                f"{name} has {hook}, but many steps run inside one call of the graph; use "
-                "on_epoch_end, and --eval-every-steps to say how often it is called"
-            )
+def _check_monitor(callback: keras.callbacks.Callback, logs: dict[str, Any]) -> None:
+    monitor = getattr(callback, "monitor", None)
+    # Keras only warns, and the callback then never acts.
+    if monitor and monitor not in logs and getattr(callback, "save_best_only", True):
+        raise InputError(
+            f"{type(callback).__name__} monitors {monitor}, but the logs have "
+            f"{listed(logs)}; name one of those (val_ metrics need eval data)"
+        )

@@ -23,7 +23,7 @@ def keys_read_by(spec: FeatureSpec) -> set[str]:
 
 def check_targets(spec: FeatureSpec, recipe: Recipe, in_data: set[str]) -> None:
     for key in recipe.target_keys:
-        role = "sample weight" if key == recipe.sample_weight_key else "label"
+        role = "label" if key in recipe.label_keys else "sample weight"
         if key not in spec and key not in in_data:
             raise _not_in_data(role, key, in_data)
         if key not in spec:
@@ -65,6 +65,7 @@ class Features:
         self.input_spec = {key: spec[key] for key in used}
         self.spec = self.input_spec | {key: spec[key] for key in recipe.target_keys}
         self._label_keys = _match_labels(model, recipe)
+        self._weight_keys = _match_weights(model, recipe)
 
     def inputs(self, features: dict[str, Any]) -> Any:
         if self._input_keys is not None:
@@ -76,18 +77,30 @@ class Features:
     def only_picks(self) -> bool:
         return not (self._inputs_fn or self._recipe.class_weight)
 
+    def read(self, serialized: Any) -> dict[str, Any]:
+        """A source need not tell its tensors their number of rows."""
+        features = self.source.parse(serialized, self.spec)
+        for tensor in features.values():
+            if isinstance(tensor, tf.Tensor) and tensor.shape.rank:
+                tensor.set_shape([serialized.shape[0], *tensor.shape[1:]])
+        return features
+
     def parse(self, serialized: Any) -> tuple[Any, Any, Any]:
-        return self._batch(self.source.parse(serialized, self.spec))
+        return self._batch(self.read(serialized))
 
     def parse_for_training(self, serialized: Any) -> tuple[Any, Any, Any]:
-        return self.for_training(self.source.parse(serialized, self.spec))
+        return self.for_training(self.read(serialized))
 
     def _batch(self, features: dict[str, Any]) -> tuple[Any, Any, Any]:
-        labels = keras.tree.map_structure(features.__getitem__, self._label_keys)
-        weight_key = self._recipe.sample_weight_key
-        weights = tf.cast(features[weight_key], keras.config.floatx()) if weight_key else None
+        def weight(key: str | None) -> Any:
+            return None if key is None else tf.cast(features[key], keras.config.floatx())
+
+        labels = keras.tree.map_structure(features.get, self._label_keys)
+        weights = keras.tree.map_structure(weight, self._weight_keys)
         # tf.data takes a list for one tensor; Keras's own fit makes the same change.
-        inputs, labels = keras.tree.lists_to_tuples((self.inputs(features), labels))
+        inputs, labels, weights = keras.tree.lists_to_tuples(
+            (self.inputs(features), labels, weights)
+        )
         return inputs, labels, weights
 
     def for_training(self, features: dict[str, Any]) -> tuple[Any, Any, Any]:
@@ -183,32 +196,72 @@ def _match_inputs(model: keras.Model, available: FeatureSpec, recipe: Recipe) ->
     return keys
 
 
+def output_names(model: keras.Model) -> list[str]:
+    """Keras names an output after its layer, so one that comes again gets a number."""
+    names = list(model.output) if isinstance(model.output, dict) else model.output_names
+    counts = [names[:place].count(name) for place, name in enumerate(names)]
+    return [f"{name}_{count}" if count else name for name, count in zip(names, counts, strict=True)]
+
+
+def _by_output(model: keras.Model, keys: dict[str, str]) -> dict[str, str]:
+    """A layer's name stands for all of its outputs that have no key of their own."""
+    if isinstance(model.output, dict):
+        return keys
+    pairs = zip(output_names(model), model.output_names, strict=True)
+    return {name: keys[layer] for name, layer in pairs if layer in keys} | keys
+
+
+def _like_outputs(model: keras.Model, values: dict[str, Any]) -> Any:
+    if not keras.tree.is_nested(output := model.output):
+        return next(iter(values.values()))
+    return values if isinstance(output, dict) else type(output)(values.values())
+
+
+def _only_one(keys: Any, role: str) -> Any:
+    if len(flat := keras.tree.flatten(keys)) > 1:
+        raise InputError(f"the model has one output, but the {role} key is {keys}; give one")
+    return flat[0]
+
+
 def _match_labels(model: keras.Model, recipe: Recipe) -> Any:
     """The model's output structure with a feature name for each output."""
     key = recipe.label_key
+    has_own_step = type(model).train_step is not keras.Model.train_step
+    if key is None or (has_own_step and model.loss is None):
+        return key
     if isinstance(model, keras.Sequential):
-        keys = keras.tree.flatten(key)
-        if len(keys) > 1:
-            raise InputError(f"the model has one output, but the label key is {key}; give one")
-        return keys[0]
+        return _only_one(key, "label")
     if not hasattr(model, "output_names"):  # a subclass, whose outputs are known only by a call
         return key
-    output = model.output
-    names = list(output) if isinstance(output, dict) else model.output_names
-    labels = dict.fromkeys(names[:1], key) if isinstance(key, str) else key
+    names = output_names(model)
     trained = [name for name in names if _has_loss(model, name, names)]
-    if isinstance(key, str) and len(trained) == 1:
-        labels = {trained[0]: key}
+    labels = _by_output(model, {(trained or names)[0]: key} if isinstance(key, str) else key)
     if not set(trained) <= set(labels) <= set(names):
         raise InputError(
             f"the model's outputs are {listed(names)}, but the label key is {key}; "
             "give one OUTPUT=FEATURE for each output that has a loss"
         )
-    if not keras.tree.is_nested(output):
-        return labels[names[0]]
     # Keras wants a label for every output, and ignores those of outputs without a loss.
-    complete = {name: labels.get(name, next(iter(labels.values()))) for name in names}
-    return complete if isinstance(output, dict) else type(output)(complete.values())
+    return _like_outputs(model, {n: labels.get(n, next(iter(labels.values()))) for n in names})
+
+
+def _match_weights(model: keras.Model, recipe: Recipe) -> Any:
+    """One feature for all outputs, or their structure with a feature name or None for each."""
+    keys = recipe.sample_weight_key
+    if not isinstance(keys, dict):
+        return keys
+    if isinstance(model, keras.Sequential):
+        return _only_one(keys, "sample weight")
+    if not hasattr(model, "output_names"):
+        labelled = recipe.label_key if isinstance(recipe.label_key, dict) else {}
+        return dict.fromkeys(labelled) | keys
+    names, weights = output_names(model), _by_output(model, keys)
+    if not set(weights) <= set(names):
+        raise InputError(
+            f"the model's outputs are {listed(names)}, but the sample weight key is {keys}; "
+            "give one feature for all, or OUTPUT=FEATURE for each output that has a weight"
+        )
+    return _like_outputs(model, {name: weights.get(name) for name in names})
 
 
 def _has_loss(model: keras.Model, name: str, names: list[str]) -> bool:

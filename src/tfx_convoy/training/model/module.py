@@ -14,6 +14,7 @@ from tfx_convoy.config.module_sources import ModuleSources, describe_user_error
 from tfx_convoy.errors import ConvoyError, InputError
 
 CANNOT_TRAIN = "the model cannot train on this data"
+CANNOT_EVALUATE = "the model cannot be evaluated on this data"
 
 _OFFLINE_NOTE = (
     "Local workers run in a private network; to let the module download, "

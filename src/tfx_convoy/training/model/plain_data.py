@@ -1,5 +1,7 @@
 """Plain Python data as JSON plus arrays, exactly and without pickling."""
 
+import io
+import json
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,3 +59,14 @@ def decode(encoded: Encoded) -> Any:
         return _SEQUENCES[kind](map(convert, content))
 
     return convert(encoded.tree)
+
+
+def to_bytes(value: Any) -> bytes:
+    (tree, arrays), file = encode(value), io.BytesIO()
+    np.savez(file, np.frombuffer(json.dumps(tree).encode(), np.uint8), *arrays)
+    return file.getvalue()
+
+
+def from_bytes(data: bytes) -> Any:
+    tree, *arrays = np.load(io.BytesIO(data), allow_pickle=False).values()
+    return decode(Encoded(json.loads(tree.tobytes()), arrays))

@@ -1,6 +1,7 @@
 """Transform's output, read with TensorFlow alone, so that a node needs no TFX."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import json
@@ -57,6 +58,10 @@ class TransformOutput:
         return getattr(
             _library(f"transform_output.{name}").TFTransformOutput(self._folder.root), name
         )
+
+    @functools.cached_property
+    def graph(self) -> "TransformGraph":
+        return TransformGraph(self)
 
     def raw_feature_spec(self) -> FeatureSpec:
         return feature_spec(self._schema("metadata"))

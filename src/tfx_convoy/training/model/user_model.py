@@ -1,13 +1,14 @@
 """Builds what the model module describes, and checks it against the data."""
 
 import copy
+import dataclasses
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.data.sources.base import FeatureSpec
@@ -18,11 +19,12 @@ from tfx_convoy.training.model import features, schema, transform
 from tfx_convoy.training.model.callbacks import Callbacks
 from tfx_convoy.training.model.features import Features
 from tfx_convoy.training.model.module import import_model_module
+from tfx_convoy.training.model.survey import Survey, overrides, survey_model
 
 
 @dataclass(frozen=True)
 class ModelContext:
-    """What `model_fn` and `callbacks_fn` are given."""
+    """What `model_fn` and the module's other functions are given."""
 
     custom_config: dict[str, Any]
     hyperparameters: dict[str, Any] | None
@@ -35,16 +37,30 @@ class ModelContext:
     replica_count: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class UserModel:
     """All that the model module describes, built."""
 
     module: ModuleType
+    context: ModelContext
     model: keras.Model
     features: Features
+    sample: list[bytes]
+    """The first few training records."""
     callbacks: Callbacks
-    transform_output: Any
     vocabulary_rows: dict[str, str]
+    survey: Survey
+    _own_seeds: dict[int, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def transform_output(self) -> Any:
+        return self.context.transform_output
+
+    @property
+    def generators(self) -> list[tuple[Any, int]]:
+        """Each seed generator's state, with the seed that it had before any step."""
+        states = self.survey.generators
+        return [(s, self._own_seeds.setdefault(id(s), int(s.numpy()[0]))) for s in states]
 
 
 class Builder:
@@ -57,11 +73,12 @@ class Builder:
             notice("layout_fn has no effect: only strategy keras-distribution shards variables.")
         return module.model_fn(context)
 
-    def first_pass(self, model: keras.Model, matched: Features, records: list[bytes]) -> None:
-        inputs, labels, weights = matched.parse_for_training(tf.constant(records))
-        outputs = keras_internals.call_model(model, inputs, training=False)
-        keras_internals.compute_loss(model, inputs, labels, outputs, weights, training=False)
-        model.compute_metrics(inputs, labels, outputs, weights)
+    def survey(
+        self, job: JobSpec, model: keras.Model, matched: Features, sample: list[bytes]
+    ) -> Survey:
+        """This also builds the layers, the loss, the metrics and the optimizer."""
+        rows = job.training.global_batch_size
+        return survey_model(model, matched, rows, evaluates=bool(job.eval_files))
 
 
 def build_user_model(
@@ -94,24 +111,32 @@ def build_user_model(
         replica_batch_size=rows,
         replica_count=replicas,
     )
+    rewind_names, random_state = keras_internals.rewinding_names(), random.getstate()
     model = _checked(builder.model(module, context, notice))
+    if rows < recipe.global_batch_size and _has_state_for(model, rows):
+        # A row's state must stay with its place in the global batch, whatever the layout.
+        rewind_names()
+        random.setstate(random_state)
+        whole = {"replica_batch_size": recipe.global_batch_size, "replica_count": 1}
+        model = builder.model(module, context := dataclasses.replace(context, **whole), notice)  # type: ignore[arg-type]
     matched = Features(source, spec, recipe, model, getattr(module, "inputs_fn", None))
     matched.check_records(sample, sample_url, 0)
     if absent := matched.absent_from(in_data):
         notice(f"The first records have no {listed(absent)}; defaults stand in for them.")
 
-    builder.first_pass(model, matched, sample[:2])
-    if not model.trainable_weights:
-        raise InputError("the model has no trainable weights; unfreeze at least one layer")
-    if not model.optimizer.built:
-        model.optimizer.build(model.trainable_weights)
+    survey = builder.survey(job, model, matched, sample)
     callbacks = module.callbacks_fn(context) if hasattr(module, "callbacks_fn") else []
     if recipe.eval_every_steps and not (callbacks or job.eval_files):
         raise InputError("--eval-every-steps is set, but there is no eval data; give --eval too")
     rows_of = module.vocabulary_rows_fn(context) if hasattr(module, "vocabulary_rows_fn") else {}
-    return UserModel(
-        module, model, matched, Callbacks(callbacks, model), transform_output, dict(rows_of)
-    )
+    checked = Callbacks(callbacks, model, module, notice)
+    return UserModel(module, context, model, matched, sample, checked, dict(rows_of), survey)
+
+
+def _has_state_for(model: keras.Model, rows: int) -> bool:
+    layers = [each for each in keras_internals.layers_of(model) if getattr(each, "stateful", False)]
+    states = keras.tree.flatten([getattr(layer, "states", None) for layer in layers])
+    return any(state is not None and state.shape[0] == rows for state in states)
 
 
 def _feature_spec(
@@ -144,17 +169,11 @@ def _checked(model: Any) -> keras.Model:
         )
     if not isinstance(model, keras.Model):
         raise InputError(f"model_fn returned {type(model).__name__}; return a keras.Model")
-    if not model.compiled or model.optimizer is None:
+    if not model.compiled or (model.optimizer is None and not overrides(model, "train_step")):
         raise InputError(
             "model_fn returned a model that is not compiled; "
             "call model.compile(optimizer=..., loss=...) before returning it"
         )
-    for method in ("train_step", "test_step"):
-        if getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method):
-            raise InputError(
-                f"the model has its own {method}, which tfx-convoy's step would bypass; "
-                "move that logic into compute_loss or compute_metrics"
-            )
     if model.run_eagerly:
         raise InputError("the step always runs as a graph; remove run_eagerly from model.compile")
     return model

@@ -1,5 +1,8 @@
 """Words a worker's error, and says whether a restart could help."""
 
+import linecache
+import re
+
 import tensorflow as tf
 
 from tfx_convoy.config.module_sources import describe_user_error
@@ -14,6 +17,24 @@ _PEER_ERRORS = (
     tf.errors.DeadlineExceededError,
     tf.errors.UnavailableError,
 )
+# What a Python function inside the graph raises if it is wrong, and not only unlucky.
+_MISTAKE = re.compile(r"\b(Assertion|Attribute|Index|Key|Name|UnboundLocal|ZeroDivision)Error\b")
+_WRONG_GRAPH = (
+    tf.errors.FailedPreconditionError,
+    tf.errors.InvalidArgumentError,
+    tf.errors.UnimplementedError,
+)
+
+
+def _users_line(error: BaseException, user_files: set[str]) -> str:
+    """TensorFlow's message has the stack of the failed op's making, or of a Python function."""
+    places = re.findall(r'File "([^"]+)", line (\d+)', str(error))
+    theirs = [(file, int(number)) for file, number in places if file in user_files]
+    if not theirs:
+        node = re.search(r"(?:Detected at node|\{\{node) '?([\w/.-]+)", str(error))
+        return f"\nThe op is {node[1]}." if node else ""
+    file, number = theirs[-1]
+    return f'\n  File "{file}", line {number}\n    {linecache.getline(file, number).strip()}'
 
 
 def describe(error: BaseException, assignment: Assignment, placement: Placement | None) -> Failure:
@@ -30,8 +51,17 @@ def describe(error: BaseException, assignment: Assignment, placement: Placement 
     if job.recipe is None:
         trace = describe_user_error(error, job.module.paths)
         return Failure(message=f"{message}\n{trace or ''}".rstrip(), one_retry=True)
-    if isinstance(error, tf.errors.InvalidArgumentError):
-        return Failure.of(InputError(f"the model cannot run on this data: {cause}; see {log}"))
+    is_mistake = isinstance(error, tf.errors.UnknownError) and _MISTAKE.search(cause)
+    if is_mistake or isinstance(error, _WRONG_GRAPH):
+        line = _users_line(error, job.module.paths)
+        problem = "the model cannot run on this data"
+        return Failure.of(
+            InputError(
+                f"{problem}:{line}\n{cause}; see {log}"
+                if line
+                else f"{problem}: {cause}; see {log}"
+            )
+        )
     # JAX has one class for all of its errors.
     is_full = isinstance(error, tf.errors.ResourceExhaustedError) or "RESOURCE_EXHAUSTED" in cause
     if is_full and placement:
@@ -44,4 +74,7 @@ def describe(error: BaseException, assignment: Assignment, placement: Placement 
                 f"optimizer's gradient_accumulation_steps ({said:.300}); see {log}"
             )
         )
-    return Failure(message=message)
+    # A connection or a device may fail alike many times, and still recover.
+    may_pass = isinstance(error, OSError) or type(error).__module__.startswith(("mpi4py", "jax"))
+    is_of_model = not (may_pass or isinstance(error, tf.errors.InternalError))
+    return Failure(message=message, one_retry=is_of_model)

@@ -1,5 +1,6 @@
 """A worker process from its fork to its exit, whatever work it does."""
 
+import atexit
 import contextlib
 import socket
 import tempfile
@@ -24,8 +25,10 @@ def run_worker(connection: socket.socket, agent_pid: int, work: Work) -> int:
     linux.die_with_parent(agent_pid)
     tempfile.tempdir = assignment.scratch_folder  # which the agent clears, also after a kill
     agent = AgentClient(channel, assignment.job.module.paths, commands)
+    atexit._clear()  # the standby's
     try:
         work(assignment, agent)
+        atexit._run_exitfuncs()  # by which a tracker's callback sends its last values
     except (Exception, SystemExit) as error:
         agent.send(failures.describe(error, assignment, agent.placement))
         with contextlib.suppress(OSError):

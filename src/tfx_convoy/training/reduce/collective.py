@@ -1,6 +1,6 @@
 """TensorFlow's collective op: over gRPC between workers, and over NCCL between GPUs."""
 
-import itertools
+import zlib
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from tfx_convoy.config.placement import Placement
 from tfx_convoy.training.reduce.reducer import Reducer
 
 _REPLICAS, _WORKERS = 1001, 1002  # clear of the group keys that tf.distribute hands out
-_FIRST_EAGER_KEY = 1 << 20  # instance keys below it are for the sums inside a step
+_BETWEEN_STEPS = -1
 
 
 class Collective(Reducer):
@@ -19,7 +19,6 @@ class Collective(Reducer):
         self.rank, self.size = rank, size
         self._group = group
         self._on_gpus = on_gpus
-        self._eager_keys = itertools.count(_FIRST_EAGER_KEY)
 
     @classmethod
     def of_workers(cls, placement: Placement, rank: int) -> Self:
@@ -35,14 +34,25 @@ class Collective(Reducer):
         if self.size == 1:
             return array
         with tf.device("CPU:0"):
-            return np.asarray(self.sum_in_graph(tf.constant(array), next(self._eager_keys), None))
+            return np.asarray(self.sum_in_graph(tf.constant(array), _BETWEEN_STEPS, None))
 
     def sum_in_graph(self, tensor: Any, key: int, order: Any) -> Any:
+        """An instance of the op keeps its first shape for ever, so each shape has its own."""
+        instance = zlib.crc32(f"{key} {tensor.shape} {tensor.dtype.name}".encode()) >> 6 << 5
+        if tensor.shape.is_fully_defined():
+            return self._reduce(tensor, instance, order)
+        size = tf.size(tensor)  # rounded up to a power of two, which keeps the instances few
+        powers = 2 ** tf.range(31)
+        exponent = tf.searchsorted(powers, [size])[0]
+        padded = tf.pad(tf.reshape(tensor, [-1]), [[0, powers[exponent] - size]])
+        return tf.reshape(self._reduce(padded, instance + exponent, order)[:size], tf.shape(tensor))
+
+    def _reduce(self, tensor: Any, instance: Any, order: Any) -> Any:
         return tf.raw_ops.CollectiveReduceV2(
             input=tensor,
             group_size=self.size,
             group_key=self._group,
-            instance_key=key,
+            instance_key=instance,
             ordering_token=[] if order is None else [order.handle],
             merge_op="Add",
             final_op="Id",

@@ -114,6 +114,22 @@ class Devices:
 
         return run_all
 
+    def trace_each(
+        self, functions: Sequence[Callable[..., Any]], *specs: Any
+    ) -> Callable[..., Any]:
+        """Return a function that runs one on each device, and gives the first's result.
+
+        Each takes its replica's number, and then the same arguments.
+        """
+        traced = {each: self._trace(each, INDEX, *specs) for each in dict.fromkeys(functions)}
+
+        def run_all(*arguments: Any) -> Any:
+            pairs = zip(functions, self.own_replicas, strict=True)
+            calls = [(traced[each], (tf.constant(n, tf.int64), *arguments)) for each, n in pairs]
+            return self._call_each(calls)[0]
+
+        return run_all
+
     def pull_state(self) -> None:
         """Bring the model's own variables up to date. Here the first device trains those."""
 

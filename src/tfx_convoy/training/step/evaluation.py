@@ -1,6 +1,7 @@
 """Evaluates each row once. Replicas work alone, and add up their metrics' state at the end."""
 
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,18 @@ from tfx_convoy.training.step.objective import Elsewhere, Objective
 from tfx_convoy.training.step.program import Reporter
 
 _READ_BYTES = 4 << 20
+
+
+def batches_of(
+    data: PackedSplit, rows: range, batch_size: int, ids_of: Callable[[range], Any] = np.array
+) -> Iterator[Any]:
+    """Read a few megabytes at a time."""
+    fitting = _READ_BYTES * data.records // max(1, data.record_bytes)
+    read_size = max(1, fitting // batch_size) * batch_size
+    for start in rows[::read_size]:
+        records = data.read(ids_of(range(start, min(start + read_size, rows.stop))))
+        for offset in range(0, len(records), batch_size):
+            yield records[offset : offset + batch_size]
 
 
 def rows_to_evaluate(job: JobSpec, data: PackedSplit) -> int:
@@ -40,6 +53,9 @@ class Evaluation:
         self._reporter = reporter
         self._batch_size = len(split_evenly(global_batch_size, workers.size)[workers.rank])
         self._step: Any = None
+
+    def trace(self) -> None:
+        self._step = self._devices.trace_evaluation(self._evaluate_batch, self._batch_size)
 
     def run(self, data: PackedSplit, rows: int) -> Metrics:
         """On the first `rows`. Every worker must call this, and every worker gets the result."""
@@ -69,16 +85,12 @@ class Evaluation:
         reporter, batch_size = self._reporter, self._batch_size
         if self._step is None:  # traced late, which keeps it out of a restart's way
             reporter.enter("building")
-            self._step = self._devices.trace_evaluation(self._evaluate_batch, batch_size)
-            reporter.enter("compiling")
+            self.trace()
+        reporter.enter("compiling")
         losses = np.zeros((len(self._objective.terms) + 1, 2))
-        fitting = _READ_BYTES * data.records // max(1, data.record_bytes)
-        read_size = max(1, fitting // batch_size) * batch_size
-        for start in own[::read_size]:
-            records = data.read(np.arange(start, min(start + read_size, own.stop)))
-            for offset in range(0, len(records), batch_size):
-                losses += self._step(records[offset : offset + batch_size])
-                reporter.enter("evaluating")
+        for records in batches_of(data, own, batch_size):
+            losses += self._step(records)
+            reporter.enter("evaluating")
         return losses
 
     def _evaluate_batch(self, records: Any, elsewhere: Elsewhere | None) -> Any:

@@ -66,6 +66,16 @@ def _densify(variable: keras.Variable, numbers: Any, rows: Any) -> Any:
     return tf.math.unsorted_segment_sum(rows, numbers, variable.shape[0])
 
 
+def change_to_merge(variable: Any, before: Any, share: float, replica: Any, dtype: Any) -> Any:
+    """A replica's part of the change to a tf.Variable that each has updated from its own rows."""
+    kinds = tf.VariableAggregation
+    factors = {kinds.SUM: 1.0, kinds.ONLY_FIRST_REPLICA: tf.cast(tf.equal(replica, 0), dtype)}
+    now = variable.read_value()
+    if now.dtype == tf.bool:
+        now, before = tf.cast(now, dtype), tf.cast(before, dtype)
+    return tf.cast(now - before, dtype) * factors.get(variable.aggregation, share)
+
+
 class Layout:
     """Building one is a collective operation: replicas agree on how many rows each will send."""
 
@@ -74,7 +84,8 @@ class Layout:
     ) -> None:
         """`own` has an entry for each of this worker's replicas."""
         local = own[0]
-        self.statistics = local.statistics if devices.replicas > 1 else []
+        metrics = local.metric_variables if devices.replicas > 1 else []
+        self.statistics = local.statistics + metrics if devices.replicas > 1 else []
         variables = local.variables + self.statistics
         self.dtype = tf.float64 if any(v.dtype == "float64" for v in variables) else tf.float32
         counts = np.zeros((len(local.variables), devices.replicas), np.int64)
@@ -91,6 +102,8 @@ class Layout:
         """How many numbers at the start travel as float16, which row numbers could not."""
         self._parts += map(_Whole, self.statistics)
         self.size = sum(part.size for part in self._parts)
+        self.model_size = self.size - sum(_Whole(variable).size for variable in metrics)
+        """The rest is the metrics', where a NaN harms nothing."""
 
     def pack(self, values: list[Any], scalars: list[Any], replica: Any) -> Any:
         """`values` are the gradients, then the statistics' changes. The scalars go last."""

@@ -7,23 +7,12 @@ import keras
 import tensorflow as tf
 
 from tfx_convoy.errors import InputError
-from tfx_convoy.training import graphs
+from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.objective import Batch, Objective
 
-_STATEFUL_RANDOM = {
-    "Multinomial",
-    "RandomGamma",
-    "RandomPoissonV2",
-    "RandomShuffle",
-    "RandomStandardNormal",
-    "RandomUniform",
-    "RandomUniformInt",
-    "RngReadAndSkip",
-    "TruncatedNormal",
-}
 _MANY_OPS = 500  # with fewer, fusing them saves less than the call into XLA costs
-# Dense layers, their norms and their losses. On a CPU, XLA is far slower at convolutions, and it
+# Dense layers, norms, losses and metrics. On a CPU, XLA is far slower at convolutions, and it
 # would pass over an index that is out of range, or an assertion, without a word.
 _QUICKER_WITH_XLA = set(
     """
@@ -36,6 +25,7 @@ _QUICKER_WITH_XLA = set(
     SigmoidGrad Sign Size Slice Softmax SoftmaxCrossEntropyWithLogits Softplus
     SparseSoftmaxCrossEntropyWithLogits Sqrt SqrtGrad Square SquaredDifference Squeeze StopGradient
     StridedSlice Sub Sum Tanh TanhGrad Tile Transpose Unpack ZerosLike
+    ArgMax Ceil Cumsum NotEqual Round UnsortedSegmentSum
     """.split()  # noqa: SIM905
 )
 
@@ -67,12 +57,10 @@ class LocalGradients:
         self.compute = traced = graphs.trace(self._compute, batch_spec)
         self.statistics = graphs.possibly_written(traced, model.non_trainable_weights)
         """State that the forward pass updates, such as BatchNorm's."""
+        self.metric_variables = graphs.possibly_written(traced, model.metrics_variables)
         ops = graphs.op_types(traced)
-        if unrepeatable := ops & _STATEFUL_RANDOM:
-            notice(
-                f"The model draws from tf.random ({', '.join(sorted(unrepeatable))}), which a "
-                "resume cannot repeat. For the same bits, use keras.random with a SeedGenerator."
-            )
+        if text := graphs.unrepeatable(ops):
+            notice(text)
         self.must_compile = bool(model.jit_compile)
         if model.jit_compile and devices.sums_traced:
             notice("jit_compile is off: XLA cannot hold the model's own exchanges between workers.")
@@ -92,8 +80,9 @@ class LocalGradients:
     def _compute(self, batch: Batch) -> tuple[Any, list[Any]]:
         weights = self._model.trainable_weights
         with tf.GradientTape() as tape:
-            loss = self._objective.training_loss(batch, self._rows)
+            loss, outputs = self._objective.training_loss(batch, self._rows)
             scaled = self._model.optimizer.scale_loss(loss)
+        keras_internals.update_compiled_metrics(self._model, batch[1], outputs, batch[2])
         gradients, self.variables, self.rows_used = [], [], []
         for weight, gradient in zip(weights, tape.gradient(scaled, weights), strict=True):
             if gradient is None:

@@ -1,4 +1,4 @@
-"""The model's loss, made independent of how the global batch is split."""
+"""A loss of per-row terms, made independent of how the global batch is split."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -45,25 +45,34 @@ class Objective:
     """
 
     def __init__(self, model: keras.Model, devices: Devices, global_rows: int) -> None:
-        self.terms: list[tuple[str, float]] = []
+        self.terms: list[Any] = []
         """The name and weight of each compiled loss."""
         self._model = model
         self._devices = devices
         self._global_rows = global_rows
-        self._pass: _Pass | None = None
-        keras_internals.wrap_compiled_losses(model, self._wrap)
-        for layer in keras_internals.layers_of(model) if devices.replicas > 1 else ():
-            if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized:
-                keras_internals.replace_moments(layer, self._global_moments)
+        keras_internals.wrap_compiled_losses(model, lambda _, *term: self.terms.append(term))()
 
     def share(self, rows: int) -> float:
         return rows / self._global_rows
 
-    def training_loss(self, batch: Batch, rows: int) -> Any:
-        """This replica's part of the global batch's loss."""
-        outputs = keras_internals.call_model(self._model, batch[0], training=True)
+    def training_loss(self, batch: Batch, rows: int) -> tuple[Any, Any]:
+        """This replica's part of the global batch's loss, and its outputs."""
+
+        def moments(layer: Any, own: Callable[[], Any], *given: Any) -> Any:
+            is_shared = layer.synchronized and self._devices.replicas > 1
+            return global_moments(self._total, *given) if is_shared else own()
+
+        with keras_internals.moments_from(moments):
+            outputs = keras_internals.call_model(self._model, batch[0], training=True)
         loss = self._loss(batch, outputs, _Pass(training=True, rows=rows, terms=[]))
-        return loss * self.share(rows)
+        return loss * self.share(rows), outputs
+
+    def _total(self, tensor: Any) -> Any:
+        @tf.custom_gradient  # type: ignore[untyped-decorator]
+        def total(local: Any) -> tuple[Any, Any]:
+            return self._devices.sum(local), self._devices.sum
+
+        return total(tensor)
 
     def evaluate(self, batch: Batch, rows: Any, elsewhere: Elsewhere | None) -> Any:
         """Update the model's metrics, and return a (total, count) row for each loss term.
@@ -76,12 +85,9 @@ class Objective:
             loss = self._loss(batch, outputs, this_pass)
         self._model.compute_metrics(batch[0], batch[1], outputs, batch[2])
         rest = tf.cast(loss, tf.float64)
-        # A compute_loss of the user's may never call the compiled losses.
-        terms = this_pass.terms[: len(self.terms)]
-        for (value, _), (_, weight) in zip(terms, self.terms, strict=False):
+        for (value, _), (_, weight) in zip(this_pass.terms, self.terms, strict=True):
             rest -= value * weight
-        uncalled = [(tf.zeros_like(rows),) * 2] * (len(self.terms) - len(terms))
-        return tf.convert_to_tensor([[x * n, n] for x, n in [*terms, *uncalled, (rest, rows)]])
+        return tf.convert_to_tensor([[x * n, n] for x, n in [*this_pass.terms, (rest, rows)]])
 
     @contextlib.contextmanager
     def _predicting(self, inputs: Any, elsewhere: Elsewhere | None) -> Iterator[Any]:
@@ -100,24 +106,21 @@ class Objective:
         return Predicted(outputs, masks, tf.reduce_sum(losses))
 
     def _loss(self, batch: Batch, outputs: Any, this_pass: _Pass) -> Any:
-        self._pass = this_pass
         inputs, labels, weights = batch
+        undo = keras_internals.wrap_compiled_losses(
+            self._model, lambda loss, *_: self._rescaled(loss, this_pass)
+        )
         loss = keras_internals.compute_loss(
             self._model, inputs, labels, outputs, weights, training=this_pass.training
         )
-        self._pass = None
+        undo()
         return tf.reduce_mean(loss)
 
-    def _wrap(self, loss: keras.Loss, name: str, loss_weight: float) -> Any:
-        self.terms.append((name, loss_weight))
-
+    def _rescaled(self, loss: keras.Loss, this_pass: _Pass) -> Any:
         def rescaled(labels: Any, outputs: Any, weights: Any = None) -> Any:
-            value = tf.reduce_sum(loss(labels, outputs, weights))
-            this_pass = self._pass
-            if this_pass is None:  # a callback is using the model on data of its own
-                return value
+            value = loss(labels, outputs, weights)
             divisor = None
-            if loss.reduction in ("sum", "none", None):
+            if loss.reduction == "sum":
                 value *= tf.cast(self._global_rows / this_pass.rows, value.dtype)
             else:
                 divisor = _divisor(loss, labels, outputs, weights)
@@ -131,20 +134,20 @@ class Objective:
 
         return rescaled
 
-    def _global_moments(self, inputs: Any, mask: Any, axes: list[int]) -> tuple[Any, Any]:
-        @tf.custom_gradient  # type: ignore[untyped-decorator]
-        def total(local: Any) -> tuple[Any, Any]:
-            return self._devices.sum(local), self._devices.sum
 
-        counted = tf.ones_like(inputs)
-        if mask is not None:
-            counted *= tf.cast(mask, inputs.dtype)[..., None]
-        local = [tf.reduce_sum(x, axes, keepdims=True) for x in (inputs * counted, counted)]
-        sums, count = tf.unstack(total(tf.stack(local)))
-        mean = tf.math.divide_no_nan(sums, count)
-        squares = tf.reduce_sum(tf.square(inputs - mean) * counted, axes, keepdims=True)
-        variance = tf.math.divide_no_nan(total(squares), count)
-        return tf.squeeze(mean, axes), tf.squeeze(variance, axes)
+def global_moments(
+    total: Callable[[Any], Any], inputs: Any, mask: Any, axes: list[int]
+) -> tuple[Any, Any]:
+    """BatchNorm's mean and variance over all replicas, given a differentiable sum over them."""
+    counted = tf.ones_like(inputs)
+    if mask is not None:
+        counted *= tf.cast(mask, inputs.dtype)[..., None]
+    local = [tf.reduce_sum(x, axes, keepdims=True) for x in (inputs * counted, counted)]
+    sums, count = tf.unstack(total(tf.stack(local)))
+    mean = tf.math.divide_no_nan(sums, count)
+    squares = tf.reduce_sum(tf.square(inputs - mean) * counted, axes, keepdims=True)
+    variance = tf.math.divide_no_nan(total(squares), count)
+    return tf.squeeze(mean, axes), tf.squeeze(variance, axes)
 
 
 def _divisor(loss: keras.Loss, labels: Any, outputs: Any, weights: Any) -> Any:
@@ -157,10 +160,8 @@ def _divisor(loss: keras.Loss, labels: Any, outputs: Any, weights: Any) -> Any:
     factors = [tf.cast(mask, tf.float32) for mask in masks if mask is not None]
     if loss.reduction == "mean_with_sample_weight" and weights is not None:
         factors.append(tf.cast(weights, tf.float32))
-    if not values.shape.rank:
+    if not (values.shape.rank and factors):
         return None
-    if not factors:
-        return None if values.shape[1:].is_fully_defined() else tf.size(values, tf.float32)
     rank = max(factor.shape.rank for factor in factors)
     product = 1.0
     for factor in factors:

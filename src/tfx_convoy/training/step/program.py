@@ -1,6 +1,6 @@
 """What the controller needs from whatever runs the steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tfx_convoy.data.feed import Feed
@@ -8,6 +8,9 @@ from tfx_convoy.data.packed import PackedSplit
 from tfx_convoy.run.events import Phase
 from tfx_convoy.run.rundir import Metrics
 from tfx_convoy.training.step.state import RunState
+
+BatchHook = Callable[[int, Callable[[], dict[str, Any]] | None], None]
+"""Called with a test batch's number: before it with None, and after it with a way to its logs."""
 
 
 class Reporter(Protocol):
@@ -43,7 +46,11 @@ class StepProgram(Protocol):
         There is an iterator for each feed.
         """
 
-    def evaluate(self, data: PackedSplit) -> Metrics: ...
+    def evaluate(self, data: PackedSplit, step: int, hook: BatchHook | None = None) -> Metrics: ...
+
+    def try_evaluation(self, data: PackedSplit) -> None:
+        """Raise now what `evaluate` would raise later, as far as tracing can tell."""
+        return
 
     def seed_for(self, step: int) -> None:
         """Set the random generators for what runs outside a step."""

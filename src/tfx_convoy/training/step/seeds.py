@@ -1,13 +1,12 @@
 """Random layers draw from (seed, step, replica), so they have no state to save."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from tfx_convoy.data.order import scramble
-from tfx_convoy.training import keras_internals
 
 
 def key_for(seed: int, own_seed: int, replicas: int) -> Any:
@@ -17,9 +16,10 @@ def key_for(seed: int, own_seed: int, replicas: int) -> Any:
 
 
 class Seeds:
-    def __init__(self, model: keras.Model, seed: int, replicas: int) -> None:
-        self.states = keras_internals.seed_states(model)
-        self._keys = [key_for(seed, int(state.numpy()[0]), replicas) for state in self.states]
+    def __init__(self, generators: Sequence[tuple[Any, int]], seed: int, replicas: int) -> None:
+        """Each generator is its state, and the seed that it was made with."""
+        self.states = [state for state, _ in generators]
+        self._keys = [key_for(seed, own_seed, replicas) for _, own_seed in generators]
 
     def set_for(self, step: Any, replica: Any) -> None:
         for state, keys in zip(self.states, self._keys, strict=True):

@@ -1,7 +1,7 @@
 """All that a run must remember besides its step, and how every replica comes to hold it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -10,6 +10,8 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfx_convoy.config.options import Recipe
+from tfx_convoy.training import graphs, keras_internals
+from tfx_convoy.training.model.survey import Survey
 from tfx_convoy.training.reduce.reducer import Reducer
 
 Region = tuple[range, ...]
@@ -25,13 +27,27 @@ class Block(NamedTuple):
     values: NDArray[Any]
 
 
+def as_logs(values: dict[str, Any]) -> dict[str, Any]:
+    arrays = {name: np.asarray(value, np.float64) for name, value in values.items()}
+    return {name: array if array.ndim else float(array) for name, array in arrays.items()}
+
+
+class _TfVariable:
+    """A tf.Variable with as much of a Keras variable's interface as the state needs."""
+
+    def __init__(self, variable: tf.Variable) -> None:
+        self.value, self.numpy, self.assign = variable, variable.numpy, variable.assign
+        self.path = variable.name.removesuffix(":0")
+        self.shape, self.dtype = tuple(variable.shape), variable.dtype.name
+
+
 class RunState:
-    """The data position and the seeds follow from the step, and metrics start afresh."""
+    """The data position and the seeds follow from the step, and so are not in it."""
 
     is_spread = False
     """Whether each worker holds only a part, so that all have to save."""
 
-    def __init__(self, model: keras.Model, recipe: Recipe, replicas: int) -> None:
+    def __init__(self, model: keras.Model, recipe: Recipe, replicas: int, survey: Survey) -> None:
         self.model = model
         self._warmup_steps = recipe.warmup_steps
         factor = {"none": 1.0, "linear": float(replicas), "sqrt": math.sqrt(replicas)}
@@ -40,8 +56,23 @@ class RunState:
             "rate_scale", np.array(factor[recipe.rate_scaling], np.float32)
         )
         self._epoch_loss = self._own_variable("epoch_loss_sum_and_steps", np.zeros(2))
-        own = [self._rate_scale, self._epoch_loss]
-        self.variables = [*model.weights, *model.optimizer.variables, *own]
+        self.list_variables(survey)
+
+    def list_variables(self, survey: Survey) -> None:
+        """Again after a callback has changed what the step is."""
+        model, self._optimizers = self.model, survey.optimizers
+        self._last_logs = {
+            name: self._own_variable(f"log_{number}", np.zeros(shape, np.float32))
+            for number, (name, shape) in enumerate(survey.log_shapes.items())
+        }
+        listed = [*model.weights, *(model.optimizer.variables if model.optimizer else ())]
+        listed += [self._rate_scale, self._epoch_loss]
+        self.first_release_count = len(listed)
+        listed += {id(v): v for v in model.metrics_variables}.values()
+        listed += self._last_logs.values()
+        known = {id(variable.value) for variable in listed}
+        self.variables = listed + [_TfVariable(v) for v in survey.captured if id(v) not in known]
+        self._comparison: Any = None
 
     def _own_variable(self, name: str, value: NDArray[Any]) -> Any:
         return keras.Variable(value, dtype=value.dtype.name, trainable=False, name=name)
@@ -55,20 +86,59 @@ class RunState:
         warmed = tf.cast(step + 1, tf.float32) / max(1, self._warmup_steps)
         return self.rate_scale * tf.minimum(warmed, 1)
 
-    def learning_rate(self, step: int) -> float:
-        return float(self.model.optimizer.learning_rate * self.rate_factor(step))
+    def learning_rate(self, step: int) -> float | None:
+        """The first optimizer's."""
+        if not self._optimizers:
+            return None
+        return float(
+            tf.cast(self._optimizers[0].learning_rate, tf.float32) * self.rate_factor(step)
+        )
 
     def count_loss(self, loss: Any) -> None:
         self._epoch_loss.value.assign_add([loss, 1])
 
-    def take_epoch_loss(self) -> float:
-        total, steps = self._epoch_loss.numpy()
-        self._epoch_loss.assign(np.zeros(2))
-        return float(total / steps)
+    def note_logs(self, logs: Any) -> None:
+        """In a step that makes logs of its own."""
+        for name, variable in self._last_logs.items():
+            variable.assign(tf.cast(logs[name], tf.float32))
 
-    def take_from_chief(self, workers: Reducer) -> None:
-        for variable in self.variables if workers.size > 1 else ():
-            variable.assign(workers.broadcast(np.asarray(variable.numpy())))
+    def logs(self) -> dict[str, Any]:
+        """The training metrics of this epoch so far, as `fit` would give them to a callback."""
+        if self._last_logs:
+            last = {name: variable.numpy() for name, variable in self._last_logs.items()}
+            logs = keras_internals.epoch_logs(self.model, last)
+        else:
+            total, steps = self._epoch_loss.numpy()
+            logs = self.model.get_metrics_result() | {"loss": total / max(1, steps)}
+        return as_logs(logs)
+
+    def begin_epoch(self) -> None:
+        self._epoch_loss.assign(np.zeros(2))
+        self.model.reset_metrics()
+
+    def take_from_chief(self, workers: Reducer, which: Sequence[bool] | None = None) -> None:
+        for index, variable in enumerate(self.variables if workers.size > 1 else ()):
+            if which is None or which[index]:
+                variable.assign(workers.broadcast(np.asarray(variable.numpy())))
+
+    def watch(self) -> Callable[[], NDArray[np.bool_]]:
+        """Return a function that tells, for each variable, whether it has changed since now.
+
+        A read shares the variable's memory, so only one that is then assigned gets copied.
+        """
+        if self._comparison is None:
+
+            def read() -> list[Any]:
+                return [variable.value.read_value() for variable in self.variables]
+
+            def compare(before: list[Any]) -> Any:
+                pairs = zip(before, read(), strict=True)
+                return tf.stack([tf.reduce_any(tf.not_equal(*pair)) for pair in pairs])
+
+            specs = [tf.TensorSpec(v.shape, v.dtype) for v in self.variables]
+            self._comparison = graphs.trace(read), graphs.trace(compare, specs)
+        before, changed = self._comparison[0](), self._comparison[1]
+        return lambda: np.asarray(changed(before))
 
     def blocks(self) -> Iterator[Block]:
         """What this worker saves. The values may be the variables' own memory."""

@@ -10,11 +10,14 @@ import jax
 import keras
 import tensorflow as tf
 
+from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.data.feed import Feed, demand_dense_numbers
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.training import keras_internals
 from tfx_convoy.training.backends.jax import layout
 from tfx_convoy.training.backends.jax.mesh import Mesh
+from tfx_convoy.training.backends.jax.step import ONLY_TENSORFLOW
+from tfx_convoy.training.model.survey import Survey, inner_optimizers, overrides
 from tfx_convoy.training.model.user_model import Builder, ModelContext
 
 _REMEDY = "write the layer with keras.ops, or move that work to inputs_fn or Transform"
@@ -31,19 +34,30 @@ class MeshBuilder(Builder):
         keras.distribution.set_distribution(
             self._layouts if patterns else keras.distribution.DataParallel(mesh)
         )
-        with _naming_tensorflow():
+        with naming_tensorflow():
             return module.model_fn(context)
 
-    def first_pass(self, model: keras.Model, features: Any, records: list[bytes]) -> None:
+    def survey(
+        self, job: JobSpec, model: keras.Model, features: Any, sample: list[bytes]
+    ) -> Survey:
+        for method in ("train_step", "test_step", "compute_metrics"):
+            if overrides(model, method):
+                raise InputError(f"the model has its own {method}, {ONLY_TENSORFLOW}")
+        is_stateful = any(getattr(x, "stateful", False) for x in keras_internals.layers_of(model))
+        rows = job.training.global_batch_size if is_stateful else 2
+        records = [sample[row % len(sample)] for row in range(rows)]
         demand_dense_numbers(Feed(features, range(len(records))).batch_spec, "JAX")
         for layer in keras_internals.layers_of(model):
             if not layer.supports_jit:
                 raise InputError(f"the layer {layer.name} runs only on TensorFlow; {_REMEDY}")
         batch = jax.tree.map(lambda t: t.numpy(), features.parse_for_training(tf.constant(records)))
-        with _naming_tensorflow():
+        with naming_tensorflow():
             keras_internals.build_from_shapes(model, batch)
         self._layouts.check_all_used(model)
         keras_internals.wrap_compiled_losses(model, lambda loss, *_: _checking_classes(loss))
+        if not model.trainable_weights:
+            raise InputError("the model has no trainable weights; unfreeze at least one layer")
+        return Survey(optimizers=inner_optimizers(model.optimizer))
 
 
 def _checking_classes(loss: keras.Loss) -> Any:
@@ -62,7 +76,7 @@ def _checking_classes(loss: keras.Loss) -> Any:
 
 
 @contextlib.contextmanager
-def _naming_tensorflow() -> Iterator[None]:
+def naming_tensorflow() -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -15,8 +15,9 @@ from tfx_convoy.run.rundir import CheckpointId, Metrics, RunDirectory
 from tfx_convoy.system import linux
 from tfx_convoy.training.checkpoint.format import SavedState
 from tfx_convoy.training.checkpoint.restore import check_fits
-from tfx_convoy.training.export.saved_model import export
+from tfx_convoy.training.export.saved_model import export, try_export
 from tfx_convoy.training.model.module import blaming_module
+from tfx_convoy.training.model.survey import Survey
 from tfx_convoy.training.model.user_model import build_user_model
 from tfx_convoy.training.process import failures
 from tfx_convoy.training.step.state import RunState
@@ -32,7 +33,8 @@ class Handover(CheckpointId):
 
 class Order(Record):
     assignment: events.Assignment
-    weights: Handover
+    weights: Handover | None
+    """None to only try the export."""
     metrics: Metrics
     replicas: int
 
@@ -42,10 +44,11 @@ def _export(order: Order, notice: Callable[[str], None]) -> None:
     run, rows = RunDirectory(job.run_dir, order.assignment.term), job.training.global_batch_size
     with blaming_module(job.module, "the model cannot be built on TensorFlow, for the export"):
         user_model = build_user_model(job, rows // order.replicas, order.replicas, lambda _: None)
-    state, saved = (
-        RunState(user_model.model, job.training, order.replicas),
-        SavedState(run, order.weights),
-    )
+    if order.weights is None:
+        try_export(user_model, job, notice)
+        return
+    state = RunState(user_model.model, job.training, order.replicas, Survey())
+    saved = SavedState(run, order.weights)
     check_fits(saved, state)
     for index, variable in enumerate(state.variables):
         variable.assign(saved.values(index))

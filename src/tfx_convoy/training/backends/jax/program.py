@@ -13,7 +13,7 @@ from tfx_convoy.training.backends.jax.step import MeshEvaluation, MeshStep
 from tfx_convoy.training.diagnostics.audit import AuditLog
 from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.step.evaluation import rows_to_evaluate
-from tfx_convoy.training.step.program import Reporter, StepProgram, StepsResult
+from tfx_convoy.training.step.program import BatchHook, Reporter, StepProgram, StepsResult
 
 
 class MeshProgram(StepProgram):
@@ -21,24 +21,24 @@ class MeshProgram(StepProgram):
         self,
         job: JobSpec,
         user_model: UserModel,
+        state: MeshState,
         mesh: Mesh,
         reporter: Reporter,
         audit: AuditLog | None,
     ) -> None:
         size = job.training.global_batch_size
-        self.state = state = MeshState(
-            user_model.model, job.training, mesh.replicas, mesh.workers.rank
-        )
+        self.state = state
         self.feeds = [Feed(user_model.features, mesh.own_rows(size))]
         self._job = job
         self._reporter = reporter
         self._step = MeshStep(job, state, mesh, audit)
+        self._step.trace(self.feeds[0].batch_spec)
         self._evaluation = MeshEvaluation(user_model, mesh, reporter, size)
 
     def run(self, iterators: Sequence[Any], step: int, pause_at: int, *, stop: bool) -> StepsResult:
         return self._step(iterators, step, pause_at, stop=stop)
 
-    def evaluate(self, data: PackedSplit) -> Metrics:
+    def evaluate(self, data: PackedSplit, step: int, hook: BatchHook | None = None) -> Metrics:
         return self._evaluation.run(data, rows_to_evaluate(self._job, data))
 
     def explain_divergence(self, iterators: Sequence[Any]) -> None:

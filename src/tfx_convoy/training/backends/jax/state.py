@@ -1,6 +1,6 @@
 """A run's state when its variables are spread over the workers' devices."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfx_convoy.config.options import Recipe
+from tfx_convoy.training.model.survey import Survey
 from tfx_convoy.training.reduce.reducer import Reducer
 from tfx_convoy.training.step.state import Block, ReadValues, Region, RunState
 
@@ -33,8 +34,10 @@ def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
 class MeshState(RunState):
     is_spread = True
 
-    def __init__(self, model: keras.Model, recipe: Recipe, replicas: int, rank: int) -> None:
-        super().__init__(model, recipe, replicas)
+    def __init__(
+        self, model: keras.Model, recipe: Recipe, replicas: int, survey: Survey, rank: int
+    ) -> None:
+        super().__init__(model, recipe, replicas, survey)
         self._is_chief = rank == 0
         self.last_rate = 0.0
 
@@ -48,7 +51,7 @@ class MeshState(RunState):
     def count_loss(self, loss: Any) -> None:
         self._epoch_loss.assign(self._epoch_loss.value + [float(loss), 1])  # noqa: RUF005
 
-    def take_from_chief(self, workers: Reducer) -> None:
+    def take_from_chief(self, workers: Reducer, which: Sequence[bool] | None = None) -> None:
         """Whatever changes a variable has run on every worker."""
 
     def blocks(self) -> Iterator[Block]:

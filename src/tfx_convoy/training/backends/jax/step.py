@@ -12,15 +12,39 @@ import tensorflow as tf
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.data.feed import Feed
 from tfx_convoy.data.packed import PackedSplit
+from tfx_convoy.errors import InputError
 from tfx_convoy.run.rundir import Metrics
 from tfx_convoy.training import keras_internals
 from tfx_convoy.training.backends.jax.mesh import Mesh
 from tfx_convoy.training.backends.jax.state import MeshState
 from tfx_convoy.training.diagnostics.audit import AuditLog
+from tfx_convoy.training.model.survey import inner_optimizers
 from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.step.evaluation import plain
 from tfx_convoy.training.step.program import Reporter, StepsResult
 from tfx_convoy.training.step.seeds import key_for
+
+ONLY_TENSORFLOW = "which strategy keras-distribution cannot run; choose another strategy"
+
+
+class _Scope(keras.StatelessScope):  # type: ignore[misc]
+    """JAX would take any other variable for a constant, and drop what is assigned to it."""
+
+    def get_current_value(self, variable: Any) -> Any:
+        if id(variable) not in self.state_mapping:
+            self._refuse(variable)
+        return super().get_current_value(variable)
+
+    def add_update(self, update: Any) -> None:
+        if id(update[0]) not in self.state_mapping:
+            self._refuse(update[0])
+        super().add_update(update)
+
+    def _refuse(self, variable: Any) -> None:
+        raise InputError(
+            f"the step uses {variable.path}, a variable outside the model, {ONLY_TENSORFLOW}, "
+            "or make it a weight of a layer"
+        )
 
 
 def _values(variables: Sequence[Any]) -> list[Any]:
@@ -44,11 +68,23 @@ class MeshStep:
             model.trainable_weights,
             model.non_trainable_weights,
             model.optimizer.variables,
+            model.metrics_variables,
         )
-        self._read_only = [*self._seeds, *model.metrics_variables]
+        self._read_only = self._seeds
         same = mesh.replicated
         carried = ([_shardings(group) for group in self._groups], same)
         self._run = jax.jit(self._one_step, donate_argnums=0, out_shardings=(carried, same))
+
+    def trace(self, batch_spec: Any) -> None:
+        """So that what JAX cannot run is told before the first step. The call reuses the trace."""
+        rows = self._recipe.global_batch_size
+        zeros = tf.nest.map_structure(lambda s: s and tf.zeros(s.shape, s.dtype), batch_spec)
+        self._run.trace(*self._arguments(0), self._mesh.spread(zeros, rows))
+
+    def _arguments(self, step: int) -> tuple[Any, Any]:
+        mesh = self._mesh
+        carried = [_values(group) for group in self._groups], mesh.on_all(np.array(step, np.int32))
+        return carried, (_values(self._read_only), mesh.on_all(np.asarray(self._state.rate_scale)))
 
     def __call__(
         self, iterators: Sequence[Any], step: int, pause_at: int, *, stop: bool
@@ -57,11 +93,7 @@ class MeshStep:
         pauses, stops = mesh.workers.gather(np.array([pause_at, stop], np.int64)).T
         last = step + 1 if stops.any() else int(pauses.min())
 
-        carried = (
-            [_values(group) for group in self._groups],
-            mesh.on_all(np.array(step, np.int32)),
-        )
-        fixed = _values(self._read_only), mesh.on_all(np.asarray(self._state.rate_scale))
+        carried, fixed = self._arguments(step)
         figures, waited = [], 0.0
         for number in range(step, last):
             asked = time.monotonic()
@@ -91,12 +123,12 @@ class MeshStep:
 
     def _one_step(self, carried: Any, fixed: Any, batch: Any) -> Any:
         model, optimizer = self._model, self._model.optimizer
-        ((trained, others, moments), step), (read_only, rate_scale) = carried, fixed
+        ((trained, others, moments, sums), step), (read_only, rate_scale) = carried, fixed
         variables = [variable for group in (*self._groups, self._read_only) for variable in group]
 
         def scope_for(weights: Any, **options: Any) -> Any:
-            values = [*weights, *others, *moments, *read_only]
-            return keras.StatelessScope(list(zip(variables, values, strict=True)), **options)
+            values = [*weights, *others, *moments, *sums, *read_only]
+            return _Scope(list(zip(variables, values, strict=True)), **options)
 
         def loss_of(weights: Any) -> Any:
             with scope_for(weights, collect_losses=True) as scope:
@@ -108,15 +140,21 @@ class MeshStep:
                     model, inputs, labels, outputs, sample_weights, training=True
                 ).mean()
                 scaled = optimizer.scale_loss(loss)
-            return scaled, (loss, [scope.get_current_value(v) for v in self._groups[1]])
+                keras_internals.update_compiled_metrics(model, labels, outputs, sample_weights)
+            return scaled, (
+                loss,
+                *([*map(scope.get_current_value, self._groups[n])] for n in (1, 3)),
+            )
 
-        gradients, (loss, new_others) = jax.grad(loss_of, has_aux=True)(trained)
+        gradients, (loss, new_others, new_sums) = jax.grad(loss_of, has_aux=True)(trained)
         factor = rate_scale * jax.numpy.minimum((step + 1) / max(1, self._recipe.warmup_steps), 1)
         with scope_for(trained):
-            rate = keras.ops.convert_to_tensor(optimizer.learning_rate) * factor
-        with keras_internals.learning_rate_times(optimizer, factor):
+            rate = (
+                keras.ops.convert_to_tensor(inner_optimizers(optimizer)[0].learning_rate) * factor
+            )
+        with keras_internals.learning_rate_times(factor):
             trained, moments = optimizer.stateless_apply(moments, gradients, trained)
-        return ([trained, new_others, moments], step + 1), jax.numpy.stack([loss, rate])
+        return ([trained, new_others, moments, new_sums], step + 1), jax.numpy.stack([loss, rate])
 
 
 class MeshEvaluation:
@@ -144,7 +182,8 @@ class MeshEvaluation:
             rows = min(self._batch_size, count - start)
             if rows < self._batch_size:
                 reporter.enter("compiling")
-            records = data.read(start + np.array(mesh.own_rows(rows)))
+            own = mesh.own_rows(rows)
+            records = data.read(data.in_file_order(range(start + own.start, start + own.stop)))
             batch = mesh.spread(self._parse(tf.constant(records)), rows)
             sums, loss = self._step(_values(model.variables), sums, batch)
             total += float(loss) * rows
@@ -157,7 +196,7 @@ class MeshEvaluation:
     def _one_batch(self, values: Any, sums: Any, batch: Any) -> Any:
         model, (inputs, labels, weights) = self._model, batch
         pairs = zip([*model.variables, *model.metrics_variables], [*values, *sums], strict=True)
-        with keras.StatelessScope(list(pairs), collect_losses=True) as scope:
+        with _Scope(list(pairs), collect_losses=True) as scope:
             outputs = keras_internals.call_model(model, inputs, training=False)
             loss = keras_internals.compute_loss(
                 model, inputs, labels, outputs, weights, training=False

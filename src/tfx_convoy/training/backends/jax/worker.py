@@ -19,15 +19,18 @@ from tfx_convoy.system import linux
 from tfx_convoy.training import controller
 from tfx_convoy.training.backend import Backend
 from tfx_convoy.training.backends.jax import exporter, layout
-from tfx_convoy.training.backends.jax.builder import MeshBuilder
+from tfx_convoy.training.backends.jax.builder import MeshBuilder, naming_tensorflow
 from tfx_convoy.training.backends.jax.mesh import Mesh, join
 from tfx_convoy.training.backends.jax.program import MeshProgram
+from tfx_convoy.training.backends.jax.state import MeshState
+from tfx_convoy.training.backends.jax.step import ONLY_TENSORFLOW
 from tfx_convoy.training.checkpoint.checkpointer import Checkpointer
 from tfx_convoy.training.diagnostics.audit import AuditLog
 from tfx_convoy.training.model.module import CANNOT_TRAIN, blaming_module
 from tfx_convoy.training.model.user_model import UserModel, build_user_model
 from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.step.program import StepProgram
+from tfx_convoy.training.step.state import RunState
 
 
 def work(assignment: Assignment, agent: AgentClient) -> None:
@@ -65,9 +68,22 @@ class JaxBackend(Backend):
         notice(layout.summary(user_model.model))
         return user_model
 
-    def build_program(self, user_model: UserModel, audit: AuditLog | None) -> StepProgram:
-        with blaming_module(self._job.module, CANNOT_TRAIN):
-            return MeshProgram(self._job, user_model, self._mesh, self._agent, audit)
+    def build_state(self, user_model: UserModel) -> MeshState:
+        model, recipe, replicas = user_model.model, self._job.training, self._mesh.replicas
+        return MeshState(model, recipe, replicas, user_model.survey, self.workers.rank)
+
+    def survey_again(self, user_model: UserModel) -> None:
+        raise InputError(f"a callback compiles the model or changes trainable, {ONLY_TENSORFLOW}")
+
+    def build_program(
+        self, user_model: UserModel, state: RunState, run: RunDirectory, audit: AuditLog | None
+    ) -> StepProgram:
+        assert isinstance(state, MeshState)
+        with blaming_module(self._job.module, CANNOT_TRAIN), naming_tensorflow():
+            return MeshProgram(self._job, user_model, state, self._mesh, self._agent, audit)
+
+    def try_export(self, user_model: UserModel) -> None:
+        self._run_exporter(None, {})
 
     def whole(self, variable: Any) -> NDArray[Any]:
         return np.asarray(multihost_utils.process_allgather(variable.value, tiled=True))
@@ -86,8 +102,12 @@ class JaxBackend(Backend):
         weights = exporter.Handover(step=step, term=assignment.term, attempt=assignment.attempt)
         self._agent.enter("exporting")
         checkpointer.save_aside(weights)
-        if self.workers.rank:
-            return
+        if self.workers.rank == 0:
+            self._run_exporter(weights, metrics)
+            run.delete_folder(rundir.HANDOVER)
+
+    def _run_exporter(self, weights: exporter.Handover | None, metrics: Metrics) -> None:
+        assignment = self._assignment
         order = exporter.Order(
             assignment=assignment, weights=weights, metrics=metrics, replicas=self._mesh.replicas
         )
@@ -109,4 +129,3 @@ class JaxBackend(Backend):
                 raise event.as_error()
         if result.returncode:
             raise RuntimeError(f"the exporter {linux.describe_exit(result.returncode)}")
-        run.delete_folder(rundir.HANDOVER)

@@ -9,14 +9,21 @@ from numpy.typing import NDArray
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run.rundir import Metrics, RunDirectory
 from tfx_convoy.training.backend import Backend
-from tfx_convoy.training.backends.tensorflow.program import PerRowProgram
+from tfx_convoy.training.backends.tensorflow import planning
+from tfx_convoy.training.backends.tensorflow.per_row import PerRowProgram
+from tfx_convoy.training.backends.tensorflow.whole_batch import (
+    TestSteps,
+    Tracing,
+    WholeBatchProgram,
+)
 from tfx_convoy.training.checkpoint.checkpointer import Checkpointer
 from tfx_convoy.training.diagnostics.audit import AuditLog
-from tfx_convoy.training.export.saved_model import export
-from tfx_convoy.training.model.user_model import UserModel, build_user_model
+from tfx_convoy.training.export.saved_model import export, try_export
+from tfx_convoy.training.model.user_model import Builder, UserModel, build_user_model
 from tfx_convoy.training.reduce.reducer import Counting, Reducer
 from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.program import Reporter, StepProgram
+from tfx_convoy.training.step.state import RunState
 
 
 class TensorFlowBackend(Backend):
@@ -40,9 +47,30 @@ class TensorFlowBackend(Backend):
         rows = len(slots[self._devices.own_replicas[0]])
         return build_user_model(self._job, rows, self.placement.replicas, self._reporter.notice)
 
-    def build_program(self, user_model: UserModel, audit: AuditLog | None) -> StepProgram:
-        job, devices = self._job, self._devices
-        return PerRowProgram(job, user_model, devices, self.workers, self._reporter, audit)
+    def build_state(self, user_model: UserModel) -> RunState:
+        model, recipe = user_model.model, self._job.training
+        return RunState(model, recipe, self.placement.replicas, user_model.survey)
+
+    def survey_again(self, user_model: UserModel) -> None:
+        given = user_model.model, user_model.features, user_model.sample
+        user_model.survey = Builder().survey(self._job, *given)
+
+    def build_program(
+        self, user_model: UserModel, state: RunState, run: RunDirectory, audit: AuditLog | None
+    ) -> StepProgram:
+        job, devices, workers, reporter = self._job, self._devices, self.workers, self._reporter
+        plan = planning.plan_split(job, user_model, run, devices.replicas, workers, reporter)
+        tracing = Tracing(job, user_model, devices, workers, reporter)
+        is_on_host = self.placement.device_type == "TPU"
+        test_steps = TestSteps(tracing, {} if is_on_host else plan.evaluation)
+        if planning.choose_per_row(user_model, plan, devices.replicas, reporter.notice):
+            return PerRowProgram(
+                job, user_model, state, devices, workers, reporter, audit, test_steps
+            )
+        return WholeBatchProgram(tracing, plan.training, state, audit, test_steps)
+
+    def try_export(self, user_model: UserModel) -> None:
+        try_export(user_model, self._job, self._reporter.notice)
 
     def whole(self, variable: Any) -> NDArray[Any]:
         return np.asarray(variable.numpy())

@@ -1,0 +1,257 @@
+"""For any other model: its own `train_step` and `test_step` on the global batch, layers split."""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.data.feed import Feed
+from tfx_convoy.data.packed import PackedSplit
+from tfx_convoy.run.rundir import Metrics
+from tfx_convoy.run.status import WARNING
+from tfx_convoy.training import graphs, keras_internals
+from tfx_convoy.training.backends.tensorflow.program import DeviceProgram
+from tfx_convoy.training.diagnostics.audit import AuditLog
+from tfx_convoy.training.model.module import CANNOT_EVALUATE, CANNOT_TRAIN, blaming_module
+from tfx_convoy.training.model.survey import overrides, run_step
+from tfx_convoy.training.model.user_model import UserModel
+from tfx_convoy.training.reduce.reducer import Reducer
+from tfx_convoy.training.split import noise
+from tfx_convoy.training.split.check import Split
+from tfx_convoy.training.split.rows import Rows
+from tfx_convoy.training.split.splitter import Splitter
+from tfx_convoy.training.step.devices import Devices
+from tfx_convoy.training.step.evaluation import batches_of, plain, rows_to_evaluate
+from tfx_convoy.training.step.loop import StepLoop, auditing
+from tfx_convoy.training.step.program import BatchHook, Reporter
+from tfx_convoy.training.step.seeds import Seeds
+from tfx_convoy.training.step.state import RunState, as_logs
+
+T = TypeVar("T")
+Splits = dict[int, Split]
+
+
+class Tracing:
+    """What a training and a test step share."""
+
+    def __init__(
+        self,
+        job: JobSpec,
+        user_model: UserModel,
+        devices: Devices,
+        workers: Reducer,
+        reporter: Reporter,
+    ) -> None:
+        self.job = job
+        self.user_model = user_model
+        self.devices = devices
+        self.reporter = reporter
+        self.seeds = Seeds(user_model.generators, job.training.seed, 1)
+        self._workers = workers
+
+    def for_each_device(self, function: Callable[..., Any], rows: int) -> list[Callable[..., Any]]:
+        """`function` first takes a way to its `Rows`. Devices with as many rows share a result."""
+        slots = self.devices.placement.slots(rows)
+        made = {
+            count: functools.partial(function, functools.partial(Rows, self.devices, slots, count))
+            for count in map(len, slots)
+        }
+        return [made[len(slots[replica])] for replica in self.devices.own_replicas]
+
+    @contextlib.contextmanager
+    def splitting(self, rows: Rows, splits: Splits) -> Iterator[Splitter]:
+        self.devices.restart_keys()
+        is_static = self.devices.placement.device_type == "TPU"
+        splitter = Splitter(rows, self.user_model.survey, splits, static_shapes=is_static)
+        with noise.from_the_runs_seed(), splitter.tracing():
+            yield splitter
+
+    def split_if_possible(self, trace: Callable[[Splits], T], splits: Splits, problem: str) -> T:
+        """Without any split the step is right whatever it does, so that is the way out."""
+        if splits:
+            results, cause = [], "it fails on another worker"
+            try:
+                results.append(trace(splits))
+            except Exception as error:
+                traceback.print_exc()
+                cause = _gist(error)
+            self.reporter.enter("waiting")
+            has_failed = self._workers.sum(np.array([not results], np.int64))[0]
+            self.reporter.enter("building")
+            if not has_failed:
+                return results[0]
+        with blaming_module(self.job.module, problem):
+            result = trace({})
+        if splits:
+            self.reporter.notice(
+                f"{WARNING}The step cannot be split, since {cause}. Each replica computes the "
+                "whole batch, so the model is that of one worker, and comes no sooner."
+            )
+        return result
+
+
+def _gist(error: BaseException) -> str:
+    """Keras wraps an error in one of the same type for each layer on its way."""
+    lines = [line for line in str(error).splitlines() if line.strip()]
+    own = next((line for line in lines if not line.startswith("Exception encountered")), "")
+    return f"{own.replace(chr(27) + '[1m', '').replace(chr(27) + '[0m', ''):.300}"
+
+
+class TestSteps:
+    """Evaluates as Keras does: batch by batch, in the order of the files."""
+
+    def __init__(self, tracing: Tracing, splits: Splits) -> None:
+        self._tracing = tracing
+        self._splits = splits
+        self._traced: dict[int, Callable[..., Any]] = {}
+
+    def trace(self, data: PackedSplit) -> None:
+        tracing = self._tracing
+        rows, size = rows_to_evaluate(tracing.job, data), tracing.job.training.global_batch_size
+        for count in sorted({min(rows, size), rows % size} - {0} - self._traced.keys()):
+            tracing.reporter.enter("building")
+            splits = self._splits if count >= tracing.devices.replicas else {}
+            trace = functools.partial(self._trace, count)
+            self._traced[count] = tracing.split_if_possible(trace, splits, CANNOT_EVALUATE)
+
+    def _trace(self, count: int, splits: Splits) -> Callable[..., Any]:
+        tracing, built = self._tracing, self._tracing.user_model
+
+        def test(rows_of: Callable[[Any], Rows], replica: Any, records: Any) -> Any:
+            batch = built.features.parse(records)
+            with tracing.splitting(rows_of(replica), splits):
+                logs = run_step(built.model.test_step, batch)
+            return {name: value for name, value in (logs or {}).items() if _is_number(value)}
+
+        spec = tf.TensorSpec([count], tf.string)
+        if tracing.devices.placement.device_type == "TPU":  # whose host has all the state
+            first = tracing.for_each_device(test, count)[0]
+            on_host: Callable[..., Any] = graphs.trace(lambda records: first(0, records), spec)
+            return on_host
+        return tracing.devices.trace_each(tracing.for_each_device(test, count), spec)
+
+    def run(self, data: PackedSplit, step: int, hook: BatchHook | None) -> Metrics:
+        tracing, model = self._tracing, self._tracing.user_model.model
+        self.trace(data)
+        tracing.reporter.enter("compiling")
+        model.reset_metrics()
+        tracing.seeds.set_for(step, 0)
+        tracing.devices.mirrors.refresh()
+        rows, logs = range(rows_to_evaluate(tracing.job, data)), {}
+        size = tracing.job.training.global_batch_size
+        for number, records in enumerate(batches_of(data, rows, size, data.in_file_order)):
+            if hook:
+                hook(number, None)
+                tracing.devices.mirrors.refresh()
+            logs = self._traced[len(records)](tf.constant(records))
+            tracing.reporter.enter("evaluating")
+            if hook:
+                hook(number, functools.partial(as_logs, logs))
+        return {
+            name: plain(value) for name, value in keras_internals.epoch_logs(model, logs).items()
+        }
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        return bool(tf.convert_to_tensor(value).dtype != tf.string)
+    except (TypeError, ValueError):
+        return False
+
+
+class WholeBatchProgram(DeviceProgram):
+    def __init__(
+        self,
+        tracing: Tracing,
+        splits: Splits,
+        state: RunState,
+        audit: AuditLog | None,
+        test_steps: TestSteps,
+    ) -> None:
+        self.state = state
+        self._tracing = tracing
+        self._test_steps = test_steps
+        self._devices = devices = tracing.devices
+        size, model = tracing.job.training.global_batch_size, tracing.user_model.model
+        with blaming_module(tracing.job.module, CANNOT_TRAIN):
+            self.feeds = [
+                Feed(tracing.user_model.features, range(size)) for _ in devices.own_replicas
+            ]
+            devices.check_batch(self.feeds[0].batch_spec)
+        note = auditing(audit, devices.placement.slots(size))
+
+        def trace(splits: Splits) -> StepLoop:
+            steps = tracing.for_each_device(functools.partial(self._one_step, splits), size)
+            return StepLoop(steps, self.feeds, state, devices, note)
+
+        self._loop = tracing.split_if_possible(trace, splits, CANNOT_TRAIN)
+        if model.jit_compile and devices.replicas > 1:
+            tracing.reporter.notice(
+                "jit_compile is off: XLA cannot hold the exchanges in this step."
+            )
+        if text := graphs.unrepeatable(self._ops):
+            tracing.reporter.notice(text)
+        if splits and not self._calls:
+            tracing.reporter.notice(
+                f"{WARNING}The step calls its layers only inside a tf.function or a loop. Each "
+                "replica computes the whole batch, so the model is that of one worker, and comes "
+                "no sooner."
+            )
+
+    def _one_step(
+        self,
+        splits: Splits,
+        rows_of: Callable[[Any], Rows],
+        batch: Any,
+        replica: Any,
+        step: Any,
+        *wishes: Any,
+    ) -> tuple[Any, ...]:
+        tracing, rows = self._tracing, rows_of(replica)
+        model, losses = tracing.user_model.model, list[Any]()
+        tracing.seeds.set_for(step, 0)
+
+        def train(batch: Any, factor: Any) -> Any:
+            with (
+                tracing.splitting(rows, splits) as splitter,
+                keras_internals.learning_rate_times(factor),
+                keras_internals.noting_loss(model, losses.append),
+            ):
+                logs = run_step(model.train_step, batch)
+            self._calls = splitter.calls
+            self._ops = {op.type for op in tf.compat.v1.get_default_graph().get_operations()}
+            self.state.note_logs(logs)
+            is_ours = losses and not overrides(model, "train_step")
+            return tf.reduce_mean(tf.cast(losses[-1] if is_ours else _loss_in(logs), tf.float32))
+
+        if model.jit_compile and self._devices.replicas == 1:
+            train = tf.function(train, jit_compile=True, autograph=False)
+        loss = train(batch, self.state.rate_factor(step))
+        with tf.control_dependencies([loss]):
+            flags = tf.cast(tf.stack([*wishes, ~tf.math.is_finite(loss)]), tf.float32)
+        pauses, stops, diverged = tf.unstack(rows.sum([flags])[0])
+        return loss, tf.add_n(rows.seconds), pauses > 0, stops > 0, tf.equal(diverged, 0)
+
+    def evaluate(self, data: PackedSplit, step: int, hook: BatchHook | None = None) -> Metrics:
+        return self._test_steps.run(data, step, hook)
+
+    def try_evaluation(self, data: PackedSplit) -> None:
+        self._test_steps.trace(data)
+
+    def seed_for(self, step: int) -> None:
+        self._tracing.seeds.set_for(step, 0)
+
+    def explain_divergence(self, iterators: Sequence[Any]) -> None:
+        """The plain ops have run, and would have raised."""
+
+
+def _loss_in(logs: dict[str, Any]) -> Any:
+    """The one to show: `loss` or `total_loss`, or else the sum of those with loss in their name."""
+    named = sorted(key for key in logs if key in ("loss", "total_loss"))[:1]
+    named = named or [key for key in logs if "loss" in key and _is_number(logs[key])]
+    return sum(tf.reduce_mean(tf.cast(logs[key], tf.float32)) for key in named)

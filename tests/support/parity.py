@@ -1,0 +1,85 @@
+"""Trains a model module twice in this process: on several devices, and by Keras's own `fit`."""
+
+import runpy
+from types import SimpleNamespace
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.support.data import example
+from tests.support.modules import Stepper, cpu_devices, make_job
+from tfx_convoy.training.backends.tensorflow.per_row import PerRowProgram
+
+ROWS, STEPS = 11, 4  # neither two devices nor three share the batch evenly
+
+
+class Pair:
+    """Each step has the same rows. Evaluation has two full batches and one of four rows."""
+
+    def __init__(self, folder, data, changes, devices=3, **recipe):
+        job = make_job(folder, data, changes, **recipe)
+        job = job.model_copy(update={"eval_files": job.train_files})
+        self._train = [example(**row) for row in data.train[:ROWS]]
+        self._eval = [example(**row) for row in data.eval[: 2 * ROWS + 4]]
+        self._recipe, self.notices = job.recipe, []
+        self.stepper = Stepper(job, self._train, self.notices, cpu_devices(devices))
+        self.ours = self.stepper.user_model.model
+
+        self._module = runpy.run_path(str(folder / "module_under_test.py"))
+        context = SimpleNamespace(global_batch_size=ROWS, replica_batch_size=ROWS)
+        self.theirs = self._module["model_fn"](context)
+
+    @property
+    def is_split(self):
+        return not any("WARNING" in notice for notice in self.notices)
+
+    def assert_equal_training(self, tolerance=1e-5):
+        _sum_repeated_rows_first(self.theirs.optimizer)
+        batches = self._dataset(self._train)
+        self._start_alike(next(iter(batches)))
+        history = self.theirs.fit(batches.repeat(STEPS), shuffle=False, verbose=0).history
+        assert self.stepper.run(0, STEPS).finite
+        self.stepper.program.pull_state()
+
+        for ours, theirs in zip(self.ours.weights, self.theirs.weights, strict=True):
+            np.testing.assert_allclose(ours, theirs, tolerance, tolerance, err_msg=ours.path)
+        last = {name: values[0] for name, values in history.items()}
+        _assert_close(self.stepper.program.state.logs(), last, tolerance)
+
+    def assert_equal(self, tolerance=1e-5):
+        self.assert_equal_training(tolerance)
+        # Known losses are reported for all rows as one, and Keras's mean of batches may differ.
+        is_per_row = isinstance(self.stepper.program, PerRowProgram)
+        rows = self._eval[:ROWS] if is_per_row else self._eval
+        expected = self.theirs.evaluate(self._dataset(rows), return_dict=True, verbose=0)
+        _assert_close(self.stepper.evaluate(rows), expected, tolerance)
+
+    def _start_alike(self, batch):
+        if len(self.theirs.weights) < len(self.ours.weights):  # its layers are not built yet
+            self.theirs(keras.utils.unpack_x_y_sample_weight(batch)[0])
+        self.theirs.set_weights(self.ours.get_weights())
+
+    def _dataset(self, records):
+        def parse(batch):
+            features = tf.io.parse_example(batch, self._module["SPEC"])
+            targets = self._recipe.label_key, self._recipe.sample_weight_key
+            y, weights = (keys and tf.nest.map_structure(features.get, keys) for keys in targets)
+            x = self._module.get("inputs_fn", lambda features: features["x"])(features)
+            return keras.utils.pack_x_y_sample_weight(x, y, weights)
+
+        return tf.data.Dataset.from_tensor_slices(records).batch(ROWS).map(parse)
+
+
+def _sum_repeated_rows_first(optimizer):
+    """As Keras does on JAX and PyTorch. On TensorFlow it squares a table's gradient row by row."""
+    apply = optimizer.apply
+    optimizer.apply = lambda grads, weights: apply([*map(tf.convert_to_tensor, grads)], weights)
+
+
+def _assert_close(actual, expected, tolerance):
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        ours, theirs = (np.ravel(np.array(each, float)) for each in (actual[name], value))
+        assert ours == pytest.approx(theirs, tolerance, tolerance, nan_ok=True), name

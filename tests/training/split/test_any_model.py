@@ -1,0 +1,220 @@
+"""Models that a plain split of the batch would change, against Keras's `fit` on one device."""
+
+import dataclasses
+import re
+import textwrap
+
+import numpy as np
+import pytest
+
+from tests.support.parity import Pair
+
+START = """
+from keras import layers, ops
+import tfx_convoy
+
+SPEC |= {key: tf.io.FixedLenFeature([5], tf.int64) for key in ("tokens", "tags")}
+SPEC |= {key: tf.io.FixedLenFeature([1], tf.float32) for key in ("weight", "amount")}
+LOSS, METRICS, OPTIMIZER, Net = "binary_crossentropy", None, keras.optimizers.SGD(0.3), keras.Model
+middle = lambda hidden: hidden
+applying = lambda function: type("Coupled", (layers.Layer,), {"call": lambda _, x: function(x)})()
+
+def model_fn(context):
+    x = keras.Input((4,), name="x")
+    model = Net(x, layers.Dense(1, "sigmoid", name="head")(middle(layers.Dense(5, "tanh")(x))))
+    model.compile(OPTIMIZER, LOSS, metrics=METRICS)
+    return model
+"""
+SPLIT = {
+    "a loss of the whole batch": "LOSS = 'dice'",
+    "a function of the user's": """
+        LOSS = lambda y, p: ops.max(p[:, 0] - ops.cast(y, "float32")) + ops.std(p)
+    """,
+    "a subclass of a known loss": """
+        class Ranked(keras.losses.MeanSquaredError):
+            def call(self, y, p):
+                return super().call(y, p - ops.mean(p))
+        LOSS = Ranked()
+    """,
+    "compute_loss": """
+        class Net(keras.Model):
+            def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+                pairs = ops.softplus(y_pred - ops.transpose(y_pred))
+                return ops.mean(pairs * ops.cast(y[:, None] < y[None], "float32")) + ops.var(x)
+    """,
+    "metrics whose state does not add up": """
+        class Largest(keras.Metric):
+            def __init__(self):
+                super().__init__(name="largest")
+                self.value = self.add_variable((), "zeros")
+            def update_state(self, y, p, sample_weight=None):
+                self.value.assign(ops.maximum(self.value, ops.max(p)))
+            def result(self):
+                return self.value
+        def spread(y, p):
+            return ops.std(p)
+        METRICS = [Largest(), spread, keras.metrics.AUC(name="auc")]
+    """,
+    "a loss with a variable of its own": """
+        running = tf.Variable(0.0)
+        def LOSS(y, p):
+            running.assign(0.5 * running + ops.mean(p))
+            return ops.square(p[:, 0] - ops.cast(y, "float32")) * (1 + running)
+    """,
+    "all_gather in a layer": """
+        middle = applying(lambda x: x - ops.max(tfx_convoy.all_gather(x), axis=0))
+    """,
+    "BatchNorm under a loss of the whole batch": """
+        LOSS, middle = "dice", layers.BatchNormalization(momentum=0.5)
+    """,
+    "an added loss under a loss of the whole batch": """
+        LOSS, middle = "dice", layers.Dense(3, activity_regularizer="l2", kernel_regularizer="l1")
+    """,
+    "a layer that counts in a variable outside the model": """
+        calls = tf.Variable(1.0)
+        middle = applying(lambda x: x / calls.assign_add(0.25))
+    """,
+    "an optimizer for each part": """
+        parts = keras.optimizers.OptimizerMap(OPTIMIZER, {".*head/.*": keras.optimizers.Adam(0.05)})
+        OPTIMIZER = keras.optimizers.MultiOptimizer(parts)
+    """,
+    "two updates in a step": """
+        class Net(keras.Model):
+            def train_step(self, data):
+                super().train_step(data)
+                return super().train_step(data)
+    """,
+    "a gradient of a gradient": """
+        class Net(keras.Model):
+            def train_step(self, data):
+                x, y = data
+                with tf.GradientTape() as outer:
+                    with tf.GradientTape() as inner:
+                        inner.watch(x)
+                        p = self(x, training=True)
+                    slope = inner.gradient(p, x)
+                    loss = self.compute_loss(x, y, p) + ops.max(tf.norm(slope, axis=1))
+                weights = self.trainable_weights
+                self.optimizer.apply(outer.gradient(loss, weights), weights)
+                return {"penalized": loss}
+    """,
+    "a train_step under tf.function": """
+        class Net(keras.Model):
+            @tf.function
+            def train_step(self, data):
+                return keras.Model.train_step(self, data)
+    """,
+}
+COUPLED = {
+    "what the layer coupled.* gives for a row depends on the other rows": """
+        middle = applying(lambda x: x - ops.max(x, axis=0))
+    """,
+    "a loss that .* adds with add_loss is no mean over the rows": """
+        class Spread(layers.Layer):
+            def call(self, x):
+                self.add_loss(ops.std(x))
+                return x
+        middle = Spread()
+    """,
+    "the update of .*peak depends on the split": """
+        class Peak(layers.Layer):
+            def build(self, shape):
+                self.peak = self.add_weight((), "zeros", trainable=False, name="peak")
+            def call(self, x, training=False):
+                if training:
+                    self.peak.assign(ops.max(x))
+                return x
+        middle = Peak()
+    """,
+}
+
+
+def pair(folder, data, changes, **options):
+    return Pair(folder, data, START + textwrap.dedent(changes), **options)
+
+
+@pytest.mark.parametrize("kind", SPLIT)
+def test_the_work_is_shared_and_the_model_is_that_of_fit(tmp_path, data, kind):
+    both = pair(tmp_path, data, SPLIT[kind])
+    assert both.is_split, both.notices
+    both.assert_equal()
+
+
+@pytest.mark.parametrize("cause", COUPLED)
+def test_a_layer_that_couples_rows_is_named_and_still_gives_the_model_of_fit(tmp_path, data, cause):
+    both = pair(tmp_path, data, COUPLED[cause])
+    assert re.search(f"^WARNING: .*{cause}.*tfx_convoy.all_gather", both.notices[0])
+    both.assert_equal()
+
+
+@pytest.mark.parametrize("mask_zero", [False, True])
+def test_sequences_of_any_length_with_a_loss_for_each_position(tmp_path, data, mask_zero):
+    changes = f"""
+        listed = tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)
+        SPEC = {{"tokens": listed, "tags": listed}}
+        inputs_fn = lambda features: features["tokens"]
+        def model_fn(context):
+            x = keras.Input((None,), dtype="int64")
+            hidden = layers.Embedding(6, 3, mask_zero={mask_zero})(x)
+            hidden = layers.GRU(3, return_sequences=True)(hidden)
+            model = keras.Model(x, layers.Dense(3, "softmax")(hidden))
+            model.compile(OPTIMIZER, "sparse_categorical_crossentropy", metrics=["accuracy"])
+            return model
+    """
+
+    def cut(rows):
+        ends = [np.count_nonzero(row["tokens"]) for row in rows]
+        pairs = zip(rows, ends, strict=True)
+        return [row | {key: row[key][:end] for key in ("tokens", "tags")} for row, end in pairs]
+
+    uneven = dataclasses.replace(data, train=cut(data.train), eval=cut(data.eval))
+    both = pair(tmp_path, uneven, changes, label_key="tags")
+    assert both.is_split, both.notices
+    both.assert_equal()
+
+
+def test_each_output_has_its_own_sample_weight(tmp_path, data):
+    changes = """
+        SPEC["id"] = tf.io.FixedLenFeature([1], tf.int64)
+        def model_fn(context):
+            x = keras.Input((4,), name="x")
+            model = keras.Model(x, {name: layers.Dense(1, name=name)(x) for name in "ab"})
+            model.compile(keras.optimizers.SGD(0.01), {"a": "mse", "b": "huber"})
+            return model
+    """
+    labels, weights = {"a": "label", "b": "amount"}, {"a": "weight", "b": "id"}
+    both = pair(tmp_path, data, changes, label_key=labels, sample_weight_key=weights)
+    both.assert_equal()
+
+
+def test_a_large_table_whose_used_rows_alone_travel(tmp_path, data):
+    changes = """
+        inputs_fn = lambda features: features["tokens"]
+        def model_fn(context):
+            parts = [layers.Embedding(70_000, 4), layers.Flatten(), layers.Dense(1, "sigmoid")]
+            model = keras.Sequential([keras.Input((5,), dtype="int64"), *parts])
+            model.compile(OPTIMIZER, "dice")
+            return model
+    """
+    both = pair(tmp_path, data, changes)
+    assert both.is_split, both.notices
+    both.assert_equal()
+
+
+def test_noise_is_that_of_one_device(tmp_path, data):
+    changes = """
+        noisy = [layers.Dropout(0.4), layers.GaussianNoise(0.3)]
+        LOSS, middle = "dice", keras.Sequential(noisy)
+    """
+    weights = []
+    for count in (1, 3):
+        (folder := tmp_path / str(count)).mkdir()
+        both = pair(folder, data, changes, devices=count)
+        both.stepper.run(0, 5)
+        weights.append(np.concatenate([each.ravel() for each in both.ours.get_weights()]))
+    np.testing.assert_allclose(*weights, atol=1e-6)
+
+
+def test_batchnorm_on_a_replicas_own_rows_is_pointed_out(tmp_path, data):
+    (notice,) = pair(tmp_path, data, "middle = layers.BatchNormalization(name='norm')").notices
+    assert re.match("WARNING: .* own rows in norm.*synchronized=True", notice)

@@ -1,0 +1,63 @@
+"""Seeded models from the grammar, on two or three devices, against Keras's `fit`."""
+
+import dataclasses
+
+import pytest
+from hypothesis import Phase, given, seed, settings
+
+from tests.support.data import example, write_records
+from tests.support.parity import Pair
+from tests.training.split import grammar
+from tests.training.split.grammar import Program
+
+NO_SHRINKING = [Phase.generate]
+
+
+def check(program, factory, data):
+    rows = {"train": program.rows(data.train[:40]), "eval": program.rows(data.eval[:40])}
+    folder = factory.mktemp("drawn")
+    file = write_records(folder / "rows", [example(**row) for row in rows["train"]])
+    pair = Pair(
+        folder,
+        dataclasses.replace(data, **rows),
+        program.source(),
+        program.devices,
+        train=file,
+        label_key="y",
+        sample_weight_key="weight" if program.is_weighted else None,
+    )
+    assert pair.is_split, pair.notices
+    pair.assert_equal()
+
+
+@pytest.mark.parametrize(
+    "number", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 41))]
+)
+def test_drawn_models(tmp_path_factory, data, number):
+    @seed(number)
+    @settings(max_examples=6, phases=NO_SHRINKING)
+    @given(grammar.programs())
+    def each(program):
+        check(program, tmp_path_factory, data)
+
+    each()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("loss", grammar.LOSSES)
+def test_every_loss(tmp_path_factory, data, loss):
+    check(Program(loss), tmp_path_factory, data)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("optimizer", grammar.OPTIMIZERS)
+def test_every_optimizer(tmp_path_factory, data, optimizer):
+    check(Program(optimizer=optimizer), tmp_path_factory, data)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("metric", grammar.METRICS)
+def test_every_metric(tmp_path_factory, data, metric):
+    loss = "Sparse" * grammar.takes_classes(metric) + "CategoricalCrossentropy"
+    program = Program(loss, metrics=(metric,), is_weighted=metric != "MeanMetricWrapper")
+    check(program, tmp_path_factory, data)
