@@ -98,6 +98,15 @@ SPLIT = {
                 self.optimizer.apply(outer.gradient(loss, weights), weights)
                 return {"penalized": loss}
     """,
+    "logs with a dict inside": """
+        METRICS = ["mae"]
+        class Net(keras.Model):
+            def train_step(self, data):
+                super().train_step(data)
+                return {metric.name: metric.result() for metric in self.metrics}
+            def test_step(self, data):
+                return {"all": super().test_step(data)}
+    """,
     "a train_step under tf.function": """
         class Net(keras.Model):
             @tf.function

@@ -47,8 +47,17 @@ def run_step(step: Callable[[Any], Any], batch: tuple[Any, Any, Any]) -> Any:
     """Call a `train_step` or a `test_step` as `fit` does, but never as a graph of its own."""
     data = keras.utils.pack_x_y_sample_weight(*batch)
     if isinstance(step, tf.types.experimental.PolymorphicFunction):
-        return keras_internals.inlined(step)(data)
-    return step(data)
+        step = keras_internals.inlined(step)
+    logs = step(data)
+    return _flattened(logs) if isinstance(logs, dict) else logs
+
+
+def _flattened(logs: dict[str, Any]) -> dict[str, Any]:
+    """As Keras shows them. The compiled metrics' result is a dict of its own."""
+    flat = {}
+    for name, value in logs.items():
+        flat |= _flattened(value) if isinstance(value, dict) else {name: value}
+    return flat
 
 
 def inner_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
