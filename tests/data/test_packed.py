@@ -66,8 +66,7 @@ def test_records_reach_the_graph_byte_for_byte(tmp_path):
     _, data = packed(tmp_path, RECORDS)
     order = DataOrder.for_data(data.records, data.record_bytes, 4, seed=0)
     spec = {"text": tf.io.FixedLenFeature([], tf.string)}
-    unparsed = SimpleNamespace(parse=lambda records, _: records)
-    features = SimpleNamespace(source=unparsed, spec=spec, for_training=lambda some: (some, some))
+    features = SimpleNamespace(source=None, spec=spec, parse_for_training=lambda x: (x, x))
     iterator = Feed(features, range(4)).start(data, order, 0)
     for _ in range(3):
         assert sorted(next(iterator)[1].numpy()) == sorted(RECORDS)

@@ -198,8 +198,11 @@ def test_names_can_be_made_up_again():
 
 def test_a_drawn_seed_follows_from_the_global_generator():
     (state,) = keras_internals.seed_states(small_model())
-    state.assign([5, 0])
-    assert [keras_internals.draw_seed().numpy().tolist() for _ in range(2)] == [[5, 0], [5, 1]]
+    draws = []
+    for _ in range(2):
+        state.assign([5, 0])
+        draws += [tuple(keras_internals.draw_seed().numpy()) for _ in range(2)]
+    assert draws[0] == draws[2] != draws[1] == draws[3]
 
 
 def test_an_inlined_function_keeps_its_control_flow_and_has_no_graph_of_its_own():

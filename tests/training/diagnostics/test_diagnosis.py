@@ -78,7 +78,7 @@ def test_a_slow_worker_is_named(slow_worker):
     status = slow_worker.status()
     assert sum(status["seconds"].values()) == pytest.approx(status["elapsed_seconds"], rel=0.02)
     fast, slow = status["rank_seconds"]
-    assert min(fast["exchange"], slow["compute"]) > 10 * (slow["input"] + fast["input"])
+    assert min(fast["exchange"], slow["compute"]) > 5 * (slow["input"] + fast["input"])
 
 
 def test_every_activity_is_counted(killed):

@@ -11,7 +11,7 @@ from tests.support.runs import Run
 from tfx_convoy.serving.session import SessionModel
 
 LISTED = """
-SPEC["tokens"] = {feature}
+SPEC = {{"tokens": {feature}}}
 inputs_fn = lambda features: {inputs}
 class Net(keras.Model):
     def __init__(self):

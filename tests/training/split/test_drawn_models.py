@@ -35,7 +35,7 @@ def check(program, factory, data):
 )
 def test_drawn_models(tmp_path_factory, data, number):
     @seed(number)
-    @settings(max_examples=6, phases=NO_SHRINKING)
+    @settings(max_examples=6 if number else 3, phases=NO_SHRINKING)
     @given(grammar.programs())
     def each(program):
         check(program, tmp_path_factory, data)

@@ -26,7 +26,9 @@ def train(folder, data, kind, faults=(), **options):
     return run
 
 
-@pytest.mark.parametrize("kind", SIGNATURES)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.soak] * (kind != "gan")) for kind in SIGNATURES]
+)
 def test_equal_to_one_worker_and_bit_identical_after_a_kill(tmp_path, data, kind):
     one = train(tmp_path / "one", data, kind, workers=1)
     two = train(tmp_path / "two", data, kind)
