@@ -60,6 +60,9 @@ class Pair:
         if len(self.theirs.weights) < len(self.ours.weights):  # its layers are not built yet
             self.theirs(keras.utils.unpack_x_y_sample_weight(batch)[0])
         self.theirs.set_weights(self.ours.get_weights())
+        # Built inside fit's graph, on TensorFlow, it would not get its copy of the weights.
+        if isinstance(self.theirs.optimizer, keras.optimizers.ScheduleFreeAdamW):
+            self.theirs.optimizer.build(self.theirs.trainable_weights)
 
     def _dataset(self, records):
         def parse(batch):

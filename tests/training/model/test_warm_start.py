@@ -112,3 +112,13 @@ def test_every_worker_starts_from_the_base(base, data, tmp_path):
     x, y = (np.array([row[key] for row in data.eval]) for key in ("x", "label"))
     expected = keras.losses.BinaryCrossentropy()(y[:, None], trained(x))
     assert run.status()["metrics"]["loss"] == pytest.approx(float(expected), rel=1e-4)
+
+
+def test_an_optimizer_that_copies_the_weights_starts_from_the_bases(base):
+    trained, job = base
+    model = new_model("body", "new", "head")
+    model.compile(keras.optimizers.ScheduleFreeAdamW(0.0), "mse")
+    model.optimizer.build(model.trainable_weights)
+    warm_start(model, job)
+    model.optimizer.apply([weight * 0 for weight in model.weights], model.weights)
+    np.testing.assert_allclose(*(m.get_layer("body").kernel for m in (model, trained)), 1e-5)

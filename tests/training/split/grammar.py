@@ -135,6 +135,7 @@ class Program:
         def changed(row):
             classes = row["tags"] if self.positions else row["tags"][0]
             label = classes if takes_classes(self.loss) else keras.utils.to_categorical(classes, 3)
+            label = label + 0.5 if "Percentage" in self.loss else label  # which divides by it
             label = classes[:2] % 2 + 1 if self.loss == "CTC" else label
             weight = row["weight"] + (row["tokens"] / 5 if self.positions else 0)
             return {"tokens": row["tokens"], "y": label, "weight": weight}
@@ -168,6 +169,6 @@ def programs(draw):
     )
 
 
-_ONLY_PLAIN = ("F1Score", "FBetaScore", "MeanMetricWrapper", "R2Score")
+_ONLY_PLAIN = ("BinaryIoU", "F1Score", "FBetaScore", "MeanMetricWrapper", "R2Score")
 SIGN_LIKE = ("Adafactor", "Lion", "Muon")
 """These make a full step of a gradient that is only rounding, so they get one plain model each."""

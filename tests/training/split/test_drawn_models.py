@@ -59,5 +59,6 @@ def test_every_optimizer(tmp_path_factory, data, optimizer):
 @pytest.mark.parametrize("metric", grammar.METRICS)
 def test_every_metric(tmp_path_factory, data, metric):
     loss = "Sparse" * grammar.takes_classes(metric) + "CategoricalCrossentropy"
-    program = Program(loss, metrics=(metric,), is_weighted=metric != "MeanMetricWrapper")
+    takes_row_weights = metric not in ("BinaryIoU", "MeanMetricWrapper")
+    program = Program(loss, metrics=(metric,), is_weighted=takes_row_weights)
     check(program, tmp_path_factory, data)

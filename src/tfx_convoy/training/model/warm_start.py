@@ -14,6 +14,7 @@ from tfx_convoy.errors import InputError, listed
 from tfx_convoy.run import rundir
 from tfx_convoy.storage import Store
 from tfx_convoy.training import keras_internals
+from tfx_convoy.training.model.survey import inner_optimizers
 from tfx_convoy.training.model.vocabularies import plan_moves
 
 
@@ -52,6 +53,7 @@ def warm_start(
                 weight.assign(value)
                 loaded += 1
 
+    _follow_weights(model)
     unused = [name for name in keys if "seed_generator_state" not in name]
     report = f"{loaded} of {len(model.weights)} weights from {base.root}."
     report += f" Rows moved for: {listed(list(map(str, moves.values())))}." if moves else ""
@@ -60,6 +62,17 @@ def warm_start(
     if not loaded:
         raise InputError(f"the warm start loaded {report} Give the layers the base model's names.")
     return f"Warm start: loaded {report}"
+
+
+def _follow_weights(model: keras.Model) -> None:
+    """An optimizer whose slots begin as copies of the weights would pull them back to the old."""
+    for optimizer in inner_optimizers(model.optimizer) if model.optimizer else ():
+        slots = (each for each in optimizer.variables if each.shape)
+        if any(keras.ops.max(slot) != keras.ops.min(slot) for slot in slots):
+            fresh = type(optimizer).from_config(optimizer.get_config())
+            fresh.build(keras_internals.variables_known_to(optimizer))
+            for slot, value in zip(optimizer.variables, fresh.variables, strict=True):
+                slot.assign(value)
 
 
 def _numbered(names: Iterable[str]) -> list[str]:
