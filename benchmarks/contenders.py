@@ -59,6 +59,34 @@ class Convoy:
         self._process.wait()
 
 
+class Script(Convoy):
+    """fit_script.py under `launch`, or with no workers under plain Python."""
+
+    def __init__(self, data, folder, steps, workers=2):
+        folder.mkdir()
+        self.folder = folder / "run"
+        script, arguments = Path(__file__).with_name("fit_script.py"), [data, folder, str(steps)]
+        launch = [
+            "-m",
+            "tfx_convoy.cli",
+            "launch",
+            "--run-dir",
+            self.folder,
+            f"--workers={workers}",
+        ]
+        command = [sys.executable, *(launch if workers else []), script, *["--"] * bool(workers)]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self._process = subprocess.Popen([*command, *arguments], **quiet)
+
+    def steps(self):
+        """By the script's own notes, of which each worker makes one."""
+        pairs = (line.split() for line in _whole_lines(self.folder.with_name("steps")))
+        return [(float(moment), int(step)) for moment, step in pairs]
+
+    def pids(self):
+        return super().pids() or [self._process.pid]
+
+
 class Peer:
     """Its restart loop is as quick as one can be: it acts on the first exit, not on a timeout."""
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import keras
 
 from benchmarks import peer_worker, workload
-from benchmarks.contenders import Convoy, Peer
+from benchmarks.contenders import Convoy, Peer, Script
 
 LOSS_TOLERANCE = 0.1
 CONTENDERS = {
@@ -33,6 +33,8 @@ OTHER_STEPS = {
     "multi-worker": Convoy,
     "with a loss function": functools.partial(Convoy, flags=["--custom-config", '{"own_loss": 1}']),
     "with a batch hook": functools.partial(Convoy, flags=["--custom-config", '{"batch_hook": 1}']),
+    "a fit script, launched": Script,
+    "the same script alone": functools.partial(Script, workers=0),
 }
 PEERS = {"single": "Keras 3 fit, 1 worker", "keras-distribution": "Keras 3 fit, same mesh"}
 # That also gives them our environment.
@@ -102,7 +104,9 @@ def rows(name, timings, usual_peer="tuned fit"):
             name,
             title,
             f"{medians[title]:.3g} ({min(times):.3g} to {max(times):.3g})",
-            f"{medians[peer] / medians[title]:.1f}" if peer in medians else "",
+            f"{medians[peer] / medians[title]:.{1 if usual_peer == 'tuned fit' else 2}f}"
+            if peer in medians
+            else "",
             f"{statistics.median(run.first_step_seconds for run in runs):.1f} s",
             f"{max(run.peak_megabytes for run in runs):.0f} MB",
             f"{loss:.3f}" if loss else "",

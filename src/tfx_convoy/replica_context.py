@@ -1,4 +1,4 @@
-"""What a layer may ask of the other replicas. Importing it loads nothing."""
+"""What a user's code may ask about the other workers. Importing it loads nothing."""
 
 import contextvars
 from collections.abc import Callable
@@ -10,6 +10,13 @@ gatherer: contextvars.ContextVar[Callable[[Any], Any] | None] = contextvars.Cont
     "gatherer", default=None
 )
 """Set while a layer runs on only a part of the batch."""
+rank = 0
+"""Set in each worker."""
+
+
+def is_chief() -> bool:
+    """True on one worker of a run, and outside a run."""
+    return rank == 0
 
 
 def all_gather(x: TensorT) -> TensorT:

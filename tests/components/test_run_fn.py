@@ -25,7 +25,8 @@ def module(folder, text):
     return folder / "stock_module.py"
 
 
-def test_a_stock_module_is_restarted_from_its_own_checkpoints(data, tmp_path):
+@pytest.mark.parametrize("shares", [True, pytest.param(False, marks=pytest.mark.soak)])
+def test_a_stock_module_is_restarted_from_its_own_checkpoints(data, tmp_path, shares):
     faults = [
         {"at": "epoch", "step": 1, "rank": 1, "do": "kill"},
         # Rank 0 may still save epoch 1, and each attempt must have one more to save.
@@ -33,22 +34,27 @@ def test_a_stock_module_is_restarted_from_its_own_checkpoints(data, tmp_path):
         {"at": "epoch", "step": 4, "do": "stick"},
     ]
     options = {"module": MODELS / "stock.py", "train": data.folder / "train-0.gz", "steps": 5}
-    run = Run(tmp_path, data, faults, **STOCK | options, hang_timeout=3, max_restarts=1, seed=5)
+    run = Run(
+        tmp_path, data, faults, **STOCK | options, hang_timeout=3, max_restarts=1, warmup_steps=5
+    )
+    run.options["no_share_fit"] = None if shares else True
     run.train()
 
     causes = [restart["cause"] for restart in run.status()["restart_log"]]
     assert len(causes) == 3
     assert "rank 1 was killed by SIGKILL" in causes[0]
     assert "the flaky service is down" in causes[1]
-    assert "hung: idle on one line of run_fn" in causes[2]
+    assert "hung: idle on one line of the program" in causes[2]
     facts = json.loads((run.dir / "model/facts.json").read_text())
     assert facts["first_epoch"] == 4
     assert facts["tf_config"]["task"] == {"type": "worker", "index": 0}
     assert len(facts["tf_config"]["cluster"]["worker"]) == 2
     assert facts["keras"].startswith("tf_keras.")
     assert "Running run_fn on 2 workers (multi-worker)" in run.output
-    assert "these have no effect: seed." in run.output
-    assert "had already finished." in run.train()
+    assert "these have no effect: warmup_steps." in run.output
+    assert ("has loaded a state of its own" in run.output) == shares
+    assert (run.status()["goodput"] is not None) == shares
+    assert "had already finished" in run.train()
     assert "custom config: was" in run.train(expect=2, custom_config='{"a": 1}')
 
 
@@ -64,6 +70,19 @@ def test_a_mistake_in_run_fn_is_tried_twice_and_shown_with_its_line(data, tmp_pa
     assert 'stock_module.py", line 5, in run_fn' in run.output
     assert "site-packages" not in run.output
     assert run.status()["restarts"] == 1
+
+
+@pytest.mark.parametrize(("ending", "restarts"), [("raise OSError(name)", 1), ("os._exit(1)", 3)])
+def test_writing_files_excuses_only_so_many_failures(data, tmp_path, ending, restarts):
+    text = f"""
+        import os, tempfile
+        def run_fn(fn_args):
+            name = tempfile.mkstemp(dir=fn_args.working_dir)[1]
+            {ending}
+    """
+    run = Run(tmp_path, data, module=module(tmp_path, text), **STOCK, workers=1, max_restarts=1)
+    assert "whatever it writes in between" in run.train(expect=1)
+    assert run.status()["restarts"] == restarts
 
 
 def test_run_fn_gets_the_fn_args_that_the_stock_trainer_gives(data, tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 """Prints the table in docs/options.md, which test_options.py holds to it."""
 
-from tfx_convoy.cli.flags.options import field_flags
+from tfx_convoy.config.jobs import field_flags
 from tfx_convoy.config.options import OPTION_GROUPS
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.modules import write_module
-from tests.support.runs import MODELS, Run, cli, is_gone, wait_for
+from tests.support.runs import MODELS, Launch, Run, cli, is_gone, wait_for
 from tfx_convoy.cli.main import app
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.launchers.platform import platform_for
@@ -113,6 +113,20 @@ class Contract:
         assert len(new_jobs()) == 1
         written = [file.read_bytes() for file in run.dir.rglob("*") if file.is_file()]
         assert not any(SECRET.encode() in content for content in [*written, output.encode()])
+
+    @pytest.mark.soak
+    def test_a_script_is_launched_and_its_output_shown(self, cluster, tmp_path):
+        text = """if True:
+            import sys, keras, numpy as np
+            model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
+            model.compile(keras.optimizers.SGD(0.5), "mse")
+            model.fit(np.eye(4), np.arange(4.0), verbose=0)
+            print(sys.argv[1], model.get_weights()[0][:, 0].tolist())
+        """
+        (tmp_path / "script.py").write_text(text)
+        options = {"launcher": cluster.launcher, "set": cluster.settings}
+        output = Launch(tmp_path, tmp_path / "script.py", AWKWARD, **options).train()
+        assert output.count(f"{AWKWARD} [0.0, 0.25, 0.5, 0.75]") == 1
 
     def test_a_workers_error_reaches_the_user(self, cluster, data, tmp_path):
         module = write_module(tmp_path, "raise KeyError('no such column')")

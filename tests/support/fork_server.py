@@ -58,7 +58,7 @@ def _attend(client, imported_with):
         for target, stream in enumerate(streams):
             os.dup2(stream, target)
         # A process that has run an op has threads that a fork would lose.
-        if module == "tfx_convoy.agent" or arguments[0] in ("train", "join", "verify"):
+        if module == "tfx_convoy.agent" or arguments[0] in ("train", "launch", "join", "verify"):
             subprocess.Popen = _forking(imported_with)
         elif "FAULT_PLAN" not in request["environment"]:  # whose faults need the true parent
             subprocess.Popen = forks.Popen

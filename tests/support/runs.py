@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -143,6 +144,24 @@ class Run:
         logs = sorted(self.dir.glob("logs/*-events.jsonl"))
         entries = [json.loads(line) for log in logs for line in log.read_text().splitlines()]
         return [entry for entry in entries if entry["kind"] == kind]
+
+
+class Launch(Run):
+    """A script on two workers, which runs in the folder."""
+
+    def __init__(self, folder, script, *arguments, faults=(), **options):
+        super().__init__(folder, SimpleNamespace(folder=folder), faults)
+        self.options = {"run_dir": self.dir, "workers": 2} | options
+        self.dir = self.options["run_dir"]
+        self._script, self._arguments = script, arguments
+
+    def arguments(self, **changes):
+        return ["launch", self._script, *flags(**self.options | changes), "--", *self._arguments]
+
+    def train(self, expect=0, **changes):
+        arguments = self.arguments(**changes)
+        self.output = cli(*arguments, expect=expect, env=self.environment, cwd=self.folder)
+        return self.output
 
 
 def assert_close_states(actual, expected):

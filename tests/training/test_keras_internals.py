@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfx_convoy.training import graphs, keras_internals
+from tfx_convoy.serving.session import SessionModel
+from tfx_convoy.training import graphs, keras2_internals, keras_internals
+from tfx_convoy.training.patching import wrapping
 
 
 def test_wrapped_losses_are_the_ones_that_compute_loss_calls():
@@ -175,6 +177,11 @@ def test_an_optimizer_is_replaced_with_its_exclusions():
     assert [*map(id, keras_internals.variables_known_to(new))] == [*map(id, model.weights)]
 
 
+def test_a_schedule_is_found_as_it_was_given():
+    schedule = keras.optimizers.schedules.CosineDecay(0.1, 5)
+    assert keras_internals.rate_setting(keras.optimizers.SGD(schedule)) is schedule
+
+
 def test_an_added_loss_can_be_replaced():
     model = keras.Sequential([keras.Input((1,)), keras.layers.ActivityRegularization(l1=1)])
     model(tf.ones([1, 1]))
@@ -237,3 +244,46 @@ def test_a_model_is_saved_without_being_called_on_dense_inputs(tmp_path):
 def test_a_board_that_profiles_is_told_from_one_that_does_not(tmp_path):
     boards = [keras.callbacks.TensorBoard(tmp_path, profile_batch=batch) for batch in (0, 2)]
     assert [*map(keras_internals.profiles, boards)] == [False, True]
+
+
+def test_a_keras_3_model_saved_by_tensorflow_loads_in_a_session(tmp_path):
+    model = small_model()
+    serve = tf.function(lambda x: {"y": model(x)}, input_signature=[tf.TensorSpec([None, 1])])
+    with keras_internals.saving_for_sessions():
+        tf.saved_model.save(model, str(tmp_path), serve)
+    with SessionModel(tmp_path) as served:
+        assert served.run({"x": np.float32([[3]])}, "serving_default")["y"] == 3
+
+
+def test_keras_2_keeps_autograph_under_a_wrapper_and_shows_its_losses_and_its_counter():
+    import tf_keras
+
+    class Positive(tf_keras.layers.Layer):
+        def call(self, x):
+            self.add_loss(x)
+            return -x if x < 0 else x
+
+    model = tf_keras.Sequential([Positive()])
+    model.compile("sgd", "mse")
+    with wrapping(
+        tf_keras.layers.Layer, "__call__", lambda call, *args, **named: call(*args, **named)
+    ):
+        step = keras_internals.inlined(lambda x: model.layers[0](x))
+        assert graphs.trace(step, tf.TensorSpec([]))(tf.constant(-2.0)) == 2
+    model.layers[0](tf.constant(5.0))
+    assert keras_internals.added_losses(model) == [[], [5]]
+    keras2_internals.count_step(model)
+    assert model._train_counter == 1
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (5, 2, 2, 3)])
+def test_keras_2s_batchnorm_takes_replaced_moments_and_is_the_same_with_its_own(shape):
+    import tf_keras
+
+    x, calls = tf.constant(np.random.default_rng(0).normal(size=shape), tf.float32), []
+    plain, replaced = (tf_keras.layers.BatchNormalization(momentum=0.5) for _ in range(2))
+    with keras_internals.moments_from(lambda _, own, *__: calls.append(1) or own(), tf_keras):
+        outputs = replaced(x, training=True)
+    assert calls
+    np.testing.assert_allclose(outputs, plain(x, training=True), atol=1e-5)
+    np.testing.assert_allclose(replaced.get_weights(), plain.get_weights(), atol=1e-5)

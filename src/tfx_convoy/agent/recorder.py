@@ -14,13 +14,11 @@ from tfx_convoy.run import events
 from tfx_convoy.run.status import Restart, State, Status, WorkerStatus
 
 _STATE_IN_PHASE: dict[events.Phase, State] = {
-    "running": "training",
     "evaluating": "evaluating",
     "exporting": "exporting",
 }
 _ACTIVITY_IN_PHASE: dict[events.Phase, str] = {
     "training": "training",
-    "running": "training",
     "saving": "saving",
     "evaluating": "evaluation",
     "callbacks": "evaluation",
@@ -36,7 +34,7 @@ class StatusRecorder:
         self._event_log = Path(event_log)
         self._started = time.monotonic() - status.elapsed_seconds
         self._last_progress = time.monotonic()
-        self._steady_steps = 0
+        self._steady_examples = 0.0
         self._steady_seconds = 0.0
         self._warm = False
         self._has_restored = False
@@ -62,7 +60,10 @@ class StatusRecorder:
         self._warm = False
         if len(self.status.rank_seconds) != len(workers):
             self.status.rank_seconds = [events.StepSeconds() for _ in workers]
-        shares = split_evenly(self._job.global_batch_size or 0, self._job.distribution.workers)
+        shares = split_evenly(
+            self._job.global_batch_size or self.status.global_batch_size or 0,
+            self._job.distribution.workers,
+        )
         self.status.workers = [
             WorkerStatus(
                 rank=w.rank, pid=w.pid, host=w.host, batch_size=len(slots) or None, phase=w.phase
@@ -85,7 +86,9 @@ class StatusRecorder:
                 if rank == 0:  # once it has trained, it builds and waits only to evaluate
                     otherwise = "evaluation" if self._warm else self._activity
                     self._turn_to(_ACTIVITY_IN_PHASE.get(phase, otherwise))
-                if rank == 0 and phase in _STATE_IN_PHASE:
+                if rank == 0 and phase == "running":
+                    self._program_runs()
+                elif rank == 0 and phase in _STATE_IN_PHASE:
                     self._recovered()
                     status.state = _STATE_IN_PHASE[phase]
             case events.Timed(spent=spent):
@@ -100,6 +103,9 @@ class StatusRecorder:
                 self._restored(event)
             case events.Progress():
                 self._progressed(event)
+            case events.OwnLoop():
+                status.loop = "own"
+                self._program_runs()
             case events.Saved(kept=kept):
                 status.saved = kept
                 status.faults_in_a_row = 0
@@ -119,7 +125,7 @@ class StatusRecorder:
         self.status.restart_log.append(Restart(cause=cause, step=self.status.step))
         self.status.state = "recovering"
         self._turn_to("recovery")
-        if self._job.run_fn:  # which reports no progress, so it counts as working until now
+        if not self.status.counts_steps:  # it reports no progress, and so has worked until now
             self._last_progress = time.monotonic()
         self._log({"kind": "restart", "cause": cause})
 
@@ -132,14 +138,22 @@ class StatusRecorder:
         seconds[self._activity] = seconds.get(self._activity, 0) + now - self._since
         self._activity, self._since = activity, now
 
+    def _program_runs(self) -> None:
+        """One whose fit is driven has recovered only when it is back at its step."""
+        if self._warm or not self.status.counts_steps:
+            self._recovered()
+            self._turn_to("training" if self.status.loop == "own" else "outside fit")
+            self.status.state = "training"
+
     def _restored(self, event: events.Restored) -> None:
         status = self.status
         if event.step and not self._has_restored:
             self.notice(f"Resuming from step {event.step}.")
         self._has_restored = True
+        status.loop = status.loop or "fit"
         lost_steps = max(0, status.step - event.step)
         if status.examples_per_second:
-            lost_examples = lost_steps * self._job.training.global_batch_size
+            lost_examples = lost_steps * (status.global_batch_size or 0)
             seconds = lost_examples / status.examples_per_second
             status.lost_seconds += seconds
             status.seconds["redone steps"] = status.seconds.get("redone steps", 0) + seconds
@@ -153,11 +167,17 @@ class StatusRecorder:
         self._recovered()
         status = self.status
         status.state, status.step, status.loss = "training", event.step, event.loss
+        if event.batch_size:
+            status.total_steps = event.last_step
+            status.global_batch_size = max(status.global_batch_size or 0, round(event.batch_size))
+            shares = split_evenly(status.global_batch_size, self._job.distribution.workers)
+            for worker, slots in zip(status.workers, shares, strict=False):
+                worker.batch_size = len(slots)
         if self._warm:
-            self._steady_steps += event.steps
+            size = event.batch_size or self._job.training.global_batch_size
+            self._steady_examples += event.steps * size
             self._steady_seconds += event.seconds
-            examples = self._steady_steps * self._job.training.global_batch_size
-            status.examples_per_second = examples / self._steady_seconds
+            status.examples_per_second = self._steady_examples / self._steady_seconds
         self._warm = True  # an attempt's first call includes compilation
 
     def _recovered(self) -> None:

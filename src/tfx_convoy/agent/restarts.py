@@ -3,6 +3,7 @@
 An error on one worker poisons the collectives of every other, so recovery means new processes.
 """
 
+import collections
 import re
 import time
 
@@ -25,6 +26,7 @@ from tfx_convoy.run.rundir import RunDirectory
 
 _LONGEST_PAUSE_SECONDS = 30
 _LATE_SECONDS = 15
+_PATIENCE_WITH_CRASHES = 3  # times that with exceptions
 
 
 def _gist(failure: Failure) -> str:
@@ -53,6 +55,7 @@ class RestartLoop:
         self._peers = peers
         self._clock = clock
         self._count = 0
+        self._excused = collections.Counter[bool]()
 
     def run(self) -> None:
         """Return once the model is exported; raise if the run stops or fails."""
@@ -72,9 +75,10 @@ class RestartLoop:
                 return
             self._stop.raise_if_made()
             has_kept_more = self._kept_by_run_fn() != kept
+            has_saved = status.saved != saved
             if preemption.cause:
                 # Or a daemon that ends the largest process could restart the run for ever.
-                if not (self._peers.is_any_leaving or has_kept_more or status.saved != saved):
+                if not (self._peers.is_any_leaving or has_kept_more or has_saved):
                     status.faults_in_a_row += 1
                     self._check_patience(Failure(message=preemption.cause))
                 self._recorder.restart(preemption.cause)
@@ -88,6 +92,8 @@ class RestartLoop:
             if failure.one_retry and faults > 1 and earlier and _gist(earlier) == _gist(failure):
                 raise InputError(f"the same error came twice: {failure.message}")
             self._check_patience(failure)
+            if not self._job.recipe and (failure.one_retry or (has_kept_more and not has_saved)):
+                self._check_excuses(failure)
             self._recorder.restart(failure.message.splitlines()[0])
             if failure.error == StorageError.__name__:  # an outage needs time, not new processes
                 self._pause(min(2**faults - 2, _LONGEST_PAUSE_SECONDS))
@@ -98,6 +104,19 @@ class RestartLoop:
                 failure.error,
                 f"gave up after {faults - 1} restarts in a row with no new checkpoint "
                 f"(see --max-restarts): {failure.message}",
+            )
+
+    def _check_excuses(self, failure: Failure) -> None:
+        """What a program writes before it fails need not be progress."""
+        self._excused[failure.one_retry] += 1
+        limit = self._job.recovery.max_restarts * (
+            1 if failure.one_retry else _PATIENCE_WITH_CRASHES
+        )
+        if self._excused[failure.one_retry] > limit:
+            raise error_named(
+                failure.error,
+                f"gave up after {limit} restarts of a program that keeps failing, whatever it "
+                f"writes in between (see --max-restarts): {failure.message}",
             )
 
     def _kept_by_run_fn(self) -> object:

@@ -62,7 +62,7 @@ def worker_environment(job: JobSpec) -> dict[str, str]:
         if job.distribution.deterministic_ops:
             users = os.environ.get("XLA_FLAGS", "")
             fixed["XLA_FLAGS"] = f"{users} --xla_gpu_deterministic_ops=true".lstrip()
-    return defaults | dict(os.environ) | fixed
+    return defaults | dict(os.environ) | fixed | (job.script.environment if job.script else {})
 
 
 class Standby:
@@ -74,6 +74,7 @@ class Standby:
         command = [sys.executable, "-P", "-m", "tfx_convoy.training.process.standby"]
         worker = f"training.backends.{job.distribution.traits.backend}.worker"
         worker = "components.trainer.run_fn_worker" if job.run_fn else worker
+        worker = "training.fit.script_worker" if job.script else worker
         with theirs, open(open_log(log), "ab") as output:
             self._process = subprocess.Popen(
                 [

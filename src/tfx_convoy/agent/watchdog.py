@@ -129,15 +129,17 @@ class Watchdog:
         return max(self._recovery.hang_timeout_seconds, _STEPS_OF_PATIENCE * self._step_seconds)
 
     def _idle(self) -> Hang | None:
-        """A run_fn reports no steps. It hangs if no worker moves on or uses the processor."""
+        """Outside fit a program hangs if no worker moves on or uses the processor."""
         limit = self._recovery.hang_timeout_seconds
-        busy = [w for w in self._workers if w.phase != "done"]
+        busy = [w for w in self._workers if w.phase not in ("waiting", "done")]
         for worker in busy:
             if worker.phase == "running" and worker.ticks_while_still > _IDLE_TICKS * limit:
                 worker.still = 0
         if not busy or any(w.phase != "running" or w.still <= limit for w in busy):
             return None
-        return Hang([w.rank for w in busy], f"hung: idle on one line of run_fn for {limit:g} s")
+        return Hang(
+            [w.rank for w in busy], f"hung: idle on one line of the program for {limit:g} s"
+        )
 
     def _stall(self) -> Hang | None:
         limit = self._step_limit

@@ -8,6 +8,7 @@ from tfx_convoy.cli.commands import (
     cluster,
     diagnose,
     init,
+    launch,
     predict,
     remote,
     run,
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 app.command(context_settings={"allow_extra_args": True})(train.train)
 for command in (
+    launch.launch,
     status.status,
     cluster.cancel,
     cluster.join,

@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import io
+import re
 import traceback
 import zipfile
 from collections.abc import Callable, Iterator
@@ -11,6 +12,12 @@ from pathlib import Path, PurePosixPath
 from tfx_convoy import storage
 from tfx_convoy.documents import Record
 from tfx_convoy.errors import InputError
+
+_OFFLINE_NOTE = (
+    "Local workers run in a private network; to let the module download, "
+    "pass --no-private-network, or Distribution(private_network=False)."
+)
+_OFFLINE = re.compile("Network is unreachable|name resolution|Connection refused")
 
 
 class ModuleSources(Record):
@@ -32,12 +39,12 @@ class ModuleSources(Record):
         }
 
 
-def read_module_file(file: str | Path) -> ModuleSources:
+def read_module_file(file: str | Path, role: str = "model module") -> ModuleSources:
     path = Path(file).expanduser().absolute()
     if not path.is_file():
-        raise InputError(f"the model module {file} does not exist; give a Python file's path")
+        raise InputError(f"the {role} {file} does not exist; give a Python file's path")
     if path.suffix != ".py":
-        raise InputError(f"the model module {file} is not a .py file; give a Python file's path")
+        raise InputError(f"the {role} {file} is not a .py file; give a Python file's path")
 
     def read(name: str) -> bytes | None:
         source = path.parent / name
@@ -111,3 +118,7 @@ def describe_user_error(error: BaseException, user_files: set[str]) -> str | Non
     if trace is None:
         return None
     return "".join(traceback.format_exception(type(error), error, trace)).rstrip()
+
+
+def offline_note(message: str) -> str:
+    return f"\n{_OFFLINE_NOTE}" if _OFFLINE.search(message) else ""

@@ -50,6 +50,9 @@ class Distribution(Settings):
         True, description="For multi-worker on CPUs: exchange in memory, not over sockets."
     )
     compression: Compression = Field("none", description="For mpi: how gradients travel.")
+    share_fit: bool = Field(
+        True, description="For a script or a run_fn: share out fit, and resume it."
+    )
     private_network: bool = Field(
         True, description="Hide the workers' ports from other hosts. They then have no network."
     )

@@ -30,12 +30,15 @@ class RunFn(Settings):
     examples_properties: list[dict[str, str | int]] = Field(default_factory=list)
     """For each Examples artifact, the custom properties that say how to read it."""
     num_examples: dict[str, int] | None = None
+    seed: int = 0
     unused_settings: list[str] = Field(default_factory=list)
 
     @property
     def fixed_values(self) -> dict[str, Any]:
         """What cannot change when a run resumes."""
-        return self.model_dump(include={"name", "legacy_keras", "custom_config", "hyperparameters"})
+        names = {"name", "legacy_keras", "custom_config", "hyperparameters"}
+        # The first release had no seed, and its run directories are named after these values.
+        return self.model_dump(include=names | ({"seed"} if self.seed else set()))
 
 
 def recipe_for(

@@ -21,6 +21,7 @@ from tfx_convoy.config.options import (
     split_evenly,
 )
 from tfx_convoy.config.run_fn import RunFn
+from tfx_convoy.config.script import Script
 from tfx_convoy.documents import Document, Record, Settings, unchanged
 from tfx_convoy.errors import InputError
 from tfx_convoy.system import mpi_launch
@@ -60,18 +61,20 @@ class PinnedInput(Record):
 class JobSpec(Settings, Document):
     # 2: the first release would take this run's checkpoints for damaged, and so must keep away.
     # The label is optional from then on, and each output may have a sample weight.
+    # A job may be a script.
     migrations = (unchanged,)
 
     run_dir: str
     module: ModuleSources
-    train_files: list[DataFile] = Field(min_length=1)
+    train_files: list[DataFile] = Field(default_factory=list)
     eval_files: list[DataFile] = Field(default_factory=list)
     schema_file: PinnedInput | None = None
     transform_graph: PinnedInput | None = None
     base_model: PinnedInput | None = None
     recipe: Recipe | None = None
     run_fn: RunFn | None = None
-    """A job has either a recipe, for the module's model_fn, or this."""
+    script: Script | None = None
+    """A job has one of these three. A recipe is for the module's model_fn."""
     steps: Count | None = None
     epochs: Count | None = None
     eval_steps: Count | None = None
@@ -83,15 +86,22 @@ class JobSpec(Settings, Document):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if (self.recipe is None) == (self.run_fn is None):
-            raise InputError("a job needs either a recipe or a run_fn")
+        if [self.recipe, self.run_fn, self.script].count(None) != 2:
+            raise InputError("a job needs either a recipe or a run_fn or a script")
+        if not (self.script or self.train_files):
+            raise InputError("there are no train files; give --train")
+        if self.recipe and not self.distribution.share_fit:
+            raise InputError("share_fit is for a script or a run_fn; leave out --no-share-fit")
         if self.eval_steps and not self.eval_files:
             raise InputError("eval steps are set, but there is no eval data; give --eval too")
         if self.recipe:
             check_length(self.steps, self.epochs)
             check_batch_split(self.recipe.global_batch_size, self.distribution.least_replicas)
-        elif not self.distribution.traits.takes_run_fn:
-            raise InputError("a run_fn sets up its own strategy; leave this one at auto")
+        elif not self.distribution.traits.takes_programs:
+            raise InputError(
+                f"strategy {self.distribution.strategy} needs a model_fn; "
+                "for a script or a run_fn, leave it at auto"
+            )
         if self.cluster:
             self.cluster.check_fit(self.distribution)
         return self
@@ -119,6 +129,13 @@ class JobSpec(Settings, Document):
         """The recipe, where the job is known to have one."""
         assert self.recipe
         return self.recipe
+
+    @property
+    def program(self) -> RunFn | Script:
+        """Where the job is known to have no recipe."""
+        program = self.run_fn or self.script
+        assert program
+        return program
 
     @property
     def global_batch_size(self) -> int | None:

@@ -15,7 +15,7 @@ class Strategy(NamedTuple):
     """The extra that it needs, and a module by which to tell that it is installed."""
     has_one_worker: bool = False
     has_one_device_each: bool = False
-    takes_run_fn: bool = True
+    takes_programs: bool = True
 
 
 STRATEGIES: dict[StrategyName, Strategy] = {
@@ -23,7 +23,7 @@ STRATEGIES: dict[StrategyName, Strategy] = {
     "single": Strategy(has_one_worker=True, has_one_device_each=True),
     "mirrored": Strategy(has_one_worker=True),
     "multi-worker": Strategy(),
-    "tpu": Strategy(has_one_worker=True, takes_run_fn=False),
-    "mpi": Strategy(extra=("mpi", "mpi4py"), has_one_device_each=True, takes_run_fn=False),
-    "keras-distribution": Strategy("jax", "jax", ("jax", "jax"), takes_run_fn=False),
+    "tpu": Strategy(has_one_worker=True, takes_programs=False),
+    "mpi": Strategy(extra=("mpi", "mpi4py"), has_one_device_each=True, takes_programs=False),
+    "keras-distribution": Strategy("jax", "jax", ("jax", "jax"), takes_programs=False),
 }

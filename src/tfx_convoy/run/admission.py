@@ -17,6 +17,7 @@ _REPLACED_BY_A_RUN = (
     rundir.DATA,
     rundir.SPLIT_CHECKS,
     rundir.CHECKPOINTS,
+    rundir.FITS,
     rundir.MODEL,
     rundir.KERAS_FILE,
     rundir.BESIDE_MODEL,
@@ -38,13 +39,14 @@ def review(run: RunDirectory, job: JobSpec) -> Review:
     saved = previous.saved = rundir.oldest_first([*previous.saved, *run.checkpoints()])
     old_job = run.read_document(rundir.JOB, JobSpec)
     has_progress = bool(saved) or run.exists(rundir.RESULT)
+    has_progress |= any(name.endswith(rundir.MANIFEST) for name in run.files(rundir.FITS))
     if old_job and old_job.run_fn:
         has_progress |= bool(run.kept_by_run_fn())
     changes = identity.differences(run, old_job, job) if old_job else []
     if has_progress:
         _check_same_run(run, old_job, changes)
     if previous.state == "finished" and run.finished_result(job):
-        at_step = f" at step {previous.step}" if job.recipe else ""
+        at_step = f" at step {previous.step}" if previous.step else ""
         previous.notices = [f"This run had already finished{at_step}.", *previous.warnings]
         return Review(previous, is_done=True, has_changed=False)
     last_step = schedule.known_last_step(job, run) if saved and job.recipe else None
@@ -73,6 +75,7 @@ def admit(
     if has_changed:
         claimed.delete_folder(rundir.DATA)
         claimed.delete_folder(rundir.SPLIT_CHECKS)
+        claimed.delete_folder(rundir.FITS)
     claimed.write(rundir.JOB, job.to_bytes())
     return claimed, status
 
@@ -144,7 +147,9 @@ def _carry_over(previous: Status, job: JobSpec, launch_name: str | None) -> Stat
         cause = previous.failure.message if previous.failure else "the agent or its machine died"
         restarts.append(Restart(cause=cause.splitlines()[0], step=previous.step))
     return Status(
-        total_steps=job.steps,
+        total_steps=job.steps or (None if job.recipe else previous.total_steps),
+        loop="model_fn" if job.recipe else "fit" if previous.loop == "fit" else None,
+        global_batch_size=job.global_batch_size or previous.global_batch_size,
         step=previous.step,
         loss=previous.loss,
         metrics=previous.metrics,

@@ -98,16 +98,25 @@ class Packed(Record):
 class Restored(Record):
     kind: Literal["restored"] = "restored"
     step: int
-    last_step: int
+    last_step: int | None
     kept: list[CheckpointId]
 
 
 class Progress(Record):
     kind: Literal["progress"] = "progress"
     step: int
-    loss: float
+    loss: float | None
     steps: int
     seconds: float
+    batch_size: float | None = None
+    """These two are for a program, which tells them only as it goes. This is the steps' mean."""
+    last_step: int | None = None
+
+
+class OwnLoop(Record):
+    """The program trains other than through a `fit` that the run drives."""
+
+    kind: Literal["own-loop"] = "own-loop"
 
 
 class StepSeconds(Record):
@@ -187,6 +196,7 @@ Event = (
     | Packed
     | Restored
     | Progress
+    | OwnLoop
     | Timed
     | Saved
     | Evaluated

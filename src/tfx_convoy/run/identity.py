@@ -15,7 +15,7 @@ _DIFF_LINES = 20
 
 def _fixed_values(job: JobSpec) -> dict[str, object]:
     values: dict[str, object] = (
-        job.run_fn.fixed_values if job.run_fn else job.training.model_dump(mode="json")
+        job.recipe.model_dump(mode="json") if job.recipe else job.program.fixed_values
     )
     for name, pinned in job.pinned_inputs.items():
         values[f"{name}_digest"] = pinned and pinned.digest
@@ -31,7 +31,7 @@ def run_key(job: JobSpec) -> str:
 
 def differences(run: RunDirectory, old: JobSpec, new: JobSpec) -> list[str]:
     """Each reason why `new` cannot carry on from what `old` did, with both values."""
-    before, now = _fixed_values(old), _fixed_values(new)
+    before, now = ({"seed": 0} | _fixed_values(job) for job in (old, new))
     found = [
         f"{name.replace('_', ' ')}: was {json.dumps(before[name])}, now {json.dumps(now.get(name))}"
         for name in before

@@ -19,6 +19,7 @@ LAUNCHES = "launches"
 DATA = "data"
 SPLIT_CHECKS = "split-checks"
 CHECKPOINTS = "checkpoints"
+FITS = "fits"
 MODEL = "model"
 KERAS_FILE = "model.keras"
 BESIDE_MODEL = "beside-model"
@@ -89,6 +90,11 @@ def status_file(term: int) -> str:
 
 def log_file(term: int, process: str) -> str:
     return f"{LOGS}/term-{term}-{process}.log"
+
+
+def output_log(term: int) -> str:
+    """What a script prints on the chief."""
+    return log_file(term, "output")
 
 
 def rank_log(folder: str, term: int, rank: int) -> str:
@@ -184,7 +190,7 @@ def delete_run(run: Store) -> None:
     for term_file in run.files(TERMS):
         if term_file.endswith(".json"):
             run.delete_file(f"{TERMS}/{term_file}")
-    for folder in (CHECKPOINTS, WORK, TENSORBOARD, DATA, SPLIT_CHECKS):
+    for folder in (CHECKPOINTS, FITS, WORK, TENSORBOARD, DATA, SPLIT_CHECKS):
         run.delete_folder(folder)
     run.delete_file(RESULT)
     run.delete_folder(MODEL)

@@ -49,9 +49,12 @@ class Restart(Record):
 
 
 class Status(Document):
-    migrations = (unchanged,)  # 2 adds training_metrics
+    migrations = (unchanged,)  # 2 adds training_metrics, loop and global_batch_size
 
     state: State = "starting"
+    loop: Literal["model_fn", "fit", "own"] | None = "model_fn"
+    """What runs the steps. None until a program has shown it."""
+    global_batch_size: int | None = None
     step: int = 0
     total_steps: int | None
     """None until a run in epochs has counted its records."""
@@ -90,8 +93,14 @@ class Status(Document):
         return [notice for notice in self.notices if notice.startswith(WARNING)]
 
     @property
-    def goodput(self) -> float:
+    def counts_steps(self) -> bool:
+        return self.loop in ("model_fn", "fit")
+
+    @property
+    def goodput(self) -> float | None:
         """The share of the run's time that went neither to recovery nor to redone steps."""
+        if not self.counts_steps:
+            return None
         return max(0, 1 - self.lost_seconds / self.elapsed_seconds) if self.elapsed_seconds else 1
 
     def is_live(self) -> bool:

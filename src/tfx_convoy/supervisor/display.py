@@ -10,6 +10,7 @@ from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run import rundir
 from tfx_convoy.run.status import FINAL_STATES, Status
 from tfx_convoy.supervisor import terminal, wording
+from tfx_convoy.supervisor.script_output import ScriptOutput
 
 _LINE_SECONDS = 10.0
 
@@ -31,16 +32,20 @@ class Display:
             redirect_stderr=False,
             refresh_per_second=5,
         )
+        self._output = ScriptOutput(job.run_dir, self._console.file) if job.script else None
+        self._has_bar = self._console.is_interactive and not job.script  # which draws its own
         self._task = self._bar.add_task("starting", total=job.steps, figures="")
 
     def __enter__(self) -> Self:
-        if self._console.is_interactive:
+        if self._has_bar:
             self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._console.is_interactive:
+        if self._has_bar:
             self._bar.stop()
+        if self._output:
+            self._output.show(is_last=True)
 
     def show(self, status: Status, *, stopping: bool) -> None:
         news = [self._plan(status.placement)] if status.placement else []
@@ -50,15 +55,19 @@ class Display:
         if self._restarts_seen is not None:
             numbered = list(enumerate(status.restart_log, 1))[self._restarts_seen :]
             for number, restart in numbered:
-                where = f" at step {restart.step}" if self._job.recipe else ""
+                where = f" at step {restart.step}" if status.counts_steps else ""
                 news.append(f"Restart {number}{where}: {restart.cause}")
         if stopping:
             news.append("Saving, then stopping. Ctrl-C again stops without saving.")
         for text in news:
             if text not in self._said:
                 self._said.add(text)
+                if self._output:
+                    self._output.end_line()
                 self._console.print(text)
-        if status.state in FINAL_STATES:
+        if self._output:
+            self._output.show()
+        if status.state in FINAL_STATES or self._output:
             return
 
         packing = any(worker.phase == "packing" for worker in status.workers)
@@ -68,7 +77,7 @@ class Display:
             self._task,
             description=activity,
             completed=status.step,
-            total=status.total_steps if self._job.recipe else None,
+            total=status.total_steps if status.counts_steps else None,
             figures=figures,
         )
         due = activity not in self._said or time.monotonic() - self._last_line > _LINE_SECONDS
@@ -79,29 +88,31 @@ class Display:
             self._console.print(f"{activity}: {figures}{evaluation if status.metrics else ''}")
 
     def summarize(self, status: Status, *, show_paths: bool) -> None:
-        folders = (rundir.MODEL, rundir.LOGS) if show_paths else ()
+        folders = [rundir.MODEL] * (not self._job.script) + [rundir.LOGS] if show_paths else []
         places = [(name, f"{self._job.run_dir}/{name}") for name in folders]
-        self._console.print(f"Finished at step {status.step}." if self._job.recipe else "Finished.")
+        self._console.print(
+            f"Finished at step {status.step}." if status.counts_steps else "Finished."
+        )
         self._console.print(wording.aligned(wording.summary_rows(status) + places))
 
     def _plan(self, placement: Placement) -> str:
         size = self._job.global_batch_size
         if size is None:
-            return f"Running run_fn on {placement}"
+            return (
+                f"Running {self._job.module.main if self._job.script else 'run_fn'} on {placement}"
+            )
         shares = " + ".join(str(len(slots)) for slots in placement.slots(size))
         split = f"global batch {size} = {shares} per replica"
         return f"Training {self._job.goal} on {placement}; {split}"
 
     def _figures(self, status: Status) -> str:
-        if self._job.run_fn:  # it reports no steps
+        if not status.counts_steps:
             return wording.duration(status.elapsed_seconds)
         figures = [f"step {status.step}/{status.total_steps or '?'}"]
         if status.loss is not None:
             figures.append(f"loss {status.loss:.4g}")
         if status.examples_per_second and status.total_steps and status.state == "training":
-            examples_left = (
-                status.total_steps - status.step
-            ) * self._job.training.global_batch_size
+            examples_left = (status.total_steps - status.step) * (status.global_batch_size or 0)
             figures.append(f"{status.examples_per_second:,.0f} examples/s")
             figures.append(f"{wording.duration(examples_left / status.examples_per_second)} left")
         return ", ".join(figures)

@@ -24,7 +24,8 @@ _ACTIVITIES = (
     "redone steps",
     "export",
 )
-_COLOURS = dict(zip(_ACTIVITIES, charts.COLOURS, strict=True)) | {"training": charts.COLOURS[0]}
+_COLOURS = dict(zip(_ACTIVITIES, charts.COLOURS, strict=True))
+_COLOURS |= {"training": _COLOURS["compute"], "outside fit": _COLOURS["start-up"]}
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
 body { max-width: 62rem; margin: 1.5rem auto; padding: 0 1rem; overflow-wrap: anywhere }
@@ -47,7 +48,7 @@ text { font-size: 11px; fill: currentColor; text-anchor: middle } text.y { text-
 def render(run: RunDirectory) -> bytes:
     status, job = read_status(run), run.read_document(rundir.JOB, JobSpec)
     events = sorted(run.log_lines("-events."), key=lambda event: event["time"])
-    batch_size = (job and job.global_batch_size) or 0
+    batch_size = (job and job.global_batch_size) or status.global_batch_size or 0
     title = status.state.capitalize() + (f" at step {status.step:,}" if batch_size else "")
     facts = [("run", posixpath.basename(run.root)), *([("module", job.module.main)] if job else [])]
     if status.placement:
@@ -121,7 +122,8 @@ def _pace(events: list[Any], batch_size: int) -> list[str]:
         if kind in ("progress", "restored"):
             steps.append((now, event["step"]))
             if is_warm and kind == "progress":  # an attempt's first call includes compiling
-                speeds.append((event["step"], event["steps"] * batch_size / event["seconds"]))
+                examples = event["steps"] * (event.get("batch_size") or batch_size)
+                speeds.append((event["step"], examples / event["seconds"]))
             is_warm = kind == "progress"
         elif kind == "saved":
             marks["save"].append((now, event["step"], f"saved step {event['step']}"))

@@ -67,8 +67,8 @@ def _stopped(job: JobSpec, status: Status) -> StoppedError:
     cause = f" ({status.failure.message})" if status.failure else ""
     if status.saved:
         where = f"at step {status.step}{cause}; step {status.saved[-1].step} is saved"
-    elif job.run_fn:
-        where = f"early{cause}; what run_fn has saved is kept"
+    elif not job.recipe:
+        where = f"early{cause}; what the program has saved is kept"
     else:
         where = f"early{cause}; this command saved nothing"
     return StoppedError(f"stopped {where} in {job.run_dir}. Run the same command again to resume.")

@@ -37,7 +37,10 @@ def summary_rows(status: Status) -> list[tuple[str, str]]:
         rows.append(("evaluation", metrics_line(status.metrics)))
     if status.examples_per_second:
         rows.append(("speed", f"{status.examples_per_second:,.0f} examples/s"))
-    rows.append(("time", f"{duration(status.elapsed_seconds)}, goodput {status.goodput:.0%}"))
+    if status.loop == "own":
+        rows.append(("training", "the program's own loop, whose steps the run does not see"))
+    goodput = "" if status.goodput is None else f", goodput {status.goodput:.0%}"
+    rows.append(("time", f"{duration(status.elapsed_seconds)}{goodput}"))
     spent = diagnosis.breakdown(status)
     shares = ((name, seconds / sum(spent.values())) for name, seconds in spent.items())
     findings = {

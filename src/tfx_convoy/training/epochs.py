@@ -5,14 +5,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
-
 from tfx_convoy.run.rundir import Metrics
 from tfx_convoy.run.schedule import Schedule
+from tfx_convoy.training.hooks import Hooks
 from tfx_convoy.training.model import plain_data
 from tfx_convoy.training.model.callbacks import TEST_BATCH_HOOKS, TRAIN_BATCH_HOOKS, Callbacks
 from tfx_convoy.training.model.plain_data import Encoded
-from tfx_convoy.training.reduce.reducer import Reducer, broadcast_bytes
+from tfx_convoy.training.reduce.reducer import Reducer
 from tfx_convoy.training.step.program import BatchHook, Reporter
 from tfx_convoy.training.step.state import RunState
 
@@ -37,16 +36,15 @@ class Epochs:
         calling_back: Callable[[], AbstractContextManager[None]],
         rebuild: Callable[[], None],
     ) -> None:
-        """A hook runs inside `calling_back`, and `rebuild` follows one that changes the step."""
         self._schedule = schedule
         self._callbacks = callbacks
         self._state = state
-        self._workers = workers
         self._reporter = reporter
         self._evaluate = evaluate
-        self._calling_back = calling_back
-        self._rebuild = rebuild
         self._is_caller = workers.rank == 0 or state.is_spread
+        self._hooks = Hooks(
+            callbacks, state, workers, reporter, self._is_caller, calling_back, rebuild
+        )
         self._wanted = bool((evaluate and evaluates_each_epoch) or callbacks)
         self._logs: dict[str, Any] = {}
         self._stop_at: int | None = None
@@ -54,7 +52,7 @@ class Epochs:
         if names:
             reporter.notice(
                 f"{', '.join(names)} has a hook for each batch, so each step is a call of its own. "
-                "That adds a few milliseconds to a step; an epoch hook would add none."
+                "That adds several milliseconds to a step; an epoch hook would add none."
             )
 
     def is_end(self, step: int) -> bool:
@@ -67,33 +65,27 @@ class Epochs:
 
     def remembered(self) -> Encoded:
         """For a checkpoint."""
-        callbacks = self._callbacks
-        values = [variable.numpy() for variable in callbacks.variables()]
-        kept = {"attributes": callbacks.remembered(), "variables": values}
-        return plain_data.encode(kept | {"changes": callbacks.changes, "stop_at": self._stop_at})
+        return plain_data.encode(self._callbacks.remembered() | {"stop_at": self._stop_at})
 
     def begin_training(self, *, resuming: bool) -> None:
         """On a resume, before the state is restored: what the hook sets must not win over that."""
         schedule = self._schedule
         count = schedule.epochs_done(schedule.last_step - 1) + 1
-        self._callbacks.prepare(count, schedule.next_epoch_end(0), resuming=resuming)
+        parameters = {"epochs": count, "steps": schedule.next_epoch_end(0), "verbose": 0}
+        self._callbacks.prepare(parameters, resuming=resuming)
         stop = self._call("on_train_begin", {}, before_first_step=True)
         if not resuming:
             self._begin_epoch(0, stop)
 
     def repeat_changes(self, saved: Encoded) -> None:
         """Make the step what it was at a checkpoint."""
-        count = len(self._callbacks.changes)
-        with self._calling_back():
-            self._callbacks.catch_up(plain_data.decode(saved).get("changes", []))
-        if len(self._callbacks.changes) > count:
-            self._rebuild()
+        self._hooks.repeat_changes(plain_data.decode(saved).get("changes", []))
 
     def recall(self, saved: Encoded) -> None:
         kept = plain_data.decode(saved)
         self._stop_at = kept.get("stop_at")
         if self._is_caller:
-            self._callbacks.recall(kept["attributes"], kept.get("variables", []))
+            self._callbacks.recall(kept)
 
     def before_step(self, step: int) -> None:
         if self._call("on_train_batch_begin", self._batch_after(step), {}):
@@ -150,27 +142,8 @@ class Epochs:
             self._call("on_test_batch_end", number, logs() if self._is_caller else {})
 
     def _call(self, hook: str, *arguments: Any, before_first_step: bool = False) -> bool:
-        """Run a hook, give every worker what it has changed, and tell whether training must end."""
-        callbacks, state, workers = self._callbacks, self._state, self._workers
-        if not (callbacks.having(hook) or (callbacks and hook == "on_train_begin")):
-            return False
-        is_shared, count = workers.size > 1 and not state.is_spread, len(callbacks.changes)
-        changed = np.zeros(len(state.variables), bool)
-        # A batch's hook is part of the step, for the watchdog and for the log of events.
-        enter = (lambda _: None) if "batch" in hook else self._reporter.enter
-        if self._is_caller:
-            enter("callbacks")
-            find_changed = state.watch() if is_shared else changed.copy
-            with self._calling_back():
-                callbacks.call(hook, *arguments, before_first_step=before_first_step)
-            changed = find_changed()
-        enter("waiting")
-        own = np.array([state.model.stop_training, len(callbacks.changes) > count, *changed], bool)
-        stop, is_another_step, *which = workers.broadcast(own)
-        if is_another_step:
-            known = broadcast_bytes(workers, plain_data.to_bytes(callbacks.changes))
-            with self._calling_back():
-                callbacks.catch_up(plain_data.from_bytes(known))
-            self._rebuild()
-        state.take_from_chief(workers, None if is_another_step else which)
-        return bool(stop)
+        callbacks = self._callbacks
+        is_wanted = callbacks.having(hook) or (callbacks and hook == "on_train_begin")
+        return bool(is_wanted) and self._hooks.call(
+            hook, *arguments, before_first_step=before_first_step
+        )

@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import Any
 
 import keras
@@ -16,7 +18,18 @@ from keras.src.utils import tracking
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.autograph.core import ag_ctx
 
-from tfx_convoy.training.patching import wrapping
+from tfx_convoy.training import keras2_internals
+from tfx_convoy.training.patching import replacing, wrapping
+
+
+def library_of(thing: Any) -> ModuleType:
+    """`keras`, or for an object of Keras 2 `tf_keras`."""
+    is_legacy = any(kind.__module__.startswith("tf_keras.") for kind in type(thing).__mro__)
+    return sys.modules["tf_keras" if is_legacy else "keras"]
+
+
+def tf_variable(variable: Any) -> tf.Variable:
+    return variable.value if isinstance(variable, keras.Variable) else variable
 
 
 def wrap_compiled_losses(
@@ -85,12 +98,18 @@ def epoch_logs(model: keras.Model, last_logs: dict[str, Any]) -> dict[str, Any]:
 
 def compilation_of(model: keras.Model) -> tuple[Any, ...]:
     """Objects of which `compile` or `make_train_function` replaces at least one."""
-    names = ("_loss_tracker", "optimizer", "train_function")
+    loss = "_loss_tracker" if library_of(model) is keras else "compiled_loss"
+    names = (loss, "optimizer", "train_function")
     return tuple(getattr(model, name, None) for name in names)
 
 
 def variables_known_to(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._trainable_variables)
+
+
+def rate_setting(optimizer: keras.Optimizer) -> Any:
+    """A variable, a schedule or a function."""
+    return optimizer._learning_rate
 
 
 def replace_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
@@ -104,8 +123,9 @@ def copy_weight_decay_exclusions(old: keras.Optimizer, new: keras.Optimizer) -> 
 
 
 def added_losses(layer: keras.Layer) -> list[list[Any]]:
-    """For it and each layer inside, the very list to which `add_loss` appends."""
-    return [each._losses for each in layer._flatten_layers()]
+    """For it and each layer inside, the very list to which `add_loss` has appended."""
+    name = "_losses" if library_of(layer) is keras else "_eager_losses"
+    return [getattr(each, name) for each in layer._flatten_layers()]
 
 
 def creation_order(variable: tf.Variable) -> int:
@@ -126,9 +146,9 @@ def draw_seed() -> Any:
 
 
 def inlined(function: Any) -> Callable[..., Any]:
-    """A tf.function's body with its AutoGraph, to be traced into the caller's graph."""
+    """With AutoGraph, as in a tf.function, but to be traced into the caller's graph."""
     context = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
-    body = function.python_function
+    body = getattr(function, "python_function", function)
     converted: Callable[..., Any] = tf.__internal__.autograph.tf_convert(body, context)
     return converted
 
@@ -166,11 +186,15 @@ def layers_of(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
-def moments_from(moments: Callable[..., Any]) -> AbstractContextManager[None]:
+def moments_from(
+    moments: Callable[..., Any], library: ModuleType = keras
+) -> AbstractContextManager[None]:
     """Have each BatchNormalization take its mean and variance from `moments`.
 
     That is given the layer, a function for its own result, its inputs, their mask and the axes.
     """
+    if library is not keras:
+        return keras2_internals.moments_from(moments, library)
 
     def replaced(own: Callable[..., Any], layer: Any, inputs: Any, mask: Any) -> Any:
         axes = list(layer._reduction_axes)
@@ -205,15 +229,23 @@ def repeatable_archive() -> keras.export.ExportArchive:
     return archive
 
 
-@contextlib.contextmanager
-def without_default_signatures() -> Iterator[None]:
+def without_default_signatures() -> AbstractContextManager[None]:
     """Saving would trace each model on dense inputs of Keras's guessing, which no one calls."""
-    default = TFLayer._default_save_signature
-    TFLayer._default_save_signature = None
-    try:
-        yield
-    finally:
-        TFLayer._default_save_signature = default
+    return replacing(TFLayer, "_default_save_signature", None)
+
+
+def saving_for_sessions() -> AbstractContextManager[None]:
+    """Have `tf.saved_model.save` write Keras 3's variables so that TF Serving can load them.
+
+    Keras has the saved graph restore each into a copy, which no signature reads.
+    """
+
+    def export(_: Any, variable: Any, object_map: Any, *args: Any, **kwargs: Any) -> Any:
+        resources = variable.value._export_to_saved_model_graph(object_map, *args, **kwargs)
+        object_map[variable] = object_map[variable.value]
+        return resources
+
+    return wrapping(keras.Variable, "_export_to_saved_model_graph", export)
 
 
 def learning_rates_from(

@@ -1,22 +1,15 @@
-"""Replaces an attribute for as long as something is traced."""
+"""Replaces a library's function or method for a while."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import tensorflow as tf
-
 
 @contextlib.contextmanager
-def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Calls of a module's function, or a class's method, go to `wrapper(original, ...)`."""
-    original, is_own = getattr(owner, name), name in vars(owner)
-
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, wrapped)
+def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
+    is_own, original = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
@@ -24,3 +17,18 @@ def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[Non
             setattr(owner, name, original)
         else:
             delattr(owner, name)
+
+
+def wrapping(
+    owner: Any, name: str, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Calls of a module's function, or a class's method, go to `wrapper(original, ...)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    # AutoGraph then leaves it alone. do_not_convert would also turn that off for all that it calls.
+    vars(wrapped)["autograph_info__"] = None
+    return replacing(owner, name, wrapped)

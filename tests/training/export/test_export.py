@@ -111,6 +111,7 @@ def test_a_stateful_layer_trains_as_in_fit_and_serves_without_memory(tmp_path, d
             return compiled(keras.Model(x, y), "sgd")
     """
     pair = Pair(tmp_path, data, changes)
+    assert "WARNING: The records are shuffled, so the stateful layer" in pair.notices[0]
     pair.assert_equal_training()
     pair.stepper.export()
     pair.theirs.layers[-1].reset_state()

@@ -98,6 +98,11 @@ SPLIT = {
                 self.optimizer.apply(outer.gradient(loss, weights), weights)
                 return {"penalized": loss}
     """,
+    "an update that is large enough to be compiled": """
+        rate = keras.optimizers.schedules.CosineDecay(0.01, 9)
+        LOSS, OPTIMIZER = "dice", keras.optimizers.AdamW(rate, epsilon=1e-3, global_clipnorm=0.1)
+        middle = layers.Dense(9000, "tanh")
+    """,
     "logs with a dict inside": """
         METRICS = ["mae"]
         class Net(keras.Model):

@@ -3,12 +3,57 @@
 import json
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
+
+from typer import Option
 
 from tfx_convoy import storage
 from tfx_convoy.cli.flags.assignments import pairs
 from tfx_convoy.config.clusters import CLUSTERS, AnyCluster, LauncherName
+from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.errors import InputError
+
+
+class Submission(NamedTuple):
+    cluster: AnyCluster | None
+    is_dry_run: bool
+    is_detached: bool
+
+    def submit(self, job: JobSpec) -> None:
+        from tfx_convoy.supervisor.supervise import launcher_for, supervise
+
+        if self.is_dry_run:
+            print(launcher_for(job).render(job))
+        elif self.is_detached:
+            print(*launcher_for(job).submit(job).news, sep="\n")
+        else:
+            supervise(job)
+
+
+def submission_flags(
+    *,
+    launcher: Annotated[
+        LauncherName, Option(case_sensitive=False, help="Where the workers run.")
+    ] = "local",
+    launcher_file: Annotated[
+        Path | None, Option(metavar="FILE", help="The launcher's settings, in TOML.")
+    ] = None,
+    launcher_settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="One of them, as in resources.gpus=1."),
+    ] = None,
+    image: Annotated[
+        str | None, Option(help="For kubernetes and vertex: the nodes' image.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print what would be submitted.")] = False,
+    detach: Annotated[
+        bool, Option("--detach", help="Submit to a cluster, and return. Run again to follow.")
+    ] = False,
+) -> Submission:
+    cluster = cluster_from(launcher, launcher_file, image, launcher_settings or [])
+    if detach and not cluster:
+        raise InputError("a run on this machine ends with its command; give --detach a --launcher")
+    return Submission(cluster, dry_run, detach)
 
 
 def cluster_from(

@@ -3,45 +3,25 @@
 import inspect
 import types
 import typing
-from collections.abc import Iterator
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
-from pydantic.fields import FieldInfo
 from typer import Option
 
 from tfx_convoy.cli.flags.groups import Command, with_parameters
-from tfx_convoy.config.flags import Flag
-from tfx_convoy.config.options import OPTION_GROUPS, Recipe
-
-Given = dict[str, dict[str, Any]]
-"""By group, and under "recipe", the fields for which there is a value."""
+from tfx_convoy.config.jobs import FieldFlag, Given, field_flags
 
 
-class FieldFlag(NamedTuple):
-    group: str
-    field_name: str
-    field: FieldInfo
-    form: Flag
-
-    @property
-    def name(self) -> str:
-        return self.form.name or self.field_name
-
-    @property
-    def spelling(self) -> str:
-        return f"--{self.name.replace('_', '-')}"
-
-    def parameter(self) -> inspect.Parameter:
-        form, field = self.form, self.field
-        default = field.default if form.shows_default and not field.is_required() else None
-        if form.parse:
-            kind, default = list[str] if form.repeatable else str, form.default_text
-        else:
-            kind = _bare(field.annotation)
-        option = Option(metavar=form.metavar, help=field.description, case_sensitive=False)
-        annotation = Annotated[kind if default is not None else kind | None, option]  # type: ignore[valid-type]
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        return inspect.Parameter(self.name, keyword, default=default, annotation=annotation)
+def _parameter(flag: FieldFlag) -> inspect.Parameter:
+    form, field = flag.form, flag.field
+    default = field.default if form.shows_default and not field.is_required() else None
+    if form.parse:
+        kind, default = list[str] if form.repeatable else str, form.default_text
+    else:
+        kind = _bare(field.annotation)
+    option = Option(metavar=form.metavar, help=field.description, case_sensitive=False)
+    annotation = Annotated[kind if default is not None else kind | None, option]  # type: ignore[valid-type]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(flag.name, keyword, default=default, annotation=annotation)
 
 
 def _bare(kind: Any) -> Any:
@@ -51,17 +31,9 @@ def _bare(kind: Any) -> Any:
     return typing.get_args(kind)[0] if typing.get_origin(kind) is Annotated else kind
 
 
-def field_flags() -> Iterator[FieldFlag]:
-    for group, model in ({"recipe": Recipe} | OPTION_GROUPS).items():
-        for name, field in model.model_fields.items():
-            if field.description:
-                form = next((each for each in field.metadata if isinstance(each, Flag)), Flag())
-                yield FieldFlag(group, name, field, form)
-
-
-def run_options() -> Command:
+def run_options(*, with_recipe: bool = True) -> Command:
     """For `first_from`: a function with a parameter for each flag, which returns `Given`."""
-    flags = list(field_flags())
+    flags = [flag for flag in field_flags() if with_recipe or flag.group != "recipe"]
 
     def collect(**values: Any) -> Given:
         given: Given = {flag.group: {} for flag in flags}
@@ -71,4 +43,4 @@ def run_options() -> Command:
                 given[flag.group][flag.field_name] = parse(flag.spelling, value) if parse else value
         return given
 
-    return with_parameters(collect, [flag.parameter() for flag in flags])
+    return with_parameters(collect, [_parameter(flag) for flag in flags])

@@ -66,7 +66,7 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
         for name in run.files(rundir.LOGS):
             model_run.copy_from(run, f"{rundir.LOGS}/{name}", f"{rundir.LOGS}/{name}")
         model_run.write(report.REPORT, report.render(run))
-        if job.recipe and job.diagnostics.audit_steps:
+        if job.diagnostics.audit_steps and any(run.log_lines("-audit-")):
             model_run.write(
                 "audit.txt", "".join(f"{line}\n" for line in audit.describe(run, [])).encode()
             )
@@ -104,6 +104,7 @@ def _job(
             },
             examples_properties=[_custom_properties(each) for each in input_dict["examples"]],
             num_examples=_count_examples(input_dict.get("statistics")),
+            seed=options.recipe.get("seed") or 0,
             unused_settings=changed_settings(options.recipe),
         )
     # As folders rather than patterns, since a pipeline root may have brackets in its name.
@@ -169,9 +170,10 @@ def _count_examples(statistics: list[types.Artifact] | None) -> dict[str, int] |
 def _record(model: types.Artifact, job: JobSpec, status: Status) -> None:
     model.set_int_custom_property("restarts", status.restarts)
     model.set_int_custom_property("workers", job.distribution.workers)
-    if job.recipe:
+    if status.counts_steps:
         model.set_int_custom_property("steps", status.step)
-        model.set_int_custom_property("global_batch_size", job.recipe.global_batch_size)
+    if size := job.global_batch_size or status.global_batch_size:
+        model.set_int_custom_property("global_batch_size", size)
     for name, value in status.metrics.items():
         if isinstance(value, float):
             model.set_float_custom_property(f"eval_{name}", value)

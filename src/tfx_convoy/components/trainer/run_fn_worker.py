@@ -8,54 +8,40 @@ from tfx.components.util import tfxio_utils
 from tfx.types import standard_artifacts
 from tfx.utils import json_utils, path_utils
 
-from tfx_convoy.config.options import Checkpoints
 from tfx_convoy.config.run_fn import RunFn
-from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import rundir
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.run.rundir import Result, RunDirectory
 from tfx_convoy.storage import Store
-from tfx_convoy.training.model.module import blaming_module, import_module
-from tfx_convoy.training.process import cluster, hardware
+from tfx_convoy.training.fit.program import run_program
+from tfx_convoy.training.model.module import blaming_module, prepare_module
 from tfx_convoy.training.process.agent_client import AgentClient
 
 
 def work(assignment: Assignment, agent: AgentClient) -> None:
     job, run_fn = assignment.job, assignment.job.run_fn
     assert run_fn
-    run = RunDirectory(job.run_dir, assignment.term)
-    agent.placed(hardware.claim_devices(assignment, agent.notice))
-    if unused := _unused_settings(job, run_fn):
-        agent.notice(f"run_fn does its own training, so these have no effect: {', '.join(unused)}.")
-    os.environ.pop("TF_CONFIG", None)
-    if job.distribution.chosen_strategy == "multi-worker":
-        cluster.set_tf_config(assignment)
-    agent.catch_stop_signals()
-
-    agent.enter("building")
-    problem = "the module cannot be imported"
-    with blaming_module(job.module, problem, offline=assignment.private_network):
-        function = getattr(import_module(job.module), run_fn.name, None)
-    if not callable(function):
-        raise InputError(
-            f"{job.module.folder}/{job.module.main} has no function {run_fn.name}; define it, "
-            "or define model_fn and give the label key and the global batch size"
-        )
+    unused = run_fn.unused_settings + ["epochs"] * bool(job.epochs)
+    importer, module = prepare_module(job.module)
     with tempfile.TemporaryDirectory(dir=assignment.scratch_folder) as outputs:
-        arguments = _fn_args(assignment, run_fn, outputs)
-        agent.enter("running")
-        function(arguments)
+
+        def call_run_fn() -> None:
+            problem = "the module cannot be imported"
+            with blaming_module(job.module, problem, offline=assignment.private_network):
+                importer.exec_module(module)
+            if not callable(function := getattr(module, run_fn.name, None)):
+                raise InputError(
+                    f"{job.module.folder}/{job.module.main} has no function {run_fn.name}; define "
+                    "it, or define model_fn and give the global batch size"
+                )
+            function(_fn_args(assignment, run_fn, outputs))
+
+        result = run_program(assignment, agent, module, call_run_fn, unused)
         if assignment.rank == 0:
             agent.enter("exporting")
-            _publish(Store(outputs), os.path.basename(arguments.serving_model_dir), run, job)
-
-
-def _unused_settings(job: JobSpec, run_fn: RunFn) -> list[str]:
-    others = {"epochs": job.epochs, "checkpoints": job.checkpoints != Checkpoints()}
-    others |= {"xla": not job.distribution.xla, "shared_memory": not job.distribution.shared_memory}
-    others |= dict(job.diagnostics)
-    return run_fn.unused_settings + [name for name, is_set in others.items() if is_set]
+            serving = os.path.basename(path_utils.serving_model_dir(outputs))
+            _publish(Store(outputs), serving, RunDirectory(job.run_dir, assignment.term), result)
 
 
 def _fn_args(assignment: Assignment, run_fn: RunFn, outputs: str) -> fn_args_utils.FnArgs:
@@ -108,7 +94,7 @@ def _data_accessor(run_fn: RunFn) -> fn_args_utils.DataAccessor:
     )
 
 
-def _publish(outputs: Store, serving: str, run: RunDirectory, job: JobSpec) -> None:
+def _publish(outputs: Store, serving: str, run: RunDirectory, result: Result) -> None:
     if not outputs.files(serving):
         raise InputError("run_fn wrote no model on rank 0; save it to fn_args.serving_model_dir")
     run.delete_file(rundir.RESULT)
@@ -117,5 +103,5 @@ def _publish(outputs: Store, serving: str, run: RunDirectory, job: JobSpec) -> N
     for name in outputs.files(""):
         if not name.startswith(f"{serving}/"):
             run.copy_from(outputs, name, f"{rundir.BESIDE_MODEL}/{name}")
-    result = Result(step=0, metrics={}, asked_for=rundir.asked_for(job), files=files)
+    result.files = files
     run.write(rundir.RESULT, result.to_bytes())

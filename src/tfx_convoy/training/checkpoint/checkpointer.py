@@ -15,7 +15,7 @@ from tfx_convoy.run.rundir import CheckpointId, RunDirectory
 from tfx_convoy.training.checkpoint.format import describe, write_checkpoint
 from tfx_convoy.training.model import plain_data
 from tfx_convoy.training.model.plain_data import Encoded
-from tfx_convoy.training.step.state import Block, RunState
+from tfx_convoy.training.step.state import Block, State
 
 _SHORTEST_INTERVAL = 1.0
 _FAULT_INTERVALS = (30.0, 600.0)  # the least and the most seconds that are assumed between faults
@@ -31,7 +31,7 @@ def save_interval(cost_seconds: float, seconds_between_faults: float | None) -> 
 class Checkpointer:
     def __init__(
         self,
-        state: RunState,
+        state: State,
         run: RunDirectory,
         options: Checkpoints,
         report: Callable[[Saved | Failure], None],
@@ -81,10 +81,10 @@ class Checkpointer:
         if not self._is_chief:  # whose own save would wait for this one for ever
             self._writing.add_done_callback(self._report_failure)
 
-    def save_aside(self, checkpoint: CheckpointId) -> None:
+    def save_aside(self, checkpoint: CheckpointId, callbacks: Encoded | None = None) -> None:
         """Return when it is written. It is not among those to resume from."""
         self._copy()
-        self._write_files(checkpoint, plain_data.encode([]))
+        self._write_files(checkpoint, callbacks or plain_data.encode([]))
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None

@@ -14,12 +14,12 @@ from tfx_convoy.training.checkpoint.format import SavedState, VariableInfo, desc
 from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError
 from tfx_convoy.training.model.plain_data import Encoded
 from tfx_convoy.training.reduce.reducer import Reducer
-from tfx_convoy.training.step.state import RunState
+from tfx_convoy.training.step.state import State
 
 T = TypeVar("T")
 
 
-def check_fits(saved: SavedState, state: RunState) -> None:
+def check_fits(saved: SavedState, state: State) -> None:
     # Version 1 had neither the metrics nor variables outside the model, which then start afresh.
     count = state.first_release_count if saved.is_of_version_1 else None
     now = describe(state.variables[:count])
@@ -28,7 +28,7 @@ def check_fits(saved: SavedState, state: RunState) -> None:
         if not old or not new or (old.shape, _family(old)) != (new.shape, _family(new)):
             raise InputError(
                 f"{saved.run.root} holds another model: it has {old or 'no more variables'} "
-                f"where model_fn now builds {new or 'no more'}; use a new run directory"
+                f"where the code now builds {new or 'no more'}; use a new run directory"
             )
 
 
@@ -37,13 +37,13 @@ def _family(variable: VariableInfo) -> str:
     return "int" if variable.dtype in ("int32", "int64") else variable.dtype
 
 
-def _read_values(saved: SavedState, state: RunState) -> list[Any]:
+def _read_values(saved: SavedState, state: State) -> list[Any]:
     indices = range(len(saved.manifest.variables))
     return [state.read(index, functools.partial(saved.values, index)) for index in indices]
 
 
 def restore_newest_good(
-    state: RunState,
+    state: State,
     workers: Reducer,
     run: RunDirectory,
     candidates: list[CheckpointId],

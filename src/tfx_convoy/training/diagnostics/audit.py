@@ -25,13 +25,14 @@ class AuditLog:
         self._stem = f"{folder}/{rundir.LOGS}/term-{term}-audit"
         self._start = [term, attempt]
 
-    def note(self, step: Any, replica: Any, ids: Any) -> None:
+    def note(self, step: Any, replica: Any, ids: Any, epoch: str | None = None) -> None:
+        """For a program, `ids` are checksums of the rows, and `epoch` names their pass."""
         line = {
             "start": self._start,
             "step": int(step),
             "replica": int(replica),
             "ids": ids.tolist(),
-        }
+        } | ({"epoch": epoch} if epoch else {})
         file = Path(f"{self._stem}-{replica}.jsonl")
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("a") as log:
@@ -55,17 +56,33 @@ def describe(run: RunDirectory, steps: list[int]) -> Iterator[str]:
         raise InputError(f"{run.root} has no audit; train with --audit-steps, such as 1-500")
     if absent := [step for step in steps if step not in noted]:
         raise InputError(f"step {absent[0]} was not audited, only {min(noted)} to {max(noted)}")
-    data = PackedSplit(run, "train", job.train_files)
+    data = PackedSplit(run, "train", job.train_files) if job.recipe else None
+
+    def names(ids: list[int]) -> list[str]:
+        if data is None:
+            return [f"{checksum:016x}" for checksum in ids]
+        return [f"{Path(job.train_files[f].url).name}:{n + 1}" for f, n in data.origins(ids)]
+
     for step in steps or list(noted)[:_STEPS_SHOWN]:
         yield f"step {step}"
         for replica, ids in noted[step].items():
             shown = ids if steps else ids[:_RECORDS_SHOWN]
-            places = [
-                f"{Path(job.train_files[f].url).name}:{n + 1}" for f, n in data.origins(shown)
-            ]
             more = " …" if len(shown) < len(ids) else ""
-            yield f"  replica {replica} got {len(ids)} records: {' '.join(places)}{more}"
-    yield from _coverage(noted, job.training.global_batch_size, data.records)
+            yield f"  replica {replica} got {len(ids)} records: {' '.join(names(shown))}{more}"
+    if data is None:
+        yield from _repeats(run, noted)
+    else:
+        yield from _coverage(noted, job.training.global_batch_size, data.records)
+
+
+def _repeats(run: RunDirectory, noted: dict[int, dict[int, list[int]]]) -> Iterator[str]:
+    """A program's rows are known only by their contents."""
+    epoch_of = {line["step"]: line["epoch"] for line in run.log_lines("-audit-")}
+    epochs = collections.defaultdict[str, list[int]](list)
+    for step, replicas in noted.items():
+        epochs[epoch_of[step]] += [one for some in replicas.values() for one in some]
+    for epoch, ids in epochs.items():
+        yield f"{epoch}: {len(ids):,} records audited, {len(set(ids)):,} of them distinct"
 
 
 def _coverage(

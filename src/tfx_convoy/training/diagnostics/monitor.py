@@ -20,12 +20,12 @@ class Monitor:
         summaries: Summaries,
         profiler: Profiler,
         send: Callable[[Progress | Measured | Evaluated], None],
-        last_step: int,
+        last_step: int | None,
     ) -> None:
         self.profiler = profiler
         self._summaries = summaries
         self._send = send
-        self._last_step = last_step
+        self.last_step = last_step
         self._last_summary = -math.inf
         self.restart_clock()
 
@@ -34,12 +34,26 @@ class Monitor:
         self._last_report = time.monotonic()
 
     def trained(
-        self, step: int, steps: int, loss: float, rate: Callable[[int], float | None]
+        self,
+        step: int,
+        steps: int,
+        loss: float,
+        rate: Callable[[int], float | None],
+        batch_size: float | None = None,
     ) -> None:
         now = time.monotonic()
         seconds, self._last_report = now - self._last_report, now
-        self._send(Progress(step=step, loss=loss, steps=steps, seconds=seconds))
-        if now - self._last_summary > _SUMMARY_SECONDS or step == self._last_step:
+        self._send(
+            Progress(
+                step=step,
+                loss=loss if math.isfinite(loss) else None,
+                steps=steps,
+                seconds=seconds,
+                batch_size=batch_size,
+                last_step=self.last_step,
+            )
+        )
+        if now - self._last_summary > _SUMMARY_SECONDS or step == self.last_step:
             self._last_summary = now
             self._summaries.write("train", step, {"loss": loss, "learning_rate": rate(step)})
 

@@ -3,7 +3,7 @@
 import copy
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -19,24 +19,45 @@ TRAIN_BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end")
 TEST_BATCH_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
 _ALIASES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
 _DONE_BY_THE_RUN = {
-    keras.callbacks.BackupAndRestore: "the run saves and resumes by itself, in its run directory",
-    keras.callbacks.TerminateOnNaN: "the run stops at a NaN by itself, and exports nothing",
+    "BackupAndRestore": "the run saves and resumes by itself, in its run directory",
+    "TerminateOnNaN": "the run stops at a NaN by itself, and exports nothing",
 }
+_TRACKERS = ("mlflow", "wandb", "comet_ml", "neptune", "dvclive", "aim")
+
+
+def given_by_module(callbacks: Any, notice: Callable[[str], None]) -> list[Any]:
+    if not isinstance(callbacks, list | tuple):
+        raise InputError(f"callbacks_fn returned {type(callbacks).__name__}; return a list")
+    for callback in callbacks:
+        if not isinstance(callback, keras.callbacks.Callback):
+            name = type(callback).__name__
+            raise InputError(f"callbacks_fn returned a {name}, which is no Keras 3 callback")
+    return without(list(callbacks), _DONE_BY_THE_RUN, notice)
+
+
+def without(callbacks: list[Any], names: Iterable[str], notice: Callable[[str], None]) -> list[Any]:
+    """Those of Keras's own whose work the run does."""
+    for name in names:
+        kept = [each for each in callbacks if type(each) is not getattr(_stock(each), name)]
+        if len(kept) < len(callbacks):
+            notice(f"{name} is not called: {_DONE_BY_THE_RUN[name]}.")
+        callbacks = kept
+    return callbacks
 
 
 class Callbacks:
     def __init__(
-        self, callbacks: Any, model: keras.Model, module: ModuleType, notice: Callable[[str], None]
+        self,
+        callbacks: list[Any],
+        model: keras.Model,
+        module: ModuleType,
+        *,
+        is_strict: bool = True,
     ) -> None:
-        if not isinstance(callbacks, list | tuple):
-            raise InputError(f"callbacks_fn returned {type(callbacks).__name__}; return a list")
-        for callback in callbacks:
-            name = type(callback).__name__
-            if not isinstance(callback, keras.callbacks.Callback):
-                raise InputError(f"callbacks_fn returned a {name}, which is no Keras 3 callback")
-            if reason := _DONE_BY_THE_RUN.get(type(callback)):
-                notice(f"{name} is not called: {reason}.")
-        self._callbacks = [each for each in callbacks if type(each) not in _DONE_BY_THE_RUN]
+        """`is_strict` refuses to monitor a metric that is not there, where Keras only warns."""
+        self._callbacks = callbacks
+        self._is_strict = is_strict
+        self._settings = [_plain_attributes(callback) for callback in callbacks]
         self._model = model
         self._module = module
         self._begun: set[int] = set()
@@ -67,15 +88,26 @@ class Callbacks:
                     f"{name} has a hook for each test batch, which strategy keras-distribution "
                     "does not call; use on_test_end, or another strategy"
                 )
-            if isinstance(callback, keras.callbacks.CSVLogger) and not is_chief:
-                callback.filename = os.devnull
-            if isinstance(callback, keras.callbacks.TensorBoard) and not is_chief:
-                callback.log_dir = tempfile.mkdtemp()
+        if not is_chief:
+            self.silence()
 
-    def prepare(self, epochs: int, steps: int | None, *, resuming: bool) -> None:
-        self._parameters = {"epochs": epochs, "steps": steps, "verbose": 0}
+    def silence(self) -> None:
+        """On any worker but the chief, for those that are known to write or to send."""
+        for index, callback in enumerate(self._callbacks):
+            stock = _stock(callback)
+            if isinstance(callback, stock.CSVLogger):
+                callback.filename = os.devnull
+            elif isinstance(callback, stock.TensorBoard):
+                callback.log_dir = tempfile.mkdtemp()
+            elif type(callback).__module__.partition(".")[0] in _TRACKERS or isinstance(
+                callback, stock.RemoteMonitor
+            ):
+                self._callbacks[index] = stock.Callback()
+
+    def prepare(self, parameters: dict[str, Any], *, resuming: bool) -> None:
+        self._parameters = parameters
         for callback in self._callbacks:
-            if resuming and isinstance(callback, keras.callbacks.CSVLogger):
+            if resuming and isinstance(callback, _stock(callback).CSVLogger):
                 callback.append = True
 
     def call(self, hook: str, *arguments: Any, before_first_step: bool = False) -> None:
@@ -85,7 +117,7 @@ class Callbacks:
             self._attach(index)
             if not _has(callback, hook):
                 continue
-            if hook == "on_epoch_end":
+            if hook == "on_epoch_end" and self._is_strict:
                 _check_monitor(callback, arguments[1])
             attributes = {name: copy.copy(v) for name, v in _plain_attributes(callback).items()}
             given = copy.deepcopy(list(arguments))
@@ -123,15 +155,29 @@ class Callbacks:
             changes.refit_optimizer(self._model)
             self.changes.append(change)
 
-    def remembered(self) -> list[dict[str, Any]]:
-        return [_plain_attributes(callback) for callback in self._callbacks]
+    def remembered(self) -> dict[str, Any]:
+        """Without text that is as it was given, such as the path of a temporary folder."""
+        pairs = zip(map(_plain_attributes, self._callbacks), self._settings, strict=True)
+        return {
+            "attributes": [
+                {k: v for k, v in now.items() if not isinstance(v, str) or v is not given.get(k)}
+                for now, given in pairs
+            ],
+            "variables": [variable.numpy() for variable in self._variables()],
+            "changes": self.changes,
+            "kinds": [type(callback).__name__ for callback in self._callbacks],
+            "log_sizes": [os.path.getsize(each.filename) for each in self._open_logs()],
+        }
 
-    def variables(self) -> list[Any]:
+    def _open_logs(self) -> list[Any]:
+        logs = (each for each in self._callbacks if isinstance(each, _stock(each).CSVLogger))
+        return [each for each in logs if os.path.isfile(each.filename)]
+
+    def _variables(self) -> list[Any]:
         """Those of their own, such as the averages of a callback that keeps some."""
         model = self._model
-        theirs = {
-            *map(id, [*model.variables, *(model.optimizer.variables if model.optimizer else ())])
-        }
+        slots = model.optimizer.variables if model.optimizer else ()
+        theirs = {*map(id, [*model.variables, *(slots() if callable(slots) else slots)])}
         held = (value for each in self._callbacks for value in vars(each).values())
         lists = (
             v for v in held if isinstance(v, list | tuple | dict | keras.Variable | tf.Variable)
@@ -143,11 +189,21 @@ class Callbacks:
             if isinstance(each, keras.Variable | tf.Variable) and id(each) not in theirs
         ]
 
-    def recall(self, remembered: list[dict[str, Any]], values: list[Any]) -> None:
-        """After `on_train_begin`, which resets what a callback remembers."""
-        for callback, attributes in zip(self._callbacks, remembered, strict=True):
-            vars(callback).update(attributes)
-        variables = self.variables()
+    def recall(self, kept: dict[str, Any], *, has_ended: bool = False) -> None:
+        """After `on_train_begin`, which resets what a callback remembers, or with none at all."""
+        kinds = kept.get("kinds") or [type(callback).__name__ for callback in self._callbacks]
+        left = list(zip(kinds, kept["attributes"], strict=True))
+        for callback in self._callbacks:  # a program may give the chief more than the others
+            place = next((n for n, (k, _) in enumerate(left) if k == type(callback).__name__), None)
+            if place is not None:
+                vars(callback).update(left.pop(place)[1])
+        if has_ended:
+            return
+        for log, size in zip(self._open_logs(), kept.get("log_sizes", []), strict=False):
+            if size < os.path.getsize(log.filename):  # the rows of epochs that will be redone
+                os.truncate(log.filename, size)
+                log.append_header = not size
+        variables, values = self._variables(), [] if left else kept.get("variables", [])
         if values and len(values) != len(variables):
             raise InputError(
                 f"the callbacks held {len(values)} variables, and after on_train_begin they hold "
@@ -168,10 +224,14 @@ class Callbacks:
         return True
 
 
+def _stock(callback: Any) -> Any:
+    return keras_internals.library_of(callback).callbacks
+
+
 def _has(callback: keras.callbacks.Callback, hook: str) -> bool:
     if "batch" in hook and _waits_for_epochs(callback):
         return False
-    stock = keras.callbacks.Callback
+    stock = _stock(callback).Callback
     names = (hook, _ALIASES.get(hook, hook))
     return any(
         getattr(getattr(callback, n), "__func__", None) is not getattr(stock, n) for n in names
@@ -181,17 +241,17 @@ def _has(callback: keras.callbacks.Callback, hook: str) -> bool:
 def _waits_for_epochs(callback: Any) -> bool:
     """Some well-known ones have batch hooks which their settings leave idle."""
     kind = type(callback)
-    if kind is keras.callbacks.ModelCheckpoint:
+    if kind is _stock(callback).ModelCheckpoint:
         return bool(callback.save_freq == "epoch")
-    if kind is keras.callbacks.TensorBoard:
+    if kind is _stock(callback).TensorBoard:
         return callback.update_freq == "epoch" and not keras_internals.profiles(callback)
     return kind.__module__.startswith("mlflow.") and not getattr(callback, "log_every_n_steps", 1)
 
 
 def _plain_attributes(callback: keras.callbacks.Callback) -> dict[str, Any]:
     # CSVLogger's attributes describe its open file, which does not outlive the process.
-    values = {} if isinstance(callback, keras.callbacks.CSVLogger) else vars(callback)
-    if isinstance(callback, keras.callbacks.TensorBoard):  # most of whose are about its writers
+    values = {} if isinstance(callback, _stock(callback).CSVLogger) else vars(callback)
+    if isinstance(callback, _stock(callback).TensorBoard):  # most of whose are about its writers
         values = {name: value for name, value in values.items() if name.endswith("_batch")}
     return {k: v for k, v in values.items() if k != "params" and plain_data.is_plain(v)}
 

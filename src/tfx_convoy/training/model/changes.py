@@ -1,6 +1,6 @@
 """A callback's change to what the step is, such as a new `trainable` flag or a `compile`.
 
-Callbacks run on the chief. Each other worker, and any worker after a restart, does the same.
+Once the chief has made one, each other worker makes it too, and so does any after a restart.
 """
 
 import collections
@@ -29,7 +29,7 @@ class Change(TypedDict):
 
 def _switches(model: keras.Model) -> list[Any]:
     """A layer before its weights and the layers inside it, since it sets theirs too."""
-    return [*keras_internals.layers_of(model), *model.weights]
+    return [*keras_internals.layers_of(model), *(model.weights if model.built else ())]
 
 
 def trainable_flags(model: keras.Model) -> list[bool]:
@@ -38,24 +38,28 @@ def trainable_flags(model: keras.Model) -> list[bool]:
 
 def set_trainable_flags(model: keras.Model, flags: list[bool]) -> None:
     for _ in range(2):  # a shared layer may be listed before one that holds it
-        for each, flag in zip(_switches(model), flags, strict=True):
+        for each, flag in zip(_switches(model), flags, strict=False):  # it may have been unbuilt
             if each.trainable != flag:
                 each.trainable = flag
 
 
 def compilations(model: keras.Model) -> list[Any]:
-    models = (each for each in keras_internals.layers_of(model) if isinstance(each, keras.Model))
+    kind = keras_internals.library_of(model).Model
+    models = (each for each in keras_internals.layers_of(model) if isinstance(each, kind))
     return [part for each in models for part in keras_internals.compilation_of(each)]
 
 
 def python_settings(model: keras.Model, module: ModuleType) -> list[Any]:
     """The plain values that a trace would take for constants."""
-    owners = [*keras_internals.layers_of(model), *keras.tree.flatten(model.loss), module]
-    settings = (getattr(owner, "__dict__", {}).items() for owner in [*owners, model.optimizer])
+    return [(name, repr(value)) for name, value in python_values(model, [module])]
+
+
+def python_values(model: keras.Model, others: list[Any]) -> list[tuple[str, Any]]:
+    owners = [*keras_internals.layers_of(model), *keras.tree.flatten(model.loss), model.optimizer]
     return [
-        (name, repr(value))
-        for items in settings
-        for name, value in items
+        (name, value)
+        for owner in [*owners, *others]
+        for name, value in getattr(owner, "__dict__", {}).items()
         if isinstance(value, int | float | str) and name[0] != "_" and name != "stop_training"
     ]
 
@@ -63,7 +67,7 @@ def python_settings(model: keras.Model, module: ModuleType) -> list[Any]:
 def refit_optimizer(model: keras.Model) -> None:
     """Have it train the weights that are trainable now, with what it has learned of them."""
     old, weights = model.optimizer, model.trainable_weights
-    if not (old and old.built):
+    if not (isinstance(old, keras.Optimizer) and old.built):
         return
     inner = getattr(old, "inner_optimizer", old)
     known = getattr(inner, "optimizers", [inner])

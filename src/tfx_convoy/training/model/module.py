@@ -10,17 +10,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
-from tfx_convoy.config.module_sources import ModuleSources, describe_user_error
+from tfx_convoy.config.module_sources import ModuleSources, describe_user_error, offline_note
 from tfx_convoy.errors import ConvoyError, InputError
 
 CANNOT_TRAIN = "the model cannot train on this data"
 CANNOT_EVALUATE = "the model cannot be evaluated on this data"
 
-_OFFLINE_NOTE = (
-    "Local workers run in a private network; to let the module download, "
-    "pass --no-private-network, or Distribution(private_network=False)."
-)
-_OFFLINE = re.compile("Network is unreachable|name resolution|Connection refused")
 _TERMINAL_STYLE = re.compile(r"\x1b\[\d+m")
 
 
@@ -54,16 +49,22 @@ class _CopyImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def import_module(sources: ModuleSources) -> ModuleType:
+    importer, module = prepare_module(sources)
+    importer.exec_module(module)
+    return module
+
+
+def prepare_module(sources: ModuleSources, name: str = "") -> tuple[_CopyImporter, ModuleType]:
+    """The module, which has not run yet, and its loader."""
     importer = _CopyImporter(sources)
     sys.meta_path.insert(0, importer)
     sys.path.append(sources.folder)  # for imports that no statement names
-    name = sources.main.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    name = name or sources.main.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
     module = importlib.util.module_from_spec(
         importer.spec(name, f"{sources.folder}/{sources.main}")
     )
     sys.modules.setdefault(name, module)
-    importer.exec_module(module)
-    return module
+    return importer, module
 
 
 def import_model_module(sources: ModuleSources) -> ModuleType:
@@ -91,5 +92,5 @@ def blaming_module(
             message = f"the model module raised an error:\n{trace}"
         else:
             message = f"{problem}: {type(error).__name__}: {error}"
-        message += f"\n{_OFFLINE_NOTE}" if offline and _OFFLINE.search(message) else ""
+        message += offline_note(message) if offline else ""
         raise InputError(_TERMINAL_STYLE.sub("", message)) from error

@@ -6,6 +6,7 @@ Nothing is run, so no variable changes.
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import keras
@@ -22,6 +23,7 @@ _OVERRIDABLE = ("train_step", "compute_loss", "compute_metrics")
 
 @dataclass
 class Survey:
+    library: ModuleType = keras
     captured: list[tf.Variable] = field(default_factory=list)
     """Every variable that a step or `inputs_fn` uses, oldest first, but for the generators'."""
     written_in_layers: list[tf.Variable] = field(default_factory=list)
@@ -44,9 +46,13 @@ def overrides(model: keras.Model, method: str) -> bool:
 
 
 def run_step(step: Callable[[Any], Any], batch: tuple[Any, Any, Any]) -> Any:
+    return call_step(step, keras.utils.pack_x_y_sample_weight(*batch))
+
+
+def call_step(step: Callable[[Any], Any], data: Any, library: ModuleType = keras) -> Any:
     """Call a `train_step` or a `test_step` as `fit` does, but never as a graph of its own."""
-    data = keras.utils.pack_x_y_sample_weight(*batch)
-    if isinstance(step, tf.types.experimental.PolymorphicFunction):
+    is_traced_by_keras_2 = library is not keras and not tf.executing_eagerly()
+    if isinstance(step, tf.types.experimental.PolymorphicFunction) or is_traced_by_keras_2:
         step = keras_internals.inlined(step)
     logs = step(data)
     return _flattened(logs) if isinstance(logs, dict) else logs
@@ -54,7 +60,7 @@ def run_step(step: Callable[[Any], Any], batch: tuple[Any, Any, Any]) -> Any:
 
 def _flattened(logs: dict[str, Any]) -> dict[str, Any]:
     """As Keras shows them. The compiled metrics' result is a dict of its own."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in logs.items():
         flat |= _flattened(value) if isinstance(value, dict) else {name: value}
     return flat
@@ -67,19 +73,10 @@ def inner_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
 
 
 def survey_model(model: keras.Model, features: Features, rows: int, *, evaluates: bool) -> Survey:
-    surveyor = _Surveyor(model, features, evaluates=evaluates)
-    traced = graphs.trace(surveyor.visit, tf.TensorSpec([rows], tf.string))
-    survey = surveyor.survey
-    variables = {id(variable): variable for variable in (*traced.variables, *surveyor.settings)}
-    generators = {id(s.value): s.value for s in keras_internals.seed_states(model)}
-    generators |= {key: v for key, v in variables.items() if "seed_generator_state" in v.name}
-    survey.generators = list(generators.values())
-    others = (variable for key, variable in variables.items() if key not in generators)
-    survey.captured = sorted(others, key=keras_internals.creation_order)
-    trained = {id(weight.value) for layer in survey.layers for weight in layer.trainable_weights}
-    survey.written_in_layers = [
-        v for v in survey.captured if id(v.handle) in surveyor.written and id(v) not in trained
-    ]
+    surveyor = _RecordSurveyor(model, features, evaluates=evaluates)
+    survey = surveyor.watch(surveyor.visit, tf.TensorSpec([rows], tf.string))
+    own = [state.value for state in keras_internals.seed_states(model)]
+    survey.generators = list({id(each): each for each in own + survey.generators}.values())
     weights = {id(weight.value) for weight in model.weights}
     for variable in survey.written_in_layers:
         if id(variable) not in weights or variable.dtype == tf.bool:
@@ -87,41 +84,97 @@ def survey_model(model: keras.Model, features: Features, rows: int, *, evaluates
     return survey
 
 
-class _Surveyor:
-    def __init__(self, model: keras.Model, features: Features, *, evaluates: bool) -> None:
+class Surveyor:
+    def __init__(self, model: keras.Model) -> None:
         self._model = model
-        self._features = features
-        self._evaluates = evaluates
+        self._library = keras_internals.library_of(model)
         self._depth = 0
+
+    def watch(self, visit: Callable[..., Any], *specs: Any) -> Survey:
+        def watched(*arguments: Any) -> None:
+            # TensorFlow calls it again if the first call has made variables.
+            self.survey, self.written = Survey(self._library), set[int]()
+            self.settings, self._numbers = list[Any](), dict[int, int]()
+            self._graph = tf.compat.v1.get_default_graph()
+            with (
+                wrapping(self._library.layers.Layer, "__call__", self._call),
+                keras_internals.learning_rates_from(self._note_optimizer),
+            ):
+                visit(*arguments)
+
+        traced = graphs.trace(watched, *specs)
+        survey = self.survey
+        variables = {id(each.handle): each for each in (*traced.variables, *self.settings)}
+        for variable in sorted(variables.values(), key=keras_internals.creation_order):
+            is_generator = "seed_generator_state" in variable.name
+            (survey.generators if is_generator else survey.captured).append(variable)
+        weights = (weight for layer in survey.layers for weight in layer.trainable_weights)
+        written = self.written - {id(keras_internals.tf_variable(w).handle) for w in weights}
+        survey.written_in_layers = [v for v in survey.captured if id(v.handle) in written]
+        return survey
 
     def needs_whole_batch(self, reason: str) -> None:
         self.survey.needs_whole_batch = self.survey.needs_whole_batch or reason
 
+    def _call(self, call: Callable[..., Any], layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        if any(map(keras.backend.is_keras_tensor, keras.tree.flatten(args))):  # it is being built
+            return call(layer, *args, **kwargs)
+        graph = self._graph
+        is_ours = tf.compat.v1.get_default_graph() is graph
+        is_outermost = is_ours and not self._depth
+        if is_ours and id(layer) not in self._numbers:
+            self._numbers[id(layer)] = len(self.survey.layers)
+            self.survey.layers.append(layer)
+        if getattr(layer, "stateful", False):
+            self.needs_whole_batch(f"the layer {layer.name} is stateful")
+        first = len(graph.get_operations()) if is_outermost else 0
+        self._depth += 1
+        try:
+            outputs = call(layer, *args, **kwargs)
+        finally:
+            self._depth -= 1
+        if is_outermost:
+            self.written |= graphs.handles_written(graph, graph.get_operations()[first:])
+            with contextlib.suppress(TypeError, AttributeError, ValueError):
+                specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, args)
+                self.survey.outermost_calls.setdefault(self._numbers[id(layer)], specs)
+        return outputs
+
+    def _note_optimizer(self, optimizer: keras.Optimizer, rate: Any) -> Any:
+        if optimizer not in self.survey.optimizers:
+            self.survey.optimizers.append(optimizer)
+            # Such as a weight decay that a callback sets.
+            for value in vars(optimizer).values():
+                value = value.value if isinstance(value, keras.Variable) else value
+                self.settings += [value] * isinstance(value, tf.Variable)
+        return rate
+
+
+class _RecordSurveyor(Surveyor):
+    """For a model module, where the outcome decides what kind of step is run."""
+
+    def __init__(self, model: keras.Model, features: Features, *, evaluates: bool) -> None:
+        super().__init__(model)
+        self._features = features
+        self._evaluates = evaluates
+
     def visit(self, records: Any) -> None:
-        """TensorFlow calls it again if the first call has made variables."""
         model = self._model
-        self.survey, self.written, self.settings = Survey(), set[int](), list[Any]()
-        self._numbers: dict[int, int] = {}
-        self._graph = records.graph
         batch = self._features.parse_for_training(records)
         for method in (method for method in _OVERRIDABLE if overrides(model, method)):
             self.needs_whole_batch(f"the model has its own {method}")
         for tensor in tf.nest.flatten(batch):
             if isinstance(tensor, tf.Tensor) and not tensor.shape.is_fully_defined():
                 self.needs_whole_batch("the rows are padded to the longest in the batch")
-        with (
-            wrapping(keras.Layer, "__call__", self._call),
-            keras_internals.learning_rates_from(self._note_optimizer),
-        ):
-            if not overrides(model, "train_step"):
-                self._visit_keras_step(*batch)
-            is_foreign = not all(
-                type(each).__module__.startswith("keras.") for each in self.survey.optimizers
-            )
-            if overrides(model, "train_step") or overrides(model, "compute_metrics") or is_foreign:
-                self._note_logs(run_step(model.train_step, batch))
-            if self._evaluates and (self.survey.needs_whole_batch or overrides(model, "test_step")):
-                self._visit_test_step(self._features.parse(records))
+        if not overrides(model, "train_step"):
+            self._visit_keras_step(*batch)
+        is_foreign = not all(
+            type(each).__module__.startswith("keras.") for each in self.survey.optimizers
+        )
+        if overrides(model, "train_step") or overrides(model, "compute_metrics") or is_foreign:
+            self._note_logs(run_step(model.train_step, batch))
+        if self._evaluates and (self.survey.needs_whole_batch or overrides(model, "test_step")):
+            self._visit_test_step(self._features.parse(records))
 
     def _visit_keras_step(self, x: Any, y: Any, weights: Any) -> None:
         """All but the gradients and the update, which take long to trace."""
@@ -173,39 +226,6 @@ class _Surveyor:
                 "define test_step, or leave out --eval"
             )
         run_step(model.test_step, batch)
-
-    def _call(self, call: Callable[..., Any], layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-        if any(map(keras.backend.is_keras_tensor, keras.tree.flatten(args))):  # it is being built
-            return call(layer, *args, **kwargs)
-        graph = self._graph
-        is_ours = tf.compat.v1.get_default_graph() is graph
-        is_outermost = is_ours and not self._depth
-        if is_ours and id(layer) not in self._numbers:
-            self._numbers[id(layer)] = len(self.survey.layers)
-            self.survey.layers.append(layer)
-        if getattr(layer, "stateful", False):
-            self.needs_whole_batch(f"the layer {layer.name} is stateful")
-        first = len(graph.get_operations()) if is_outermost else 0
-        self._depth += 1
-        try:
-            outputs = call(layer, *args, **kwargs)
-        finally:
-            self._depth -= 1
-        if is_outermost:
-            self.written |= graphs.handles_written(graph, graph.get_operations()[first:])
-            with contextlib.suppress(TypeError, AttributeError, ValueError):
-                specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, args)
-                self.survey.outermost_calls.setdefault(self._numbers[id(layer)], specs)
-        return outputs
-
-    def _note_optimizer(self, optimizer: keras.Optimizer, rate: Any) -> Any:
-        if optimizer not in self.survey.optimizers:
-            self.survey.optimizers.append(optimizer)
-            # Such as a weight decay that a callback sets.
-            for value in vars(optimizer).values():
-                value = value.value if isinstance(value, keras.Variable) else value
-                self.settings += [value] * isinstance(value, tf.Variable)
-        return rate
 
     def _note_logs(self, logs: Any) -> None:
         if not any(overrides(self._model, each) for each in ("train_step", "compute_metrics")):

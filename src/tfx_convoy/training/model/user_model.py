@@ -14,9 +14,10 @@ from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.data.sources.base import FeatureSpec
 from tfx_convoy.data.sources.registry import first_records, source_of
 from tfx_convoy.errors import InputError, listed
+from tfx_convoy.run.status import WARNING
 from tfx_convoy.training import keras_internals
 from tfx_convoy.training.model import features, schema, transform
-from tfx_convoy.training.model.callbacks import Callbacks
+from tfx_convoy.training.model.callbacks import Callbacks, given_by_module
 from tfx_convoy.training.model.features import Features
 from tfx_convoy.training.model.module import import_model_module
 from tfx_convoy.training.model.survey import Survey, overrides, survey_model
@@ -125,11 +126,17 @@ def build_user_model(
         notice(f"The first records have no {listed(absent)}; defaults stand in for them.")
 
     survey = builder.survey(job, model, matched, sample)
+    if names := [layer.name for layer in survey.layers if getattr(layer, "stateful", False)]:
+        notice(
+            f"{WARNING}The records are shuffled, so the stateful layer {names[0]} carries its "
+            "state from one to an unrelated one. If they form sequences, call fit on them in "
+            "their order, in a run_fn or under tfx-convoy launch."
+        )
     callbacks = module.callbacks_fn(context) if hasattr(module, "callbacks_fn") else []
     if recipe.eval_every_steps and not (callbacks or job.eval_files):
         raise InputError("--eval-every-steps is set, but there is no eval data; give --eval too")
     rows_of = module.vocabulary_rows_fn(context) if hasattr(module, "vocabulary_rows_fn") else {}
-    checked = Callbacks(callbacks, model, module, notice)
+    checked = Callbacks(given_by_module(callbacks, notice), model, module)
     return UserModel(module, context, model, matched, sample, checked, dict(rows_of), survey)
 
 
@@ -163,7 +170,7 @@ def _feature_spec(
 
 
 def _checked(model: Any) -> keras.Model:
-    if any(kind.__module__.startswith("tf_keras.") for kind in type(model).__mro__):
+    if keras_internals.library_of(model) is not keras:
         raise InputError(
             "model_fn returned a Keras 2 (tf_keras) model; build it with `import keras` instead"
         )

@@ -5,7 +5,7 @@ import re
 
 import tensorflow as tf
 
-from tfx_convoy.config.module_sources import describe_user_error
+from tfx_convoy.config.module_sources import describe_user_error, offline_note
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.errors import ConvoyError, InputError, graph_error_cause
 from tfx_convoy.run import rundir
@@ -48,9 +48,6 @@ def describe(error: BaseException, assignment: Assignment, placement: Placement 
         if isinstance(error, _PEER_ERRORS) or "Collective ops is aborted" in error.message:
             return Failure(message=f"{who} lost contact with a peer; see {log}", collateral=True)
     message = f"{who} raised {type(error).__name__}: {cause}; see {log}"
-    if job.recipe is None:
-        trace = describe_user_error(error, job.module.paths)
-        return Failure(message=f"{message}\n{trace or ''}".rstrip(), one_retry=True)
     is_mistake = isinstance(error, tf.errors.UnknownError) and _MISTAKE.search(cause)
     if is_mistake or isinstance(error, _WRONG_GRAPH):
         line = _users_line(error, job.module.paths)
@@ -62,6 +59,11 @@ def describe(error: BaseException, assignment: Assignment, placement: Placement 
                 else f"{problem}: {cause}; see {log}"
             )
         )
+    if job.recipe is None:
+        trace = describe_user_error(error, job.module.paths)
+        message = f"{message}\n{trace or ''}".rstrip()
+        note = offline_note(message) if assignment.private_network else ""
+        return Failure(message=message + note, one_retry=True)
     # JAX has one class for all of its errors.
     is_full = isinstance(error, tf.errors.ResourceExhaustedError) or "RESOURCE_EXHAUSTED" in cause
     if is_full and placement:

@@ -7,6 +7,7 @@ import tempfile
 import traceback
 from collections.abc import Callable
 
+from tfx_convoy import replica_context
 from tfx_convoy.run import events
 from tfx_convoy.system import linux
 from tfx_convoy.training.process import failures
@@ -24,6 +25,7 @@ def run_worker(connection: socket.socket, agent_pid: int, work: Work) -> int:
     assert isinstance(assignment, events.Assignment)
     linux.die_with_parent(agent_pid)
     tempfile.tempdir = assignment.scratch_folder  # which the agent clears, also after a kill
+    replica_context.rank = assignment.rank
     agent = AgentClient(channel, assignment.job.module.paths, commands)
     atexit._clear()  # the standby's
     try:

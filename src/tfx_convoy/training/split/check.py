@@ -16,8 +16,7 @@ from pydantic import Field
 from tfx_convoy import replica_context
 from tfx_convoy.documents import Document, Record
 from tfx_convoy.training import graphs, keras_internals
-from tfx_convoy.training.model.survey import Survey, run_step
-from tfx_convoy.training.model.user_model import UserModel
+from tfx_convoy.training.model.survey import Survey
 from tfx_convoy.training.patching import wrapping
 from tfx_convoy.training.split import noise
 from tfx_convoy.training.split.comparison import LayerRun, difference
@@ -47,28 +46,30 @@ class SplitPlan(Document):
     """For each layer that has failed, why."""
 
 
-def check_split(user_model: UserModel, batch_size: int, *, evaluates: bool) -> SplitPlan:
+StepOn = Callable[[int], Any]
+"""Runs a step on a batch of this many rows."""
+
+
+def check_split(
+    model: keras.Model, survey: Survey, batch_size: int, train: StepOn, test: StepOn | None = None
+) -> SplitPlan:
     """No variable is left changed."""
     for rows in dict.fromkeys([min(_ROWS, batch_size), batch_size]):
+        plan = SplitPlan()
         try:
-            return _check(user_model, rows, evaluates=evaluates)
+            for step, passed in ((train, plan.training), (test, plan.evaluation)):
+                checker = _Checker(model, survey, rows, plan, passed)
+                calls = wrapping(survey.library.layers.Layer, "__call__", checker.call)
+                if step:
+                    with _leaving_no_trace(survey), calls:
+                        step(rows)
         except Exception as error:  # the model may take only its own batch size
             cause = str(error).strip().partition("\n")[0]
+        else:
+            return plan
     return SplitPlan(
         couplings=[f"the step cannot be checked, since it fails eagerly: {cause:.200}"]
     )
-
-
-def _check(user_model: UserModel, rows: int, *, evaluates: bool) -> SplitPlan:
-    model, features, plan = user_model.model, user_model.features, SplitPlan()
-    records = tf.constant([user_model.sample[n % len(user_model.sample)] for n in range(rows)])
-    steps = [(model.train_step, features.parse_for_training, plan.training)]
-    steps += [(model.test_step, features.parse, plan.evaluation)] * evaluates
-    for step, parse, passed in steps:
-        checker = _Checker(user_model, rows, plan, passed)
-        with _leaving_no_trace(user_model.survey), wrapping(keras.Layer, "__call__", checker.call):
-            run_step(step, parse(records))
-    return plan
 
 
 @contextlib.contextmanager
@@ -86,9 +87,14 @@ def _leaving_no_trace(survey: Survey) -> Iterator[None]:
 
 class _Checker:
     def __init__(
-        self, user_model: UserModel, rows: int, plan: SplitPlan, passed: dict[int, Split]
+        self,
+        model: keras.Model,
+        survey: Survey,
+        rows: int,
+        plan: SplitPlan,
+        passed: dict[int, Split],
     ) -> None:
-        self._model, survey = user_model.model, user_model.survey
+        self._model, self._library = model, survey.library
         self._numbers = {id(layer): number for number, layer in enumerate(survey.layers)}
         self._written, self._generators = survey.written_in_layers, survey.generators
         self._rows = rows
@@ -106,7 +112,7 @@ class _Checker:
             return outputs
         number, batches = self._numbers.get(id(layer)), batches_in((args, kwargs), self._rows)
         # Inside a layer that has failed, only a whole tower is worth an exchange.
-        is_worth_it = layer.weights and (not self._depth or isinstance(layer, keras.Model))
+        is_worth_it = layer.weights and (not self._depth or isinstance(layer, self._library.Model))
         was_settled = self._is_settled
         if number is not None and is_worth_it and not was_settled:
             self._judge(number, layer, lambda a, k: call(layer, *a, **k), (args, kwargs), batches)
@@ -177,20 +183,20 @@ class _Checker:
 
         inputs = [x for x in keras.tree.flatten(arguments) if _is_real(x)]
         before = [variable.read_value() for variable in self._written]
-        lists = keras_internals.added_losses(layer)
-        earlier = [list(each) for each in lists]
+        earlier = [list(each) for each in keras_internals.added_losses(layer)]
         token = replica_context.gatherer.set(gather)
         try:
             with (
-                keras_internals.moments_from(lambda _, own, *__: exchanged(own())),
+                keras_internals.moments_from(lambda _, own, *__: exchanged(own()), self._library),
                 tf.GradientTape() as tape,
             ):
                 tape.watch(inputs)
                 run.outputs = keras.tree.flatten(call(*cut(arguments, rows.start, len(rows))))
+                lists = keras_internals.added_losses(layer)
                 old = {id(loss) for each in earlier for loss in each}
                 run.losses = [tf.reduce_sum(x) for each in lists for x in each if id(x) not in old]
                 target = _target(run, rows, whole)
-            sources = [*inputs, *(weight.value for weight in layer.trainable_weights)]
+            sources = [*inputs, *map(keras_internals.tf_variable, layer.trainable_weights)]
             gradients = tape.gradient(target, sources, unconnected_gradients="zero")
             run.gradients = [*map(tf.convert_to_tensor, gradients)]
             run.changes = [
@@ -200,7 +206,7 @@ class _Checker:
         finally:
             replica_context.gatherer.reset(token)
             self._run = None
-            for each, losses in zip(lists, earlier, strict=True):
+            for each, losses in zip(keras_internals.added_losses(layer), earlier, strict=True):
                 each[:] = losses
         return run
 

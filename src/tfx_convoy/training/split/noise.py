@@ -11,6 +11,7 @@ from tfx_convoy.training.patching import wrapping
 from tfx_convoy.training.split.rows import Rows, cut
 
 _DRAWS = ("normal", "truncated_normal", "uniform")
+_APIS = tf, tf.compat.v2  # Keras 2 takes its functions from the second
 _PARAMETERS = {"uniform": ("minval", "maxval", "dtype", "seed", "name")}
 _OF_NORMALS = ("mean", "stddev", "dtype", "seed", "name")
 
@@ -32,9 +33,10 @@ def from_the_runs_seed() -> Iterator[None]:
         return tf.nn.experimental.stateless_dropout(x, rate, seed, noise_shape=noise_shape)
 
     with contextlib.ExitStack() as stack:
-        for name in _DRAWS:
-            stack.enter_context(wrapping(tf.random, name, drawing(name)))
-        stack.enter_context(wrapping(tf.nn, "dropout", dropout))
+        for api in _APIS:
+            for name in _DRAWS:
+                stack.enter_context(wrapping(api.random, name, drawing(name)))
+            stack.enter_context(wrapping(api.nn, "dropout", dropout))
         yield
 
 

@@ -129,7 +129,7 @@ class Rows:
         with tf.control_dependencies([tf.debugging.Assert(is_alike, [message])]):
             return tf.identity(tensor)
 
-    def sum_slices(self, gradient: tf.IndexedSlices, table_rows: int) -> Any:
+    def gather_slices(self, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
         """A table's gradient, of which only the used rows travel."""
         numbers, count = tf.cast(gradient.indices, tf.int64), tf.size(gradient.indices, tf.int64)
         (counts,) = self.sum([tf.scatter_nd([[self.replica]], [count], [self._devices.replicas])])
@@ -139,4 +139,5 @@ class Rows:
             for each in (gradient.values, numbers)
         ]
         values, numbers = self.sum(padded)
-        return tf.math.unsorted_segment_sum(values, numbers, table_rows)
+        numbers = tf.cast(numbers, gradient.indices.dtype)
+        return tf.IndexedSlices(values, numbers, gradient.dense_shape)

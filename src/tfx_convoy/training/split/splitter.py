@@ -6,7 +6,7 @@ So any loss, metric or `train_step` works as it is, and only the layers' work is
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
@@ -23,6 +23,9 @@ from tfx_convoy.training.step.objective import global_moments
 
 _LARGE_TABLE = 1 << 18  # numbers; a smaller one travels whole in less than two more exchanges take
 
+Tables = Literal["dense", "summed", "sliced"]
+"""A table's gradient: always sent whole, with repeated rows added up, or just as one device's."""
+
 
 class UnsplittableError(Exception):
     """The message says what the step does that a split call cannot take."""
@@ -30,13 +33,14 @@ class UnsplittableError(Exception):
 
 class Splitter:
     def __init__(
-        self, rows: Rows, survey: Survey, splits: dict[int, Split], *, static_shapes: bool
+        self, rows: Rows, survey: Survey, splits: dict[int, Split], tables: Tables
     ) -> None:
         self.calls = 0
         self._rows = rows
         self._splits = {id(survey.layers[number]): split for number, split in splits.items()}
         self._written = survey.written_in_layers
-        self._static_shapes = static_shapes
+        self._library = survey.library
+        self._tables = tables
         self._graph = tf.compat.v1.get_default_graph()
         self._is_inside = self._is_in_gradient = False
         self._gradients_taken = self._exchanges_inside = 0
@@ -48,7 +52,7 @@ class Splitter:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         with (
-            wrapping(keras.Layer, "__call__", self._call),
+            wrapping(self._library.layers.Layer, "__call__", self._call),
             wrapping(tf.GradientTape, "gradient", self._gradient),
         ):
             yield
@@ -77,8 +81,7 @@ class Splitter:
         self.calls += 1
         with self._own_ops() as ops_so_far:
             before = [variable.read_value() for variable in self._written]
-            lists = keras_internals.added_losses(layer)
-            earlier = [loss for each in lists for loss in each]
+            earlier = [loss for each in keras_internals.added_losses(layer) for loss in each]
             args, kwargs = cut((args, kwargs), batches * rows.start, batches * rows.count)
             with self._inside(layer, split, batches):
                 outputs = call(layer, *args, **kwargs)
@@ -88,7 +91,7 @@ class Splitter:
             self._merge([pair for pair in pairs if id(pair[0].handle) in written])
             added = [
                 (each, place)
-                for each in lists
+                for each in keras_internals.added_losses(layer)
                 for place, loss in enumerate(each)
                 if not any(loss is old for old in earlier)
             ]
@@ -120,7 +123,9 @@ class Splitter:
         try:
             with (
                 noise.for_own_rows(rows, batches),
-                keras_internals.moments_from(lambda _, __, *given: global_moments(total, *given)),
+                keras_internals.moments_from(
+                    lambda _, __, *given: global_moments(total, *given), self._library
+                ),
             ):
                 yield
         finally:
@@ -202,7 +207,7 @@ class Splitter:
             return gradient(tape, target, sources, output_gradients, *args, **kwargs)
         if not self.calls:
             found = gradient(tape, target, sources, output_gradients, *args, **kwargs)
-            return tf.nest.map_structure(_dense, found)
+            return found if self._tables == "sliced" else tf.nest.map_structure(_dense, found)
         targets = [tf.convert_to_tensor(each) for each in tf.nest.flatten(target)]
         given = [None] * len(targets) if output_gradients is None else output_gradients
         with self._own_ops():
@@ -223,8 +228,10 @@ class Splitter:
             zip(gradients, tf.nest.flatten(sources), strict=True)
         ):
             is_large = (tf.TensorShape(source.shape).num_elements() or 0) >= _LARGE_TABLE
-            if isinstance(each, tf.IndexedSlices) and is_large and not self._static_shapes:
-                total = self._rows.sum_slices(each, source.shape[0])
+            if isinstance(each, tf.IndexedSlices) and self._tables == "sliced":
+                gradients[place] = self._rows.gather_slices(each)
+            elif isinstance(each, tf.IndexedSlices) and is_large and self._tables == "summed":
+                total = _dense(self._rows.gather_slices(each))
                 gradients[place] = tf.ensure_shape(total, source.shape)
             elif each is not None:
                 dense[place] = tf.ensure_shape(_dense(each), source.shape)

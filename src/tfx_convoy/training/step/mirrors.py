@@ -26,7 +26,9 @@ class Mirrors:
         for variable in variables:
             if id(variable.handle) not in self._pairs:
                 with tf.init_scope():
-                    self._pairs[id(variable.handle)] = variable, self._make_copies(variable)
+                    copies = self._make_copies(variable)
+                if copies:  # or this would keep a program's earlier models in memory
+                    self._pairs[id(variable.handle)] = variable, copies
 
     def copies_of(self, variable: Any) -> list[Any]:
         return self._pairs.get(id(variable.handle), (variable, []))[1]

@@ -41,14 +41,74 @@ class _TfVariable:
         self.shape, self.dtype = tuple(variable.shape), variable.dtype.name
 
 
-class RunState:
-    """The data position and the seeds follow from the step, and so are not in it."""
+class State:
+    """Variables that are saved, restored, and kept alike on all workers."""
 
     is_spread = False
     """Whether each worker holds only a part, so that all have to save."""
+    first_release_count: int | None = None
+
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+        self.hold([], [])
+
+    def hold(self, listed: list[keras.Variable], others: list[tf.Variable]) -> None:
+        """Each of the `others` only if it is not there yet."""
+        known = {id(variable.value.handle) for variable in listed if others}
+        rest = {id(v.handle): v for v in others if id(v.handle) not in known}
+        self.variables: list[Any] = [*listed, *map(_TfVariable, rest.values())]
+        self._comparison: Any = None
+
+    def take_from_chief(self, workers: Reducer, which: Sequence[bool] | None = None) -> None:
+        for index, variable in enumerate(self.variables if workers.size > 1 else ()):
+            if which is None or which[index]:
+                variable.assign(workers.broadcast(np.asarray(variable.numpy())))
+
+    def watch(self) -> Callable[[], NDArray[np.bool_]]:
+        """Return a function that tells, for each variable, whether it has changed since now.
+
+        A read shares the variable's memory, so only one that is then assigned gets copied.
+        """
+        if not self.variables:
+            return lambda: np.zeros(0, bool)
+        if self._comparison is None:
+
+            def read() -> list[Any]:
+                return [variable.value.read_value() for variable in self.variables]
+
+            def compare(before: list[Any]) -> Any:
+                pairs = zip(before, read(), strict=True)
+                return tf.stack([tf.reduce_any(tf.not_equal(*pair)) for pair in pairs])
+
+            specs = [tf.TensorSpec(v.shape, v.dtype) for v in self.variables]
+            self._comparison = graphs.trace(read), graphs.trace(compare, specs)
+        before, changed = self._comparison[0](), self._comparison[1]
+        return lambda: np.asarray(changed(before))
+
+    def blocks(self) -> Iterator[Block]:
+        """What this worker saves. The values may be the variables' own memory."""
+        for index, variable in enumerate(self.variables):
+            tensor = variable.value.read_value()
+            is_plain = (
+                "CPU" in tensor.device and np.dtype(tensor.dtype.as_numpy_dtype).kind in "fiu"
+            )
+            values = np.asarray(memoryview(tensor) if is_plain else tensor.numpy())
+            yield Block(index, (0,) * values.ndim, values)
+
+    def read(self, index: int, saved: ReadValues) -> Any:
+        """This worker's values of a variable, on the host: a device may not fit them twice."""
+        return saved(None)
+
+    def assign(self, index: int, values: Any) -> None:
+        """What `read` has given."""
+        self.variables[index].assign(values)
+
+
+class RunState(State):
+    """A model module's. The data position and the seeds follow from the step, and are not in it."""
 
     def __init__(self, model: keras.Model, recipe: Recipe, replicas: int, survey: Survey) -> None:
-        self.model = model
+        super().__init__(model)
         self._warmup_steps = recipe.warmup_steps
         factor = {"none": 1.0, "linear": float(replicas), "sqrt": math.sqrt(replicas)}
         # Saved, so that a resume on another worker count keeps the run's rate.
@@ -70,9 +130,7 @@ class RunState:
         self.first_release_count = len(listed)
         listed += {id(v): v for v in model.metrics_variables}.values()
         listed += self._last_logs.values()
-        known = {id(variable.value) for variable in listed}
-        self.variables = listed + [_TfVariable(v) for v in survey.captured if id(v) not in known]
-        self._comparison: Any = None
+        self.hold(listed, survey.captured)
 
     def _own_variable(self, name: str, value: NDArray[Any]) -> Any:
         return keras.Variable(value, dtype=value.dtype.name, trainable=False, name=name)
@@ -115,45 +173,3 @@ class RunState:
     def begin_epoch(self) -> None:
         self._epoch_loss.assign(np.zeros(2))
         self.model.reset_metrics()
-
-    def take_from_chief(self, workers: Reducer, which: Sequence[bool] | None = None) -> None:
-        for index, variable in enumerate(self.variables if workers.size > 1 else ()):
-            if which is None or which[index]:
-                variable.assign(workers.broadcast(np.asarray(variable.numpy())))
-
-    def watch(self) -> Callable[[], NDArray[np.bool_]]:
-        """Return a function that tells, for each variable, whether it has changed since now.
-
-        A read shares the variable's memory, so only one that is then assigned gets copied.
-        """
-        if self._comparison is None:
-
-            def read() -> list[Any]:
-                return [variable.value.read_value() for variable in self.variables]
-
-            def compare(before: list[Any]) -> Any:
-                pairs = zip(before, read(), strict=True)
-                return tf.stack([tf.reduce_any(tf.not_equal(*pair)) for pair in pairs])
-
-            specs = [tf.TensorSpec(v.shape, v.dtype) for v in self.variables]
-            self._comparison = graphs.trace(read), graphs.trace(compare, specs)
-        before, changed = self._comparison[0](), self._comparison[1]
-        return lambda: np.asarray(changed(before))
-
-    def blocks(self) -> Iterator[Block]:
-        """What this worker saves. The values may be the variables' own memory."""
-        for index, variable in enumerate(self.variables):
-            tensor = variable.value.read_value()
-            is_plain = (
-                "CPU" in tensor.device and np.dtype(tensor.dtype.as_numpy_dtype).kind in "fiu"
-            )
-            values = np.asarray(memoryview(tensor) if is_plain else tensor.numpy())
-            yield Block(index, (0,) * values.ndim, values)
-
-    def read(self, index: int, saved: ReadValues) -> Any:
-        """This worker's values of a variable, on the host: a device may not fit them twice."""
-        return saved(None)
-
-    def assign(self, index: int, values: Any) -> None:
-        """What `read` has given."""
-        self.variables[index].assign(values)

@@ -1,19 +1,15 @@
 """For any other model: its own `train_step` and `test_step` on the global batch, layers split."""
 
-import contextlib
 import functools
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.data.feed import Feed
 from tfx_convoy.data.packed import PackedSplit
 from tfx_convoy.run.rundir import Metrics
-from tfx_convoy.run.status import WARNING
 from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.backends.tensorflow.program import DeviceProgram
 from tfx_convoy.training.diagnostics.audit import AuditLog
@@ -21,10 +17,9 @@ from tfx_convoy.training.model.module import CANNOT_EVALUATE, CANNOT_TRAIN, blam
 from tfx_convoy.training.model.survey import overrides, run_step
 from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.reduce.reducer import Reducer
-from tfx_convoy.training.split import noise
-from tfx_convoy.training.split.check import Split
 from tfx_convoy.training.split.rows import Rows
-from tfx_convoy.training.split.splitter import Splitter
+from tfx_convoy.training.split.splitter import Tables
+from tfx_convoy.training.split.tracing import Splits, SplitTracing, loss_in, numbers_in
 from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.evaluation import batches_of, plain, rows_to_evaluate
 from tfx_convoy.training.step.loop import StepLoop, auditing
@@ -32,11 +27,8 @@ from tfx_convoy.training.step.program import BatchHook, Reporter
 from tfx_convoy.training.step.seeds import Seeds
 from tfx_convoy.training.step.state import RunState, as_logs
 
-T = TypeVar("T")
-Splits = dict[int, Split]
 
-
-class Tracing:
+class Tracing(SplitTracing):
     """What a training and a test step share."""
 
     def __init__(
@@ -47,59 +39,10 @@ class Tracing:
         workers: Reducer,
         reporter: Reporter,
     ) -> None:
-        self.job = job
+        tables: Tables = "dense" if devices.placement.device_type == "TPU" else "summed"
+        super().__init__(job, user_model.survey, devices, workers, reporter, tables)
         self.user_model = user_model
-        self.devices = devices
-        self.reporter = reporter
         self.seeds = Seeds(user_model.generators, job.training.seed, 1)
-        self._workers = workers
-
-    def for_each_device(self, function: Callable[..., Any], rows: int) -> list[Callable[..., Any]]:
-        """`function` first takes a way to its `Rows`. Devices with as many rows share a result."""
-        slots = self.devices.placement.slots(rows)
-        made = {
-            count: functools.partial(function, functools.partial(Rows, self.devices, slots, count))
-            for count in map(len, slots)
-        }
-        return [made[len(slots[replica])] for replica in self.devices.own_replicas]
-
-    @contextlib.contextmanager
-    def splitting(self, rows: Rows, splits: Splits) -> Iterator[Splitter]:
-        self.devices.restart_keys()
-        is_static = self.devices.placement.device_type == "TPU"
-        splitter = Splitter(rows, self.user_model.survey, splits, static_shapes=is_static)
-        with noise.from_the_runs_seed(), splitter.tracing():
-            yield splitter
-
-    def split_if_possible(self, trace: Callable[[Splits], T], splits: Splits, problem: str) -> T:
-        """Without any split the step is right whatever it does, so that is the way out."""
-        if splits:
-            results, cause = [], "it fails on another worker"
-            try:
-                results.append(trace(splits))
-            except Exception as error:
-                traceback.print_exc()
-                cause = _gist(error)
-            self.reporter.enter("waiting")
-            has_failed = self._workers.sum(np.array([not results], np.int64))[0]
-            self.reporter.enter("building")
-            if not has_failed:
-                return results[0]
-        with blaming_module(self.job.module, problem):
-            result = trace({})
-        if splits:
-            self.reporter.notice(
-                f"{WARNING}The step cannot be split, since {cause}. Each replica computes the "
-                "whole batch, so the model is that of one worker, and comes no sooner."
-            )
-        return result
-
-
-def _gist(error: BaseException) -> str:
-    """Keras wraps an error in one of the same type for each layer on its way."""
-    lines = [line for line in str(error).splitlines() if line.strip()]
-    own = next((line for line in lines if not line.startswith("Exception encountered")), "")
-    return f"{own.replace(chr(27) + '[1m', '').replace(chr(27) + '[0m', ''):.300}"
 
 
 class TestSteps:
@@ -126,7 +69,7 @@ class TestSteps:
             batch = built.features.parse(records)
             with tracing.splitting(rows_of(replica), splits):
                 logs = run_step(built.model.test_step, batch)
-            return {name: value for name, value in (logs or {}).items() if _is_number(value)}
+            return numbers_in(logs)
 
         spec = tf.TensorSpec([count], tf.string)
         if tracing.devices.placement.device_type == "TPU":  # whose host has all the state
@@ -157,13 +100,6 @@ class TestSteps:
         }
 
 
-def _is_number(value: Any) -> bool:
-    try:
-        return bool(tf.convert_to_tensor(value).dtype != tf.string)
-    except (TypeError, ValueError):
-        return False
-
-
 class WholeBatchProgram(DeviceProgram):
     def __init__(
         self,
@@ -177,7 +113,7 @@ class WholeBatchProgram(DeviceProgram):
         self._tracing = tracing
         self._test_steps = test_steps
         self._devices = devices = tracing.devices
-        size, model = tracing.job.training.global_batch_size, tracing.user_model.model
+        size = tracing.job.training.global_batch_size
         with blaming_module(tracing.job.module, CANNOT_TRAIN):
             self.feeds = [
                 Feed(tracing.user_model.features, range(size)) for _ in devices.own_replicas
@@ -190,18 +126,8 @@ class WholeBatchProgram(DeviceProgram):
             return StepLoop(steps, self.feeds, state, devices, note)
 
         self._loop = tracing.split_if_possible(trace, splits, CANNOT_TRAIN)
-        if model.jit_compile and devices.replicas > 1:
-            tracing.reporter.notice(
-                "jit_compile is off: XLA cannot hold the exchanges in this step."
-            )
         if text := graphs.unrepeatable(self._ops):
             tracing.reporter.notice(text)
-        if splits and not self._calls:
-            tracing.reporter.notice(
-                f"{WARNING}The step calls its layers only inside a tf.function or a loop. Each "
-                "replica computes the whole batch, so the model is that of one worker, and comes "
-                "no sooner."
-            )
 
     def _one_step(
         self,
@@ -218,20 +144,17 @@ class WholeBatchProgram(DeviceProgram):
 
         def train(batch: Any, factor: Any) -> Any:
             with (
-                tracing.splitting(rows, splits) as splitter,
+                tracing.splitting(rows, splits),
                 keras_internals.learning_rate_times(factor),
                 keras_internals.noting_loss(model, losses.append),
             ):
                 logs = run_step(model.train_step, batch)
-            self._calls = splitter.calls
             self._ops = {op.type for op in tf.compat.v1.get_default_graph().get_operations()}
             self.state.note_logs(logs)
             is_ours = losses and not overrides(model, "train_step")
-            return tf.reduce_mean(tf.cast(losses[-1] if is_ours else _loss_in(logs), tf.float32))
+            return tf.reduce_mean(tf.cast(losses[-1] if is_ours else loss_in(logs), tf.float32))
 
-        if model.jit_compile and self._devices.replicas == 1:
-            train = tf.function(train, jit_compile=True, autograph=False)
-        loss = train(batch, self.state.rate_factor(step))
+        loss = tracing.compiled_if_asked(model, train)(batch, self.state.rate_factor(step))
         with tf.control_dependencies([loss]):
             flags = tf.cast(tf.stack([*wishes, ~tf.math.is_finite(loss)]), tf.float32)
         pauses, stops, diverged = tf.unstack(rows.sum([flags])[0])
@@ -248,10 +171,3 @@ class WholeBatchProgram(DeviceProgram):
 
     def explain_divergence(self, iterators: Sequence[Any]) -> None:
         """The plain ops have run, and would have raised."""
-
-
-def _loss_in(logs: dict[str, Any]) -> Any:
-    """The one to show: `loss` or `total_loss`, or else the sum of those with loss in their name."""
-    named = sorted(key for key in logs if key in ("loss", "total_loss"))[:1]
-    named = named or [key for key in logs if "loss" in key and _is_number(logs[key])]
-    return sum(tf.reduce_mean(tf.cast(logs[key], tf.float32)) for key in named)

@@ -29,18 +29,18 @@ def work(assignment: Assignment, agent: AgentClient) -> None:
 
 
 def train(assignment: Assignment, agent: AgentClient, world: mpi.World | None) -> None:
-    devices, workers = _join(assignment, agent, world)
+    devices, workers = join(assignment, agent, world)
     controller.train(assignment, agent, TensorFlowBackend(assignment.job, devices, workers, agent))
 
 
-def _join(
+def join(
     assignment: Assignment, agent: AgentClient, world: mpi.World | None
 ) -> tuple[Devices, Reducer]:
     """Returns once every peer has arrived."""
     job, distribution, rank = assignment.job, assignment.job.distribution, assignment.rank
     # With more, the order in which TensorFlow adds up a gradient's parts can depend on timing.
     tf.config.threading.set_inter_op_parallelism_threads(1)
-    alone_and_free = distribution.strategy == "auto" and distribution.workers == 1
+    alone_and_free = job.recipe and distribution.strategy == "auto" and distribution.workers == 1
     if distribution.strategy == "tpu" or (
         alone_and_free and tf.config.list_physical_devices("TPU")
     ):
@@ -64,4 +64,7 @@ def _join(
         if placement.device_type == "CPU":
             hardware.pin(*hardware.place_of(assignment))
         cluster.start_cluster(assignment)
-    return Devices(placement, rank, replicas), Collective.of_workers(placement, rank)
+    # A program exchanges before each step, and has no thread that does so at the same time.
+    is_quicker = isinstance(replicas, SharedMemory) and not job.recipe
+    workers = replicas if is_quicker else Collective.of_workers(placement, rank)
+    return Devices(placement, rank, replicas), workers

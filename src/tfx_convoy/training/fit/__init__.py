@@ -1,0 +1,1 @@
+"""Unchanged programs: Keras's own `fit` loop, with its steps shared out, saved and resumed."""

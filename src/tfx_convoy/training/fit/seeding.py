@@ -1,0 +1,57 @@
+"""Makes a program that seeds nothing do the same on each worker, and after a restart.
+
+TensorFlow's global seed is left alone: with one, a `map` draws the same noise in every epoch.
+"""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfx_convoy.training.patching import wrapping
+
+_NO_GLOBAL_SEED = tf.compat.v1.get_seed(0)[0]
+_seeds = random.Random(0)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    def shuffle(
+        own: Any, dataset: Any, buffer_size: Any, seed: Any = None, *rest: Any, **named: Any
+    ) -> Any:
+        # Inside another dataset's function, a seed would give the same order on each call.
+        seed = _or_next(seed) if tf.executing_eagerly() else seed
+        return own(dataset, buffer_size, seed, *rest, **named)
+
+    random.seed(seed)
+    np.random.seed(seed)
+    _seeds.seed(seed)
+    with wrapping(tf.data.Dataset, "shuffle", shuffle):
+        yield
+
+
+def seeded_array_order() -> contextlib.AbstractContextManager[None]:
+    """For while Keras 2 makes a dataset of arrays, which has one iterator for all epochs."""
+
+    def shuffle(own: Callable[..., Any], value: Any, seed: Any = None, name: Any = None) -> Any:
+        return own(value, _or_next(seed), name)
+
+    return wrapping(tf.compat.v2.random, "shuffle", shuffle)
+
+
+def _or_next(seed: Any) -> Any:
+    is_unseeded = seed is None and tf.compat.v1.get_seed(0)[0] == _NO_GLOBAL_SEED
+    return _seeds.randrange(1, 2**31 - 1) if is_unseeded else seed
+
+
+def random_state() -> list[Any]:
+    return [random.getstate(), np.random.get_state(), _seeds.getstate()]
+
+
+def set_random_state(state: list[Any]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    _seeds.setstate(state[2])
