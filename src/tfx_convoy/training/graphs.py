@@ -3,6 +3,7 @@
 import contextlib
 import graphlib
 import traceback
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -71,6 +72,16 @@ def op_types(function: Any) -> set[str]:
     graph = function.graph.as_graph_def()
     bodies = [graph.node, *(inner.node_def for inner in graph.library.function)]
     return {node.op for body in bodies for node in body}
+
+
+def constants_checksum(function: Any) -> int:
+    """Of its numbers. Text is left out, since that may hold the name of a process or a folder."""
+    graph = function.graph.as_graph_def()
+    bodies = [graph.node, *(inner.node_def for inner in graph.library.function)]
+    protos = (node.attr["value"].tensor for body in bodies for node in body if node.op == "Const")
+    arrays = [tf.make_ndarray(proto) for proto in protos if proto.dtype != tf.string]
+    arrays += [each.numpy() for each in function.captured_inputs if each.dtype.is_numeric]
+    return sum({zlib.crc32(array.tobytes()) for array in arrays})
 
 
 def handles_written(graph: Any, operations: Iterable[Any]) -> set[int]:

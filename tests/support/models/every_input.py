@@ -59,7 +59,8 @@ def spread(labels, outputs):
 
 
 # The last batch has one row, which is fewer than there are workers.
-model = network(layers.Embedding(6, 3, mask_zero=True), layers.GlobalAveragePooling1D())
+(lookup := layers.IntegerLookup(mask_token=0)).adapt(tokens)
+model = network(lookup, layers.Embedding(7, 3, mask_zero=True), layers.GlobalAveragePooling1D())
 options = {"batch_size": 7, "validation_split": 0.2, "class_weight": {0: 1, 1: 3}}
 note("arrays", model, model.fit(tokens, y, epochs=3, **options), tokens)
 

@@ -59,6 +59,11 @@ def test_what_only_the_chief_can_do_after_the_last_fit_does_not_fail_the_run(tmp
 MISTAKES = {
     "call fit on every worker": "tfx_convoy.is_chief() and model.fit(x, x[:, 0])",
     "steps differ between workers": "model.fit(x, x[:, 0], batch_size=1 + tfx_convoy.is_chief())",
+    "a constant or a vocabulary that differs between workers": """
+        shift = np.random.default_rng().normal()
+        model.compile("sgd", lambda y, guess: (y + shift - guess) ** 2)
+        model.fit(x, x[:, :1])
+    """,
     "script.py exited with status 3": "raise SystemExit(3)",
     "line 6, in <module>": "model.fit(x[:, :1], x[:, 0])",
 }

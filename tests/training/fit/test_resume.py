@@ -86,8 +86,12 @@ def test_data_that_cannot_be_repeated_is_dealt_out_and_said_once(tmp_path):
             while True:
                 x = np.random.default_rng().normal(size=(8, 2))
                 yield x, x[:, :1]
+        norm = keras.layers.Normalization()
+        norm.adapt(np.random.default_rng().normal(size=(50, 2)))
+        model = keras.Sequential([keras.Input((2,)), norm, keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.2), "mse")
         model.fit(generate(), steps_per_epoch=30, epochs=2, verbose=0)
-        np.save(f"{faults.RANK}.npy", [*model.get_weights()[0][:, 0], model.optimizer.iterations])
+        np.save(f"{faults.RANK}.npy", [*model(np.eye(2))[:, 0], model.optimizer.iterations])
     """
     faults = [{"at": "save", "step": 40, "do": "kill"}]
     run = Launch(tmp_path, script(tmp_path, text), faults=faults, checkpoint_every_steps=20)

@@ -1,8 +1,4 @@
-"""One call of `fit`. Keras runs its own loop, with our step, and with one callback, which is ours.
-
-A resume restores the state at the first batch. The loop then reads its data up to the saved
-position with no step and no hook, which leaves every kind of data as it was.
-"""
+"""One call of `fit`. Keras runs its own loop, with our step, and with one callback of ours."""
 
 import contextlib
 import functools
@@ -10,43 +6,29 @@ import inspect
 import time
 import zlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import events
 from tfx_convoy.run.rundir import CheckpointId
 from tfx_convoy.training import keras2_internals, keras_internals
-from tfx_convoy.training.checkpoint.restore import restore_newest_good
-from tfx_convoy.training.fit import seeding
+from tfx_convoy.training.fit import adapted, seeding
 from tfx_convoy.training.fit.batches import UNREPEATABLE, Batch, Batches
+from tfx_convoy.training.fit.program_callbacks import TRAIN_HOOKS, ProgramCallbacks
 from tfx_convoy.training.fit.progress import Progress, parted
 from tfx_convoy.training.fit.records import Records, settings_of, settle_start
+from tfx_convoy.training.fit.replay import AnotherFitError, Replay
 from tfx_convoy.training.fit.session import Session
 from tfx_convoy.training.fit.steps import Steps
 from tfx_convoy.training.fit.train_function import TrainFunction
-from tfx_convoy.training.hooks import Hooks
 from tfx_convoy.training.model import plain_data
-from tfx_convoy.training.model.callbacks import TRAIN_BATCH_HOOKS, Callbacks, without
 from tfx_convoy.training.reduce.reducer import broadcast_bytes
 from tfx_convoy.training.step.state import State
 
-_HOOKS = ("on_train_begin", "on_epoch_begin", *TRAIN_BATCH_HOOKS, "on_epoch_end", "on_train_end")
 _TEST_HOOKS = ("on_test_begin", "on_test_batch_begin", "on_test_batch_end", "on_test_end")
-
-
-class _AnotherFitError(Exception):
-    pass
-
-
-class _Restored(NamedTuple):
-    checkpoint: CheckpointId
-    remembered: dict[str, Any]
-    values: list[Any]
-    """Kept for the end of the replay, since the loop resets the metrics on its way."""
 
 
 class DrivenFit:
@@ -65,42 +47,23 @@ class DrivenFit:
         self._call = inspect.signature(fit).bind(model, *args, **kwargs)
         self._call.apply_defaults()
         given = self._call.arguments
-        self._verbose = 1 if given["verbose"] == "auto" else given["verbose"]
         self._reads_arrays = all(
             each is None or hasattr(each, "shape") or isinstance(each, list | tuple | dict)
             for each in (given["x"], given["validation_data"])
         )
         self._state = State(model)
+        self._theirs = ProgramCallbacks(
+            session, self._state, given["callbacks"], given["verbose"], self._rebuild
+        )
         self._batches = Batches(session.workers, self._agent.notice)
         self._progress = Progress(session)
         self._function = TrainFunction.of(model)
         self._batch: Batch | None = None
-        self._restored: _Restored | None = None
+        self._replay: Replay | None = None
         self._logs: dict[str, Any] = {}
         self._epoch = self._calls = self._checksum = 0
         self._has_stepped = self._is_cut_short = False
         self._set_up = contextlib.ExitStack()
-
-        listed = getattr(given["callbacks"], "callbacks", given["callbacks"])
-        own = without(tf.nest.flatten(listed or []), ["BackupAndRestore"], self._agent.notice)
-        stock = self._library.callbacks
-        bars = [each for each in own if isinstance(each, stock.ProgbarLogger)]
-        if self._verbose and not bars:
-            bars = [stock.ProgbarLogger(*["steps"] * (self._library is not keras))]
-        self._bars = bars if session.is_chief else []
-        own = [each for each in own if not isinstance(each, stock.ProgbarLogger)]
-        self._callbacks = Callbacks(own, model, session.module, is_strict=False)
-        if not session.is_chief:
-            self._callbacks.silence()
-        self._hooks = Hooks(
-            self._callbacks,
-            self._state,
-            session.workers,
-            self._agent,
-            is_caller=True,
-            calling_back=contextlib.nullcontext,
-            rebuild=self._rebuild,
-        )
 
     def run(self, loads: int) -> Any:
         """`loads` is how often the program has loaded weights so far."""
@@ -108,17 +71,14 @@ class DrivenFit:
         if not session.fits:
             settle_start(session, model, given["initial_epoch"], loads)
         self._records = Records(session)
-        settings = np.array(settings_of(model, given["epochs"]))
-        self._settings = int(session.workers.broadcast(settings))
-        self._is_replaying = bool(self._records.candidates)
-        self._test_function = model.test_function
-        self._conductor = conductor = self._library.callbacks.Callback()
-        vars(conductor).update({hook: getattr(self, f"_{hook}") for hook in _HOOKS})
-        vars(conductor).update({h: functools.partial(self._on_test, h) for h in _TEST_HOOKS})
-        given |= {"callbacks": [conductor], "verbose": 0}
+        self._settings = settings_of(model, given["epochs"])
+        self._is_resuming = bool(self._records.candidates)
+        self._ours = ours = self._library.callbacks.Callback()
+        vars(ours).update({hook: getattr(self, f"_{hook}") for hook in TRAIN_HOOKS})
+        vars(ours).update({hook: functools.partial(self._on_test, hook) for hook in _TEST_HOOKS})
+        given |= {"callbacks": [ours], "verbose": 0}
         self._agent.enter("building")
-        self._function.train = self._train
-        self._install()
+        self._function.train, model.train_function = self._train, self._function
         with self._set_up:
             if self._library is not keras:
                 self._set_up.enter_context(seeding.seeded_array_order())
@@ -133,31 +93,34 @@ class DrivenFit:
 
     def _on_train_begin(self, logs: Any = None) -> None:
         self._set_up.close()
-        session, parameters = self._session, self._conductor.params | {"verbose": self._verbose}
-        self._agree(parameters)
-        for bar in self._bars:
-            bar.set_model(self._model)
-            bar.set_params(parameters)
-        self._callbacks.prepare(parameters, resuming=self._is_replaying)
+        session, parameters = self._session, self._ours.params
+        epochs, first = parameters["epochs"], self._call.arguments["initial_epoch"]
+        steps = parameters["steps"]
+        self._agent.enter("waiting")
+        plans = session.workers.gather(np.array([epochs, first, steps or 0], np.int64))
+        if (plans != plans[0]).any():
+            raise InputError(
+                f"fit's epochs, first epoch and steps differ between workers: {plans.tolist()}; "
+                "give each worker all the data, which the run shares out, or pass --no-share-fit"
+            )
+        self._theirs.prepare(parameters, resuming=self._is_resuming)
         if session.monitor:
-            epochs = parameters["epochs"] - self._call.arguments["initial_epoch"]
-            steps = parameters["steps"]
-            session.monitor.last_step = steps and session.step + epochs * steps
+            session.monitor.last_step = steps and session.step + (epochs - first) * steps
         if not self._records.has_ended:
-            self._begin_training()
+            self._theirs.call("on_train_begin", {}, before_first_step=True)
 
     def _on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch, self._calls = epoch, 0
-        if not self._is_replaying:
-            self._hook("on_epoch_begin", epoch, {}, before_first_step=not self._has_stepped)
+        if not self._is_resuming:
+            self._theirs.call("on_epoch_begin", epoch, {}, before_first_step=not self._has_stepped)
             self._session.devices.mirrors.refresh()
             self._progress.restart_clock()
             if self._has_stepped:
                 self._agent.enter("training")
 
     def _on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if not self._is_replaying:
-            self._hook("on_train_batch_begin", batch, {})
+        if not self._is_resuming:
+            self._theirs.call("on_train_batch_begin", batch, {})
 
     def _train(self, iterator: Any) -> dict[str, Any]:
         for count in range(int(self._model.steps_per_execution)):
@@ -165,32 +128,27 @@ class DrivenFit:
             if not (batch := self._batches.next(iterator, stop=stop)):
                 if count:
                     break
-                if self._restored and self._is_at_saved_epoch and not self._records.has_ended:
-                    self._end_replay(self._restored)  # the epoch is shorter this time
-                if self._library is not keras and not self._is_replaying:
-                    variables = [variable.value for variable in self._state.variables]
-                    keras2_internals.count_the_end_of_data(self._model, variables)
-                self._progress.report()
+                self._end_data()
                 raise StopIteration
             is_first, self._batch = self._batch is None, batch
             self._checksum = zlib.crc32(batch.checksum.to_bytes(4), self._checksum)
             if is_first:
                 self._begin_steps(batch)
-            if not self._is_replaying:
+            if not self._is_resuming:
                 self._step(batch, 0 if is_first else time.monotonic() - asked)
         self._calls += 1
         return self._logs
 
     def _on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if restored := self._restored:
-            saved = restored.remembered
-            is_there = self._is_at_saved_epoch and self._calls >= saved["calls"]
+        if replay := self._replay:
+            is_there = replay.has_reached(self._epoch, self._calls)
             if self._records.has_ended:
-                self._model.stop_training = self._reads_arrays or (is_there and saved["is_cut"])
+                is_cut = is_there and replay.saved["is_cut"]
+                self._model.stop_training = self._reads_arrays or is_cut
             elif is_there:
-                self._end_replay(restored)
+                self._end_replay(replay)
             return
-        self._hook("on_train_batch_end", batch, dict(self._logs))
+        self._theirs.call("on_train_batch_end", batch, dict(self._logs))
         self._is_cut_short = bool(self._model.stop_training)
         is_leaving = self._batches.is_stop_requested
         if is_leaving or self._records.is_due():
@@ -203,36 +161,34 @@ class DrivenFit:
             self._agent.enter("training")
 
     def _on_test(self, hook: str, *arguments: Any, logs: Any = None) -> None:
-        """Each worker validates alone, so these make no exchange."""
-        if not self._is_replaying:
+        if not self._is_resuming:
             self._progress.report()
             self._agent.enter("evaluating")
-            count = "batch" in hook
-            arguments = (*arguments[:count], logs or dict(*filter(None, arguments[count:])))
-            self._callbacks.call(hook, *arguments)
-            self._show(hook, *arguments)
+            numbers = [each for each in arguments if isinstance(each, int)]
+            logs = next((each for each in arguments if isinstance(each, dict)), logs)
+            self._theirs.call(hook, *numbers, logs or {})
 
     def _on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
-        if self._is_replaying:
-            self._model.stop_training |= self._records.has_ended and self._is_at_saved_epoch
+        if self._is_resuming:
+            if self._replay and self._records.has_ended and self._replay.has_reached(epoch):
+                self._model.stop_training = True
             return
         self._progress.report()
         self._agent.enter("waiting")
         shared = {name: value for name, value in logs.items() if plain_data.is_plain(value)}
         chiefs = broadcast_bytes(self._session.workers, plain_data.to_bytes(shared))
-        logs |= plain_data.from_bytes(chiefs) if not self._session.is_chief else {}
+        if not self._session.is_chief:
+            logs |= plain_data.from_bytes(chiefs)
         self._progress.end_epoch(logs)
-        self._hook("on_epoch_end", epoch, logs)
+        self._theirs.call("on_epoch_end", epoch, logs)
 
     def _on_train_end(self, logs: Any = None) -> None:
         session = self._session
-        if self._restored:
-            self._end_replay(self._restored)
+        if self._replay:
+            self._end_replay(self._replay)
         if self._records.has_ended:
             return
-        if self._is_replaying:  # it has had no batch, and the checkpoints are a later fit's
-            self._is_replaying, self._model.test_function = False, self._test_function
-        self._hook("on_train_end", logs or {})
+        self._theirs.call("on_train_end", logs or {})
         if session.monitor:
             session.monitor.profiler.stop(session.step)
         if self._batch:
@@ -243,133 +199,70 @@ class DrivenFit:
 
     # The rest serves those.
 
-    def _agree(self, parameters: dict[str, Any]) -> None:
-        """On the loop's length, and on the hooks after which to exchange."""
-        self._agent.enter("waiting")
-        plan = [parameters["epochs"], self._call.arguments["initial_epoch"], parameters["steps"]]
-        wanted = [bool(self._callbacks.having(hook)) for hook in _HOOKS]
-        own = np.array([*(each or 0 for each in plan), *wanted], np.int64)
-        plans, hooks = np.split(self._session.workers.gather(own), [len(plan)], axis=1)
-        if (plans != plans[0]).any():
-            raise InputError(
-                f"fit's epochs, first epoch and steps differ between workers: {plans.tolist()}; "
-                "give each worker all the data, which the run shares out, or pass --no-share-fit"
-            )
-        self._wanted = {hook for place, hook in enumerate(_HOOKS) if hooks[:, place].any()}
-
-    def _begin_training(self) -> None:
-        self._hook("on_train_begin", {}, before_first_step=True)
-
-    def _hook(self, hook: str, *arguments: Any, before_first_step: bool = False) -> None:
-        if hook in self._wanted:
-            stop = self._hooks.call(hook, *arguments, before_first_step=before_first_step)
-            self._model.stop_training = stop
-            self._session.devices.mirrors.refresh()
-            self._install()
-        self._show(hook, *arguments)
-
-    def _show(self, hook: str, *arguments: Any) -> None:
-        for bar in self._bars:
-            getattr(bar, hook)(*arguments)
-
-    def _install(self) -> None:
-        """Again after a callback has compiled the model."""
-        if self._model.train_function is not self._function:
-            self._model.train_function = self._function
-        if self._is_replaying:
-            self._model.test_function = self._pass_over
-
-    def _pass_over(self, iterator: Any) -> dict[str, Any]:
-        for _ in range(int(self._model.steps_per_execution)):
-            next(iterator)
-        return {}
-
     def _rebuild(self) -> None:
-        self._function.steps = self._test_function = None
+        """A callback has changed what the step is, and may have compiled the model."""
+        self._function.steps, self._model.train_function = None, self._function
         if self._batch:
             self._build(self._batch)
 
     def _build(self, batch: Batch) -> None:
         session, function = self._session, self._function
-        key = f"fit-{session.fits}-{len(self._callbacks.changes)}"
+        key = f"fit-{session.fits}-{len(self._theirs.callbacks.changes)}"
         self._steps = function.steps = function.steps or Steps(session, self._model, batch, key)
         self._state.hold([], self._steps.variables)
 
     def _begin_steps(self, first: Batch) -> None:
+        session, records = self._session, self._records
         self._first_checksum = None if first.is_dealt else first.checksum
+        self._settings = int(session.workers.broadcast(np.array(self._settings)))
         self._build(first)
-        if self._is_replaying:
-            try:
-                self._restore()
+        if self._is_resuming:
+            with contextlib.suppress(AnotherFitError):
+                self._replay = Replay(session, records, self._theirs.hooks, self._is_same_fit)
+                self._logs = self._replay.saved["logs"]
                 return
-            except _AnotherFitError:
-                self._begin_late()
+            has_begun, self._is_resuming = not records.has_ended, False
+            records.forget()
+            if not has_begun:
+                self._theirs.call("on_train_begin", {}, before_first_step=True)
+            self._on_epoch_begin(self._epoch)
+            self._on_train_batch_begin(0)
         self._agent.enter("waiting")
-        self._state.take_from_chief(self._session.workers)
+        self._state.take_from_chief(session.workers)
         self._go_on_from(None)
 
-    def _restore(self) -> None:
-        session, records = self._session, self._records
+    def _is_same_fit(self, saved: dict[str, Any]) -> bool:
+        """A program that skips what it has finished puts a later fit in an ended one's place."""
+        firsts = {saved["first_checksum"], self._first_checksum} - {None}
+        has_other_data = self._records.has_ended and len(firsts) > 1
+        return saved["settings"] == self._settings and not has_other_data
 
-        def prepare(encoded: plain_data.Encoded) -> None:
-            saved = plain_data.decode(encoded)
-            # A program that skips what it has finished puts a later fit in an ended one's place.
-            firsts = {saved["first_checksum"], self._first_checksum}
-            has_other_data = records.has_ended and len(firsts - {None}) > 1
-            if has_other_data or saved["settings"] != self._settings:
-                raise _AnotherFitError
-            self._hooks.repeat_changes(saved["changes"])
-            self._install()
-            self._agent.enter("restoring")
+    def _end_data(self) -> None:
+        if self._replay and not self._records.has_ended and self._replay.has_reached(self._epoch):
+            self._end_replay(self._replay)  # the epoch is shorter this time
+        if self._library is not keras and not self._is_resuming:
+            variables = [variable.value for variable in self._state.variables]
+            keras2_internals.count_the_end_of_data(self._model, variables)
+        self._progress.report()
 
-        self._agent.enter("restoring")
-        checkpoint, saved = restore_newest_good(
-            self._state,
-            session.workers,
-            session.run,
-            records.candidates,
-            self._agent.notice,
-            prepare,
-        )
-        values = [variable.value.read_value() for variable in self._state.variables]
-        self._restored = _Restored(checkpoint, plain_data.decode(saved), values)
-        self._logs = self._restored.remembered["logs"]
-
-    def _begin_late(self) -> None:
-        """Call the hooks that were held back for a resume."""
-        has_begun = not self._records.has_ended
-        self._records.forget()
-        self._is_replaying, self._model.test_function = False, self._test_function
-        if not has_begun:
-            self._begin_training()
-        self._on_epoch_begin(self._epoch)
-        self._on_train_batch_begin(0)
-
-    @property
-    def _is_at_saved_epoch(self) -> bool:
-        return bool(self._restored and self._epoch >= self._restored.remembered["epoch"])
-
-    def _end_replay(self, restored: _Restored) -> None:
-        session, model, saved = self._session, self._model, restored.remembered
-        has_ended = self._records.has_ended
-        for variable, value in zip(self._state.variables, restored.values, strict=True):
-            variable.assign(value)
-        self._callbacks.recall(saved, has_ended=has_ended)
-        model.history.epoch, model.history.history = saved["epochs"], saved["history"]
-        model.stop_training, model.test_function = saved["stop"], self._test_function
-        self._steps.sizes, self._is_cut_short = saved["sizes"], saved["is_cut"]
+    def _end_replay(self, replay: Replay) -> None:
+        session, saved, has_ended = self._session, replay.saved, self._records.has_ended
+        replay.end()
+        adapted.normalize_as_chief(self._model, session.workers)
+        self._theirs.callbacks.recall(saved, has_ended=has_ended)
         if has_ended or self._reads_arrays:  # or a generator that reads ahead would be set back
             seeding.set_random_state(saved["random"])
         is_read = not (has_ended and self._reads_arrays)
         if is_read and saved["checksum"] != self._checksum and session.is_chief:
             self._agent.notice(UNREPEATABLE)
-        session.step, self._restored, self._is_replaying = restored.checkpoint.step, None, False
-        self._checksum, self._has_stepped = saved["checksum"], True
+        self._steps.sizes, self._is_cut_short = saved["sizes"], saved["is_cut"]
+        session.step, self._checksum = replay.checkpoint.step, saved["checksum"]
+        self._replay, self._is_resuming, self._has_stepped = None, False, True
         if has_ended:
-            self._records.note_end(restored.checkpoint)
+            self._records.note_end(replay.checkpoint)
         else:
-            self._show("on_epoch_begin", self._epoch, {})
-            self._go_on_from(restored.checkpoint)
+            self._theirs.show("on_epoch_begin", self._epoch, {})
+            self._go_on_from(replay.checkpoint)
 
     def _go_on_from(self, restored: CheckpointId | None) -> None:
         self._records.begin_saving(self._state, restored)
@@ -391,7 +284,7 @@ class DrivenFit:
 
     def _remembered(self) -> dict[str, Any]:
         history = self._model.history
-        return self._callbacks.remembered() | {
+        return self._theirs.callbacks.remembered() | {
             "epoch": self._epoch,
             "calls": self._calls,
             "checksum": self._checksum,

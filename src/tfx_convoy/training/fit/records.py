@@ -10,6 +10,7 @@ from tfx_convoy.documents import Document
 from tfx_convoy.run import events, rundir
 from tfx_convoy.run.rundir import CheckpointId, RunDirectory
 from tfx_convoy.training.checkpoint.checkpointer import Checkpointer
+from tfx_convoy.training.fit import adapted
 from tfx_convoy.training.fit.session import Session
 from tfx_convoy.training.model import changes, plain_data
 from tfx_convoy.training.reduce.reducer import broadcast_bytes
@@ -80,7 +81,7 @@ def settings_of(model: Any, epochs: int) -> int:
     ]
     rate = getattr(model.optimizer, "learning_rate", None)
     rate = float(np.asarray(rate)) if hasattr(rate, "numpy") else None
-    return zlib.crc32(repr([numbers, rate, epochs]).encode())
+    return zlib.crc32(repr([numbers, rate, epochs, adapted.vocabularies(model)]).encode())
 
 
 class Records:

@@ -1,13 +1,17 @@
 """A model's own `train_step` on a program's batches, with a trace for each size of batch."""
 
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from tfx_convoy.errors import InputError
 from tfx_convoy.training import graphs, keras_internals
+from tfx_convoy.training.fit import adapted
 from tfx_convoy.training.fit.batches import Batch, rows_among
 from tfx_convoy.training.fit.session import Session
 from tfx_convoy.training.model.module import CANNOT_TRAIN, blaming_module
@@ -46,13 +50,17 @@ class Steps:
         self._by_lengths: dict[Any, Callable[..., Any]] = {}
 
         spec, job, agent = _with_rows(batch), session.job, session.agent
+        adapted.normalize_as_chief(model, session.workers)
         agent.enter("building")
         with blaming_module(job.module, CANNOT_TRAIN), noise.from_the_runs_seed():
-            survey = Surveyor(model).watch(
+            survey = (surveyor := Surveyor(model)).watch(
                 lambda *tensors: self._step(graphs.shaped_like(spec, tensors)),
                 *graphs.tensors_in(spec),
             )
-        self.variables = [*map(keras_internals.tf_variable, model.variables)]
+        if session.workers.size > 1:
+            self._check_constants(surveyor.traced)
+        own = map(keras_internals.tf_variable, model.variables)  # in Keras 2, with vocabularies
+        self.variables = [each for each in own if isinstance(each, tf.Variable)]
         self.variables += [*survey.captured, *survey.generators]
         self._tracing = SplitTracing(job, survey, session.devices, session.workers, agent, "sliced")
 
@@ -64,6 +72,17 @@ class Steps:
         return Stepped(
             as_logs(logs), rows_among(lengths), float(seconds), len(self._traced) > traces
         )
+
+    def _check_constants(self, traced: Any) -> None:
+        """Variables are taken from the chief, but these cannot be."""
+        words = zlib.crc32(repr(adapted.vocabularies(self._model)).encode())
+        own = np.array([graphs.constants_checksum(traced), words])
+        self._session.agent.enter("waiting")
+        if (self._session.workers.gather(own) != own).any():
+            raise InputError(
+                "the model has a constant or a vocabulary that differs between workers, as one "
+                "from default_rng() or from adapt on random data does; give that a seed"
+            )
 
     def _step(self, data: Any) -> Any:
         return call_step(self._model.train_step, data, self._library)

@@ -102,7 +102,7 @@ class Surveyor:
             ):
                 visit(*arguments)
 
-        traced = graphs.trace(watched, *specs)
+        self.traced = traced = graphs.trace(watched, *specs)
         survey = self.survey
         variables = {id(each.handle): each for each in (*traced.variables, *self.settings)}
         for variable in sorted(variables.values(), key=keras_internals.creation_order):

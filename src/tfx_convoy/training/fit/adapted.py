@@ -1,0 +1,24 @@
+"""What `adapt` has learned and a step takes for constant, although the data may not repeat."""
+
+from typing import Any
+
+import numpy as np
+
+from tfx_convoy.training import keras_internals
+from tfx_convoy.training.reduce.reducer import Reducer
+
+
+def normalize_as_chief(model: Any, workers: Reducer) -> None:
+    """Call before a trace, and after a restore: the layer computes from copies of its weights."""
+    kind = keras_internals.library_of(model).layers.Normalization
+    for layer in keras_internals.layers_of(model):
+        if isinstance(layer, kind) and layer.built and layer.weights:
+            for weight in layer.weights:
+                weight.assign(workers.broadcast(np.asarray(weight.numpy())))
+            layer.finalize_state()
+
+
+def vocabularies(model: Any) -> list[Any]:
+    layers = keras_internals.layers_of(model)
+    lookups = (each for each in layers if hasattr(each, "get_vocabulary") and each.built)
+    return [[*map(str, layer.get_vocabulary())] for layer in lookups]

@@ -1,0 +1,65 @@
+"""A resume, from the restore at a fit's first batch until its loop is back at the saved position.
+
+Meanwhile the loop reads its data with no step and no hook, which leaves any data as it was.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from tfx_convoy.training.checkpoint.restore import restore_newest_good
+from tfx_convoy.training.fit.records import Records
+from tfx_convoy.training.fit.session import Session
+from tfx_convoy.training.hooks import Hooks
+from tfx_convoy.training.model import plain_data
+
+
+class AnotherFitError(Exception):
+    """The checkpoint is that of a fit which the program has skipped or changed."""
+
+
+class Replay:
+    def __init__(
+        self,
+        session: Session,
+        records: Records,
+        hooks: Hooks,
+        is_same_fit: Callable[[dict[str, Any]], bool],
+    ) -> None:
+        def prepare(encoded: plain_data.Encoded) -> None:
+            if not is_same_fit(saved := plain_data.decode(encoded)):
+                raise AnotherFitError
+            hooks.repeat_changes(saved["changes"])
+            session.agent.enter("restoring")
+
+        self._state, model = hooks.state, hooks.state.model
+        session.agent.enter("restoring")
+        self.checkpoint, encoded = restore_newest_good(
+            self._state,
+            session.workers,
+            session.run,
+            records.candidates,
+            session.agent.notice,
+            prepare,
+        )
+        self.saved: dict[str, Any] = plain_data.decode(encoded)
+        # On its way the loop resets the metrics, and may overwrite the weights with their average.
+        self._values = [variable.value.read_value() for variable in self._state.variables]
+        self._test_function, model.test_function = model.test_function, self._pass_over
+
+    def has_reached(self, epoch: int, calls: int | None = None) -> bool:
+        """Without `calls`, the end of that epoch."""
+        return bool(
+            epoch >= self.saved["epoch"] and (calls is None or calls >= self.saved["calls"])
+        )
+
+    def end(self) -> None:
+        model, saved = self._state.model, self.saved
+        for variable, value in zip(self._state.variables, self._values, strict=True):
+            variable.assign(value)
+        model.history.epoch, model.history.history = saved["epochs"], saved["history"]
+        model.stop_training, model.test_function = saved["stop"], self._test_function
+
+    def _pass_over(self, iterator: Any) -> dict[str, Any]:
+        for _ in range(int(self._state.model.steps_per_execution)):
+            next(iterator)
+        return {}
