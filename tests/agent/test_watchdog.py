@@ -93,6 +93,6 @@ def test_a_late_peer_is_named(phases):
 
 def test_a_run_fn_hangs_only_when_every_worker_is_idle_on_one_line():
     verdict = watch(["done", "running"], 70)
-    assert verdict == "rank 1 hung: idle on one line of run_fn for 60 s"
+    assert verdict == "rank 1 hung: idle on one line of the program for 60 s"
     assert watch(["running"] * 2, 5000, lambda rank, now: {"stacks": rank * now // 50}) is None
     assert watch(["running"], 5000, lambda *_: {"in_user_code": True}, ticks=50) is None

@@ -27,11 +27,14 @@ def test_no_name_argument_command_or_flag_is_lost_and_none_is_newly_required(rel
     then, now = set(json.loads((release / "surface.json").read_text())), set(surface())
     demands = {line for line in then if line.startswith("required: ")}
     assert then - demands - now == set()
-    old_owners = {line.rpartition(" --")[0] or line.rpartition(".")[0] for line in then}
+
+    def owner_of(line):
+        return line.rpartition(" --")[0] or line.rpartition(" #")[0] or line.rpartition(".")[0]
+
+    old_owners = set(map(owner_of, then))
     for line in now - then:
         demand = line.removeprefix("required: ")
-        owner = demand.rpartition(" --")[0] or demand.rpartition(".")[0]
-        assert demand == line or owner not in old_owners, line
+        assert demand == line or owner_of(demand) not in old_owners, line
 
 
 def test_a_compiled_pipeline_still_finds_its_program_classes_and_code(release):

@@ -130,6 +130,7 @@ def test_on_one_device_a_large_weight_is_whole_and_a_stray_class_stops_the_run(d
     assert "the loss is NaN or infinite at step 1," in output
 
 
+@pytest.mark.soak
 def test_no_worker_holds_or_saves_the_whole_of_a_200_mb_table(data, tmp_path):
     options = {"custom_config": json.dumps({"rows": 3_125_000}), "steps": 1, "mesh": "model=4"}
     run = mesh_run(tmp_path, data, **options)

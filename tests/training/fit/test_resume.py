@@ -126,6 +126,7 @@ def test_a_generator_that_hangs_is_restarted_and_a_callbacks_compile_is_kept(tmp
     assert "hung: no progress" in run.status()["restart_log"][0]["cause"]
 
 
+@pytest.mark.soak
 def test_a_program_that_skips_its_finished_work_does_not_get_that_works_weights(tmp_path):
     text = """
         import os

@@ -99,6 +99,7 @@ def test_a_change_reaches_every_worker_and_outlives_a_kill(tmp_path, data, kind)
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
+@pytest.mark.soak
 def test_a_trainable_flag_takes_effect_without_a_compile(tmp_path, data):
     changes = """
         class Own(keras.callbacks.Callback):

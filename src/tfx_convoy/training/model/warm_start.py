@@ -66,7 +66,9 @@ def warm_start(
 
 def _follow_weights(model: keras.Model) -> None:
     """An optimizer whose slots begin as copies of the weights would pull them back to the old."""
-    for optimizer in inner_optimizers(model.optimizer) if model.optimizer else ():
+    for optimizer in (
+        inner_optimizers(model.optimizer) if model.compiled and model.optimizer else ()
+    ):
         slots = (each for each in optimizer.variables if each.shape)
         if any(keras.ops.max(slot) != keras.ops.min(slot) for slot in slots):
             fresh = type(optimizer).from_config(optimizer.get_config())
