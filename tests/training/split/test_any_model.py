@@ -232,3 +232,14 @@ def test_noise_is_that_of_one_device(tmp_path, data):
 def test_batchnorm_on_a_replicas_own_rows_is_pointed_out(tmp_path, data):
     (notice,) = pair(tmp_path, data, "middle = layers.BatchNormalization(name='norm')").notices
     assert re.match("WARNING: .* own rows in norm.*synchronized=True", notice)
+
+
+@pytest.mark.parametrize(
+    "optimizer", ["LossScaleOptimizer(OPTIMIZER)", "MultiOptimizer(OptimizerMap(OPTIMIZER))"]
+)
+def test_the_check_leaves_a_wrapping_optimizer_as_it_was(tmp_path, data, optimizer):
+    both = pair(tmp_path, data, f"from keras.optimizers import *\nOPTIMIZER = {optimizer}")
+    both.theirs.optimizer.build(both.theirs.trainable_weights)
+    pairs = zip(both.ours.optimizer.variables, both.theirs.optimizer.variables, strict=True)
+    for ours, theirs in pairs:
+        np.testing.assert_array_equal(ours, theirs, ours.path)

@@ -61,7 +61,7 @@ def check_split(
                 checker = _Checker(model, survey, rows, plan, passed)
                 calls = wrapping(survey.library.layers.Layer, "__call__", checker.call)
                 if step:
-                    with _leaving_no_trace(survey), calls:
+                    with _leaving_no_trace(model, survey), calls:
                         step(rows)
         except Exception as error:  # the model may take only its own batch size
             cause = str(error).strip().partition("\n")[0]
@@ -73,14 +73,16 @@ def check_split(
 
 
 @contextlib.contextmanager
-def _leaving_no_trace(survey: Survey) -> Iterator[None]:
+def _leaving_no_trace(model: keras.Model, survey: Survey) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(graphs.unchanged([*survey.captured, *survey.generators]))
         stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
         tf.config.run_functions_eagerly(True)
         stack.enter_context(noise.off())
         # Nothing is learned, so the step's own gradients are never used.
-        for kind in {type(each) for each in survey.optimizers}:
+        # The model's own may wrap those with a rate, and have state too, such as a loss scale.
+        optimizers = [*survey.optimizers, model.optimizer]
+        for kind in {type(each) for each in optimizers if isinstance(each, keras.Optimizer)}:
             stack.enter_context(wrapping(kind, "apply", lambda *_, **__: None))
         yield
 
