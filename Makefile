@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup servers run test lint chaos bench lock
+.PHONY: setup servers run test lint chaos compat images bench lock
 
 setup:
 	@$(PYTHON) infra/bootstrap.py --editable .venv
@@ -25,6 +25,13 @@ test: lint servers
 chaos: servers
 	$(BIN)/pytest --numprocesses 2 -m soak
 	$(BIN)/python -m tests.faults.chaos
+
+compat: setup
+	$(BIN)/python infra/compat.py
+
+images: setup
+	$(PYTHON) infra/build_images.py cpu gpu jax tfx
+	$(BIN)/pytest -m images
 
 bench: setup
 	$(BIN)/python -m benchmarks.main

@@ -16,7 +16,7 @@ from tfx_convoy.system.linux import enter_private_network
 RECORDS = 100_000
 GOODPUT_SECONDS = 175
 MODELS = ("mlp", "deep", "cnn", "taxi")
-PARTS = (*MODELS, "mesh", "steps", "clocks", "save", "memory", "kill", "goodput")
+PARTS = (*MODELS, "mesh", "steps", "clocks", "save", "memory", "kill", "goodput", "nodes")
 
 
 def row(*cells):
@@ -102,6 +102,27 @@ def kill_rows(folder, data, *, goodput):
     row(f"Resume at step {late:,}", f"{last:.1f} s", other, f"{last / first:.2f}", "about 1")
 
 
+def node_rows(folder):
+    from tests.support import fleet
+    from tests.support.servers import object_store
+
+    with object_store("s3", folder) as bucket:
+        few, many = (fleet.measure(count, bucket, folder / f"nodes-{count}") for count in (2, 64))
+    times = [
+        f"{x.median:.2f} s ({min(x.seconds):.2f} to {max(x.seconds):.2f})" for x in (many, few)
+    ]
+    row(
+        "A restart of 64 nodes",
+        times[0],
+        f"2: {times[1]}",
+        f"{many.median / few.median:.1f}",
+        "≤ 3",
+    )
+    for title, field in (("in all", "requests"), ("in a restart", "requests_in_a_restart")):
+        more, less = getattr(many, field), getattr(few, field)
+        row(f"Their requests {title}", f"{more:g}", f"2: {less:g}", f"{more / less:.1f}", "≤ 32")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="|".join(PARTS), default=PARTS)
@@ -147,6 +168,8 @@ def main():
             save_rows(folder)
         if "memory" in parts:
             memory_row(folder, data)
+        if "nodes" in parts:
+            node_rows(folder)
         if "kill" in parts or "goodput" in parts:
             kill_rows(folder, data, goodput="goodput" in parts)
 

@@ -1,7 +1,9 @@
 # From the checkout's root:
 #   docker build -f infra/Dockerfile --target cpu -t tfx-convoy:cpu .
-# Targets: cpu, gpu and tpu for training nodes; tfx for pipelines and run_fn modules.
-FROM python:3.11-slim-trixie AS base
+# Targets: cpu, gpu, jax and tpu for training nodes; tfx for pipelines and run_fn modules.
+# BASE needs Python 3.11 to 3.13 with pip, and for tfx glibc 2.39.
+ARG BASE=python:3.11-slim-trixie
+FROM $BASE AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 RUN useradd --create-home --uid 1000 convoy
 COPY pyproject.toml README.md requirements.txt /source/
@@ -15,13 +17,14 @@ RUN pip install --constraint /source/requirements.txt "tensorflow[and-cuda]"
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000
 
-FROM base AS tpu
-# The tensorflow-tpu package ends at 2.20, so libtpu is loaded as a plugin. Choose the version that
-# Cloud TPU's documentation lists for the locked TensorFlow.
-ARG LIBTPU=libtpu
-RUN pip install --constraint /source/requirements.txt "$LIBTPU"
-ENV NEXT_PLUGGABLE_DEVICE_USE_C_API=true \
-    TF_PLUGGABLE_DEVICE_LIBRARY_PATH=/usr/local/lib/python3.11/site-packages/libtpu/libtpu.so
+FROM base AS jax
+RUN pip install --constraint /source/requirements.txt jax
+USER 1000
+
+# JAX drives the TPU, since tensorflow-tpu ends at 2.20. The locked JAX pins its own libtpu.
+FROM jax AS tpu
+USER 0
+RUN pip install --constraint /source/requirements.txt "jax[tpu]"
 USER 1000
 
 FROM base AS tfx

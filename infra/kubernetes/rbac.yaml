@@ -28,6 +28,10 @@ rules:
   - apiGroups: [""]
     resources: [pods, events]
     verbs: [list]
+  # To take a Pod that was preempted, or whose node is dead, out of its Job, which replaces it then.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -53,6 +53,12 @@ class RelaunchError(StoppedError):
     exit_code = 143  # a TFJob replaces only those Pods that end above 127
 
 
+class OutageError(RelaunchError):
+    """A cluster's node could not reach the store. Another may, but the platform should count it."""
+
+    exit_code = 200
+
+
 class UnsharedError(ConvoyError):
     """A cluster's node does not see the run directory, and so has no other way to tell."""
 
@@ -61,7 +67,8 @@ class UnsharedError(ConvoyError):
 
 def error_named(name: str, message: str) -> ConvoyError:
     """Rebuild an error that crossed a process boundary as text."""
-    known = (InputError, DivergedError, StorageError, LastingStorageError, SupersededError)
+    known: list[type[ConvoyError]] = [InputError, DivergedError, SupersededError]
+    known += [StorageError, LastingStorageError, OutageError]
     return {error.__name__: error for error in known}.get(name, ConvoyError)(message)
 
 

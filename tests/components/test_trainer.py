@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from tfx import v1 as tfx
+from tfx.orchestration.portable import launcher
 
 from tests.support.modules import write_module
 from tests.support.pipelines import channel, new_artifact
@@ -107,3 +108,28 @@ def test_the_executor_passes_on_its_inputs_and_arguments(data, tmp_path, capsys)
     Executor().Do(inputs, {"model": [model], "model_run": [model_run]}, component.exec_properties)
     assert model.get_int_custom_property("steps") == 2 * 60 // 4
     assert "Warm start: loaded 2 of 2 weights" in capsys.readouterr().out
+
+
+def test_a_run_is_kept_until_tfx_has_recorded_its_model(data, tmp_path, monkeypatch, capsys):
+    for split in ("train", "eval"):
+        (folder := tmp_path / f"examples/Split-{split}").mkdir(parents=True)
+        shutil.copy(data.folder / "eval.gz", folder)
+    kind, splits = tfx.types.standard_artifacts.Examples, {"split_names": '["train", "eval"]'}
+    metadata = tfx.orchestration.metadata.sqlite_metadata_connection_config(f"{tmp_path}/db")
+
+    def run_pipeline():
+        source = tfx.dsl.Importer(str(tmp_path / "examples"), kind, properties=splits)
+        examples = source.outputs["result"]
+        node = trainer(examples=examples, module_file=write_module(tmp_path), label_key="label")
+        pipeline = tfx.dsl.Pipeline("p", str(tmp_path / "root"), metadata, [source, node])
+        tfx.orchestration.LocalDagRunner().run(pipeline)
+        return capsys.readouterr().out
+
+    with monkeypatch.context() as patch:
+        patch.setattr(launcher.Launcher, "_publish_successful_execution", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            run_pipeline()
+    (run,) = (tmp_path / "root/Trainer/runs").iterdir()
+    assert not {"checkpoints", "data"} & {each.name for each in run.iterdir()}
+    assert "had already finished" in run_pipeline()
+    assert not run.exists()

@@ -94,8 +94,8 @@ def test_the_standard_pipeline_pushes_after_its_trainer_is_killed(bucket, target
 
     backend = Orchestrator(file, target, tmp_path, forks=forks)
     backend.run(steps=150)
-    _, retry = backend.logs["trainer"]
-    assert "Resuming from step 150." in retry
+    assert "Resuming from step 150." in backend.logs["trainer"][-1]
+    assert not Store(f"{base}/root").files("runs")
     (version,) = (registry := Registry(f"{base}/root/serving")).versions()
     assert registry.history.pushes[version].lineage.data.startswith(f"{base}/root/run/transform/")
     shown = backend.outputs["trainer"] | backend.outputs["evaluator"]

@@ -32,7 +32,7 @@ def test_a_second_run_is_refused_and_a_stale_one_can_change_nothing(undisturbed,
         process.suspend()
     term = run.dir / "terms/000001.json"
     # As if it had been silent for long enough, which saves the test from waiting.
-    term.write_text(json.dumps(json.loads(term.read_text()) | {"updated_at": 0}))
+    term.write_text(json.dumps(json.loads(term.read_text()) | {"state": "interrupted"}))
     run.train()
     before = snapshot(run.dir)
 

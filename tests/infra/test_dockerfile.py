@@ -1,4 +1,4 @@
-"""No engine runs in the tests, so this checks what can be read off the file."""
+"""What can be read off the file. `make images` builds it, and runs in it."""
 
 import re
 import tomllib
@@ -9,7 +9,7 @@ TEXT = (CHECKOUT / "infra/Dockerfile").read_text()
 
 
 def test_no_target_runs_as_root():
-    stages = dict(re.findall(r"(?ms)^FROM base AS (\w+)$(.*?)(?=^FROM|\Z)", TEXT))
+    stages = dict(re.findall(r"(?ms)^FROM \w+ AS (\w+)$(.*?)(?=^FROM|\Z)", TEXT))
     assert {"cpu", "gpu", "tpu"} <= stages.keys()
     assert {stage.strip().splitlines()[-1] for stage in stages.values()} == {"USER 1000"}
 

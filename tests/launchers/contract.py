@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.modules import write_module
-from tests.support.runs import MODELS, Launch, Run, cli, is_gone, wait_for
+from tests.support.runs import MODELS, Launch, Run, assert_close_states, cli, is_gone, wait_for
 from tfx_convoy.cli.main import app
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.launchers.platform import platform_for
@@ -42,6 +42,23 @@ def script(path, text):
     path.write_text(f"#!/bin/sh\n{text}\n")
     path.chmod(0o755)
     return path
+
+
+def rehearse_a_slice(cluster, folder, data, settings):
+    """Two hosts with two devices each, of which one dies, must train what one host does."""
+    options = {"strategy": "tpu", "global_batch_size": 16, "steps": 40, "audit_steps": "1-1"}
+    settings = [*settings, f"python={sys.executable}", "env.JAX_PLATFORMS=cpu"]
+    faults = [{"at": "commit", "step": 40, "do": "kill"}]
+    options |= {"module": MODELS / "sharded.py", "mesh": "batch=2,model=2", "eval": None}
+    run = run_on(cluster, folder / "slice", data, faults, settings=settings, **options)
+    run.call()
+    status = run.status()
+    assert status["placement"]["mesh"] == {"batch": 2, "model": 2}
+    assert [restart["resumed_step"] for restart in status["restart_log"]] == [20]
+    alone = Run(folder / "alone", data, **options | {"strategy": "keras-distribution"})
+    alone.train(workers=1)
+    assert_close_states(run.last_state(), alone.last_state())
+    assert cli("audit", run.dir) == cli("audit", alone.dir), "each host reads its own rows"
 
 
 class Contract:

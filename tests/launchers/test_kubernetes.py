@@ -1,10 +1,18 @@
+import time
+
 import pytest
 
-from tests.launchers.contract import ContainerContract, run_on
+from tests.launchers.contract import ContainerContract, rehearse_a_slice, run_on, script
 from tests.support.clusters.kubelet import CORE
 from tests.support.clusters.kubernetes import JOBS, POLICIES, kubernetes_cluster
 from tests.support.runs import cli, wait_for
 from tfx_convoy.errors import InputError
+from tfx_convoy.launchers.platform import platform_for
+from tfx_convoy.run.launch import read_launch
+
+
+def pods_of(cluster):
+    return cluster.api("GET", f"{CORE}/pods")["items"]
 
 
 class TestKubernetes(ContainerContract):
@@ -12,6 +20,7 @@ class TestKubernetes(ContainerContract):
 
     def test_all_settings_pass_strict_validation_and_go_with_the_job(self, cluster, data, tmp_path):
         settings = ["workers_per_node=2", "secrets=store-keys", "service_account=trainer"]
+        settings += ["context=tests", "accelerator_label=gpu", "spot_labels.spot=true"]
         amounts = {"cpus": 3, "memory_gb": 1.5, "gpus": 1, "accelerator_type": "nvidia-l4"}
         amounts |= {"spot": "true", "time_limit_minutes": 5}
         settings += [f"resources.{name}={value}" for name, value in amounts.items()]
@@ -30,7 +39,8 @@ class TestKubernetes(ContainerContract):
             "limits": {"memory": "3Gi", "nvidia.com/gpu": "2"},
         }
         assert pod["containers"][0]["workingDir"] == "/w"
-        assert sorted(pod["nodeSelector"].values()) == ["nvidia-l4", "true"]
+        assert pod["nodeSelector"] == {"gpu": "nvidia-l4", "spot": "true"}
+        assert pod["securityContext"]["fsGroup"] == 1000  # the image's user
         policy = cluster.api("GET", f"{POLICIES}/{name}")["spec"]
         assert policy["ingress"] == [{"from": [{"podSelector": policy["podSelector"]}]}]
         assert policy["podSelector"]["matchLabels"] == {"tfx-convoy/job": labels["tfx-convoy/job"]}
@@ -38,6 +48,46 @@ class TestKubernetes(ContainerContract):
         assert "has stopped" in cli("cancel", run.dir)
         for path in (POLICIES, f"{CORE}/services"):
             wait_for(lambda path=path: cluster.api("GET", f"{path}/{name}")["kind"] == "Status", 30)
+
+    def test_pods_are_replaced_at_once_after_preemptions_and_on_a_dead_node(
+        self, cluster, data, tmp_path
+    ):
+        """Left to itself, the Job would wait 10, 20 and 40 s, and then for ever."""
+        python = script(tmp_path / "python", "exec sleep 600")
+        settings = [f"python={python}", 'native_pod={"terminationGracePeriodSeconds": 1}']
+        run = run_on(cluster, tmp_path, data, settings=settings, workers=1)
+        run.call(detach=True)
+        launch, seen = read_launch(str(run.dir)), set()
+        platform = platform_for(launch.job.cluster)
+
+        def next_pod(seconds):
+            def look():
+                assert platform.look(launch).phase == "live"
+                return cluster.running_pods(0) - seen or time.sleep(0.2)
+
+            (name,) = wait_for(look, seconds)
+            seen.add(name)
+            return name
+
+        for _ in range(3):
+            cluster.api("DELETE", f"{CORE}/pods/{next_pod(18)}")
+        cluster.kubelet.on_dead_node.add(stuck := next_pod(18))
+        cluster.api("DELETE", f"{CORE}/pods/{stuck}")
+        next_pod(30)
+        cluster.kubelet.on_dead_node.clear()
+        platform.cancel(launch)
+        wait_for(lambda: not seen & {p["metadata"]["name"] for p in pods_of(cluster)}, 30)
+        assert launch.job.seconds_for_a_node > 600 + 1, "with no follower, the wait may be 600 s"
+
+    @pytest.mark.locked
+    @pytest.mark.soak
+    def test_a_tpu_slice_of_two_hosts(self, cluster, data, tmp_path):
+        settings = ["resources.tpus=2", "resources.accelerator_type=tpu-v5-lite-podslice"]
+        rehearse_a_slice(cluster, tmp_path, data, [*settings, "tpu_topology=2x2"])
+        used = {
+            pod["spec"]["nodeName"] for pod in pods_of(cluster) if "nodeSelector" in pod["spec"]
+        }
+        assert used == {"tpu-0", "tpu-1"}
 
     def test_another_namespace_is_forbidden(self, cluster, data, tmp_path):
         with pytest.raises(InputError, match=r"cannot get resource.*rbac\.yaml"):

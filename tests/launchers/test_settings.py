@@ -3,6 +3,7 @@ import re
 import socket
 
 import pytest
+import yaml
 
 from tests.support.runs import CHECKOUT, Run
 from tfx_convoy.agent.node import free_ports
@@ -11,6 +12,7 @@ from tfx_convoy.errors import InputError
 from tfx_convoy.launchers.platform import merged
 
 VERTEX = "image=i project=p region=r"
+TPU = {"strategy": "tpu"}
 
 
 @pytest.mark.parametrize(
@@ -44,6 +46,14 @@ VERTEX = "image=i project=p region=r"
             "give its machine_type",
         ),
         ("vertex", f"{VERTEX} resources.cpus=200", {}, "no N1 machine has 200 CPUs"),
+        ("vertex", VERTEX, {}, "would not see the run directory"),
+        ("vertex", f"{VERTEX} resources.tpus=4 tpu_topology=4x4", TPU, "16 chips, .* has 2 x 4"),
+        ("kubernetes", "image=i resources.tpus=4", TPU, "give its tpu_topology"),
+        ("kubernetes", "image=i resources.tpus=4 tfjob=true", TPU, "leave out tfjob"),
+        ("kubernetes", "image=i tpu_topology=2x2", {}, "without resources.tpus"),
+        ("ray", "resources.tpus=4", TPU, "hosts of one TPU slice"),
+        ("manual", "workers_per_node=2", TPU, "one worker drives all TPU chips"),
+        ("local", "", TPU, "one worker on each host"),
         ("manual", "resources.gpus=1", {}, "your scheduler gives"),
     ],
 )
@@ -60,8 +70,24 @@ def test_mistakes_are_refused_and_leave_nothing(
 def test_each_example_renders(launcher, data, tmp_path, capsys):
     file = CHECKOUT / "infra" / launcher / "launcher.toml"
     run = Run(tmp_path, data, launcher=launcher, launcher_file=file, workers=4, dry_run=True)
-    run.call(run_dir="/mnt/runs/example")
+    run.call(run_dir="/gcs/runs/example" if launcher == "vertex" else "/mnt/runs/example")
     assert re.search("gpu|acceleratorCount", capsys.readouterr().out, re.IGNORECASE)
+
+
+def test_a_tpu_slice_on_gke(data, tmp_path, capsys):
+    file = CHECKOUT / "infra/kubernetes/tpu-slice.toml"
+    run = Run(tmp_path, data, launcher="kubernetes", launcher_file=file, workers=4, **TPU)
+    run.call(run_dir="/mnt/runs/example", dry_run=True)
+    job = list(yaml.safe_load_all(capsys.readouterr().out))[-1]["spec"]
+    pod = job["template"]["spec"]
+    assert pod["nodeSelector"] == {
+        "cloud.google.com/gke-tpu-accelerator": "tpu-v5-lite-podslice",
+        "cloud.google.com/gke-tpu-topology": "4x4",
+    }
+    # GKE tells the hosts of each other only if all of these hold.
+    assert (job["completionMode"], job["parallelism"]) == ("Indexed", 4)
+    assert pod["subdomain"]
+    assert pod["containers"][0]["resources"]["limits"] == {"google.com/tpu": "4"}
 
 
 def test_flags_override_a_file_as_notepad_saves_it(tmp_path):

@@ -1,3 +1,4 @@
+import re
 import sys
 import time
 
@@ -6,11 +7,11 @@ import pytest
 from tests.launchers.contract import Contract, run_on, script
 from tests.support.clusters.slurm import slurm_cluster
 from tests.support.modules import write_module
-from tests.support.pipelines import channel, new_artifact
 from tests.support.runs import STOPPED, cli, wait_for
-from tfx_convoy.components import Slurm, Trainer
-from tfx_convoy.components.trainer.executor import Executor
-from tfx_convoy.errors import ConvoyError
+from tfx_convoy.errors import ConvoyError, InputError
+from tfx_convoy.launchers import slurm
+from tfx_convoy.launchers.platform import platform_for
+from tfx_convoy.run.launch import read_launch
 from tfx_convoy.storage import Store
 
 
@@ -18,6 +19,7 @@ class TestSlurm(Contract):
     start = slurm_cluster
 
     @pytest.mark.soak
+    @pytest.mark.locked
     def test_mpi_saves_and_requeues_before_the_time_limit(
         self, cluster, data, tmp_path, undisturbed
     ):
@@ -40,20 +42,28 @@ class TestSlurm(Contract):
         assert run.model_bits() == undisturbed.model_bits()
 
     def test_each_task_gets_its_own_gpu_after_the_set_up_lines(self, cluster, data, tmp_path):
-        report = f'echo "$SLURMD_NODENAME $CUDA_VISIBLE_DEVICES $LOADED" >> {tmp_path}/tasks'
+        seen = "$SLURMD_NODENAME $CUDA_VISIBLE_DEVICES $LOADED$SLURM_GPU_BIND$SLURM_TRES_BIND"
+        seen += " $SLURM_JOB_ACCOUNT $SLURM_JOB_NAME"
+        report = f'echo "{seen}" >> {tmp_path}/tasks'
         settings = [f"python={script(tmp_path / 'python', report)}", "workers_per_node=2"]
         settings += ["resources.gpus=1", "resources.cpus=2", "resources.memory_gb=1.5"]
         settings += [
             "setup=load() { export LOADED=$1; }",
             "setup=load cuda",
             "native=--comment=a b",
+            "native_srun=--job-name=named-step",
+            "account=research",
         ]
         settings += [f"setup=export PATH={cluster.folder}/bin:$PATH"]  # which a login shell resets
         with pytest.raises(ConvoyError, match="COMPLETED"):
             run_on(cluster, tmp_path, data, settings=settings, workers=4).call()
         tasks = sorted(set((tmp_path / "tasks").read_text().splitlines()))
-        assert tasks == [f"127.0.0.{node} {gpu} cuda" for node in (2, 3) for gpu in (0, 1)]
-        assert "MinMemoryNode=3G" in cluster.ask("scontrol", "show", "job")
+        rest = "cuda research named-step"
+        assert tasks == [f"127.0.0.{node} {gpu} {rest}" for node in (2, 3) for gpu in (0, 1)]
+        shown = cluster.ask("scontrol", "show", "job")
+        assert "MinMemoryNode=3G" in shown
+        assert re.search("TresPerNode=gres.gpu.2", shown)
+        assert not re.search("TresPerTask=.*gpu", shown), "which would hide the other GPUs"
 
     @pytest.mark.parametrize("by", ["scancel", "a signal"])
     def test_a_job_that_is_cancelled_in_the_queue_is_not_submitted_again(
@@ -66,7 +76,47 @@ class TestSlurm(Contract):
             assert process.wait(30) == STOPPED
         assert len(new_jobs()) == 1
 
+    def test_a_job_in_a_hidden_partition_is_found(self, cluster, data, tmp_path):
+        run = run_on(cluster, tmp_path, data, settings=["partition=hidden", "native=--hold"])
+        run.call(detach=True)
+        launch = read_launch(str(run.dir))
+        state = platform_for(launch.job.cluster).look(launch)
+        cluster.ask("scancel", f"--name={launch.name}")
+        assert state.phase == "live"
+
+    def test_a_job_that_is_too_large_for_its_partition_is_cancelled(self, cluster, data, tmp_path):
+        with pytest.raises(InputError, match=r"cannot run.*Partition(NodeLimit|Config)"):
+            run_on(cluster, tmp_path, data, settings=["partition=small"]).call()
+
+    def test_a_job_waits_for_nodes_that_are_down(self, cluster, data, tmp_path):
+        """Slurm's manual says that it may give this reason then. Here a limit makes it do so."""
+        run = run_on(cluster, tmp_path, data, settings=["partition=small"])
+        run.call(detach=True)
+        launch = read_launch(str(run.dir))
+        platform = platform_for(launch.job.cluster)
+        wait_for(lambda: "PartitionNodeLimit" in platform.look(launch).detail, 20)
+        cluster.ask("scontrol", "update", "NodeName=127.0.0.3", "State=DRAIN", "Reason=repair")
+        cluster.ask("scontrol", "update", "PartitionName=small", "MaxNodes=2", "State=DOWN")
+        try:
+            assert slurm._admits("small", 2)
+            assert not slurm._admits("small,all", 3)
+            assert platform.look(launch).phase == "live"
+        finally:
+            platform.cancel(launch)
+            cluster.ask("scontrol", "update", "PartitionName=small", "MaxNodes=1", "State=UP")
+            cluster.ask("scontrol", "update", "NodeName=127.0.0.3", "State=RESUME")
+
+    def test_the_exit_status_is_read(self, cluster, data, tmp_path):
+        python = script(tmp_path / "python", "exit 2")
+        with pytest.raises(ConvoyError, match="FAILED, exit status 2"):
+            run_on(cluster, tmp_path, data, settings=[f"python={python}"], workers=1).call()
+
+    @pytest.mark.locked
     def test_the_trainer_takes_the_launcher_as_one_option(self, cluster, new_jobs, data, tmp_path):
+        from tests.support.pipelines import channel, new_artifact
+        from tfx_convoy.components import Slurm, Trainer
+        from tfx_convoy.components.trainer.executor import Executor
+
         examples, model, model_run = (
             new_artifact(tmp_path, kind) for kind in ("Examples", "Model", "ModelRun")
         )
@@ -99,3 +149,8 @@ class TestSlurm(Contract):
         status = run.status()
         assert status["checkpoints"][-1]["step"] == status["step"] > 0
         cli("cancel", run.dir)
+
+
+@pytest.mark.parametrize(("shown", "code"), [("66:0", 66), ("16896", 66), ("0:9", 0), ("", None)])
+def test_both_ways_in_which_squeue_shows_an_exit_status(shown, code):
+    assert slurm._exit_code(shown) == code

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.launchers.contract import ContainerContract, run_on
+from tests.launchers.contract import ContainerContract, rehearse_a_slice, run_on
 from tests.support.clusters.vertex import vertex_cluster
 from tfx_convoy.errors import InputError
 from tfx_convoy.launchers.cluster import live_job
@@ -41,6 +41,18 @@ class TestVertex(ContainerContract):
                 ("ct5lp-hightpu-4t", 0, "2x2"),
                 [1],
             ),
+            (
+                {"workers": 4, "strategy": "tpu"},
+                "resources.tpus=4 machine_type=ct5lp-hightpu-4t tpu_topology=4x4",
+                ("ct5lp-hightpu-4t", 0, "4x4"),
+                [1],
+            ),
+            (
+                {"workers": 4, "strategy": "tpu"},
+                "resources.tpus=8 resources.accelerator_type=TPU_V2",
+                ("cloud-tpu", 32, ""),
+                [1],
+            ),
         ],
     )
     def test_machines(self, cluster, data, tmp_path, options, settings, machine, counts):
@@ -60,6 +72,13 @@ class TestVertex(ContainerContract):
         job = live_job(str(run.dir))
         job.kill()
         assert list(job.follow())[-1].state == "stopped"
+
+    @pytest.mark.locked
+    def test_a_tpu_slice_of_two_hosts(self, cluster, data, tmp_path):
+        settings = ["resources.tpus=2", "machine_type=ct-tests-2t", "tpu_topology=2x2"]
+        rehearse_a_slice(cluster, tmp_path, data, settings)
+        scheduling = list(cluster.received.values())[-1].job_spec.scheduling
+        assert scheduling.timeout.days > 7, "at which Vertex AI would end a job that sets none"
 
     def test_a_misspelled_native_field(self, cluster, data, tmp_path):
         with pytest.raises(InputError, match='no field named "diskSpek"'):

@@ -167,3 +167,18 @@ def local_function(source):
 def test_what_a_target_cannot_express_is_refused(build, message):
     with pytest.raises(InputError, match=message):
         build()
+
+
+def test_argo_gets_no_deadline_for_a_long_trainer():
+    """It counts backoffMaxDuration from the start of the first try."""
+    spec = next(yaml.safe_load_all(compiled_example("taxi", "kubeflow")))
+    longest = spec["root"]["dag"]["tasks"]["trainer"]["retryPolicy"]["backoffMaxDuration"]
+    assert int(longest.removesuffix("s")) >= 90 * 24 * 3600
+
+
+def test_code_that_is_too_long_for_an_old_kubeflow_is_pointed_out(capsys):
+    note = {"note": "x" * 60_000}
+    source = tfx.components.CsvExampleGen("gs://bucket/data")
+    trainer = tfx.components.Trainer(source.outputs["examples"], run_fn="a.b", custom_config=note)
+    compile_pipeline(tfx.dsl.Pipeline("long", "root", components=[source, trainer]), deployment())
+    assert "Kubeflow up to 2.5 has room for 50,000" in capsys.readouterr().err

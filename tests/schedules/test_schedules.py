@@ -1,10 +1,13 @@
 """The real clients, against loopback servers that keep the documented rules."""
 
 import contextlib
+import functools
 import http.server
 import itertools
 import json
+import tempfile
 import threading
+from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 import grpc
@@ -17,8 +20,8 @@ from google.protobuf.empty_pb2 import Empty
 from kfp.pipeline_spec import pipeline_spec_pb2
 
 from tests.support.clusters.vertex import PARENT, grpc_server
-from tests.support.pipelines import compiled_example
-from tests.support.servers import free_port
+from tests.support.runs import CHECKOUT, call
+from tests.support.servers import LOCKED, free_port
 from tfx_convoy.cli.main import app
 from tfx_convoy.errors import ConvoyError, InputError
 
@@ -186,11 +189,23 @@ class VertexServer:
             ]
 
 
+@functools.cache
+def compiled(target):
+    """By the environment that has TFX, which the one under test need not be."""
+    with tempfile.NamedTemporaryFile(suffix=".yaml") as file:
+        command = [LOCKED / "bin/python", "-m", "tfx_convoy.cli", "compile", "--target", target]
+        command += [CHECKOUT / "pipelines/retraining/pipeline.py", "--output", file.name]
+        command += ["--image=example.invalid/i", "--root=gs://bucket/r"]
+        status, output = call([*command, "--param=data_dir=gs://bucket/data"])
+        assert not status, output
+        return Path(file.name).read_text()
+
+
 @pytest.fixture(params=["kubeflow", "vertex"])
 def server(request, tmp_path, capsys):
     server = {"kubeflow": KubeflowServer, "vertex": VertexServer}[request.param]()
     server.file = tmp_path / "pipeline.yaml"
-    server.file.write_text(compiled_example("retraining", request.param))
+    server.file.write_text(compiled(request.param))
     with server.serving() as flags:
 
         def call(*words):
@@ -204,6 +219,16 @@ def server(request, tmp_path, capsys):
 def test_one_run_with_typed_parameters(server):
     assert "Submitted retraining: http" in server.call("submit", server.file, "--param", "steps=7")
     assert server.runs() == [{"data_dir": "gs://bucket/data", "steps": 7, "workers": 1}]
+
+
+def test_the_account_and_the_namespace_reach_the_server(server):
+    if isinstance(server, VertexServer):
+        server.call("submit", server.file, "--service-account", "runner@example.invalid")
+        assert server._jobs[0].service_account == "runner@example.invalid"
+        return
+    server.call("submit", server.file, "--service-account", "runner", "--namespace", "team")
+    (run,), (experiment,) = (server.tables[name].values() for name in ("runs", "experiments"))
+    assert (run["service_account"], experiment["namespace"]) == ("runner", "team")
 
 
 def test_a_schedule_is_created_updated_paused_and_deleted(server):

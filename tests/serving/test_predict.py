@@ -204,3 +204,21 @@ def test_tls(served, certificate, scheme):
             ask(ca_file="absent")
     with pytest.raises(InputError, match="is not grpcs:// or https://"):
         Server(address="127.0.0.1:1", ca_file=cert)
+
+
+def test_the_commands_that_ask_a_server_over_tls(certificate, tmp_path):
+    base, (cert, key) = tmp_path / "base", certificate
+    first = push(save_model(tmp_path / "first"), base)
+    second = push(save_model(tmp_path / "second", scale=2.0), base, label="canary")
+    (tmp_path / "rows.json").write_text('[{"x": [1, 1, 1, 1], "city": "oslo"}]')
+    with (
+        preview(base / "models.config") as running,
+        demanding_certificates("grpcs", running.models, cert, key) as port,
+    ):
+        server = flags(server=f"grpcs://127.0.0.1:{port}", deadline=30)
+        server += flags(ca_file=cert, cert_file=cert, key_file=key)
+        chosen = flags(version=second, signature="named")
+        assert '"total": 8.0' in cli("predict", "base", tmp_path / "rows.json", *server, *chosen)
+        server += flags(label="stable", load_timeout=60)
+        assert f"Version {second} of base is stable" in cli("promote", base, *server)
+        assert f"Version {first} of base is stable" in cli("rollback", base, *server)

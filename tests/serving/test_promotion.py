@@ -244,3 +244,34 @@ def test_a_server_that_is_not_there_makes_the_push_fail_and_leave_nothing(tmp_pa
         push(save_model(tmp_path / "model"), tmp_path / "base", server=server)
     assert Registry(str(tmp_path / "base")).versions() == []
     assert not read_config(f"{tmp_path}/base/models.config").model_config_list.config
+
+
+def test_a_label_on_a_version_that_cannot_load_does_not_block_later_pushes(tmp_path):
+    base, said = tmp_path / "base", []
+    good, better = (save_model(tmp_path / name) for name in ("good", "better"))
+    first = push(good, base)
+    with preview(base / "models.config") as running:
+        server = Server(address=running.addresses["grpc"], load_timeout_seconds=10)
+        broken = push(dummy_model(tmp_path / "broken"), base, said, config_poll_seconds=0.2)
+        assert "No server was asked" in said[-1]
+        wait_for(lambda: any("is refused" in line for line in running.said))
+        version = push(better, base, said, server=server)
+        assert connect(server).metadata(Target("base", label="stable")).version == version
+    assert f"The server never moved stable to {broken}, and has it at {first}." in said
+
+
+def test_a_push_fails_if_the_server_does_not_move_the_label(tmp_path):
+    base, model = tmp_path / "base", save_model(tmp_path / "model")
+    push(model, base)
+    with preview(base / "models.config") as running:
+        (held,) = loaded(base)
+
+        def with_the_old_label():
+            config = read_config(f"{base}/models.config")
+            config.model_config_list.config[0].version_labels["stable"] = held
+            return config
+
+        running.models._read_config = with_the_old_label
+        server = Server(address=running.addresses["grpc"], deadline_seconds=1)
+        with pytest.raises(ConvoyError, match="has not moved stable"):
+            push(save_model(tmp_path / "other"), base, server=server)

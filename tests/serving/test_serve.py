@@ -45,6 +45,7 @@ def test_the_real_server_comes_first_then_docker_then_the_preview(tmp_path, only
         "serve", base, "--port", 9000, env=only_programs("tensorflow_model_server", "docker")
     )
     assert f"<tensorflow_model_server><--port=9000><--rest_api_port=8501>{flags}" in output
+    assert "<--max_num_load_retries=0>" in output
     output = cli("serve", base, "--port", 9000, env=only_programs("docker"))
     quoted = str(base).replace('"', '""')
     assert f'<--mount><type=bind,"source={quoted}","target={quoted}",readonly>' in output

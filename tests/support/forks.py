@@ -55,7 +55,7 @@ def module_call(command):
 
 
 def _kind_for(words):
-    if "keras-distribution" in words:
+    if {"keras-distribution", "tpu"} & set(words):
         return "jax"
     is_run_fn = words[1:2] == ["train"] and not {"--label-key", "--no-legacy-keras"} & set(words)
     needs_tfx = is_run_fn or words[0].endswith(".task") or words[1] in ("run", "compile")

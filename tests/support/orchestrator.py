@@ -107,7 +107,9 @@ class Orchestrator:
             key: {"name": key, "uri": f"{home}/{key}", "type": kind["artifactType"]}
             for key, kind in kinds.items()
         }
-        for _ in range(1 + task.get("retryPolicy", {}).get("maxRetryCount", 0)):
+        # Kubeflow has Argo retry only a Pod that was lost, and not one that has failed.
+        retries = 0 if self._is_kubeflow else task.get("retryPolicy", {}).get("maxRetryCount", 0)
+        for _ in range(1 + retries):
             if (result := self._try(name, container, values, artifacts, outputs)) is not None:
                 break
         else:
@@ -146,6 +148,7 @@ class Orchestrator:
             return str(path_of(sides[side][key]))
 
         entries = [(entry["name"], entry["value"]) for entry in container.get("env", [])]
+        entries += [("KFP_RETRY_INDEX", "0")] * self._is_kubeflow
         words, environment = command_and_environment(
             container["command"] + container["args"], entries
         )

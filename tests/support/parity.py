@@ -41,7 +41,6 @@ class Pair:
         self._start_alike(next(iter(batches)))
         history = self.theirs.fit(batches.repeat(STEPS), shuffle=False, verbose=0).history
         assert self.stepper.run(0, STEPS).finite
-        self.stepper.program.pull_state()
 
         for ours, theirs in zip(self.ours.weights, self.theirs.weights, strict=True):
             np.testing.assert_allclose(ours, theirs, tolerance, tolerance, err_msg=ours.path)

@@ -13,6 +13,10 @@ import psutil
 import pytest
 
 from tests.support.runs import wait_for
+from tests.support.store_proxy import StoreProxy
+
+LOCKED = Path(os.environ.get("LOCKED_ENVIRONMENT", sys.prefix))
+"""The one that `make setup` builds. `make compat` runs the tests in others."""
 
 
 def free_port():
@@ -112,31 +116,49 @@ class FlakyProxy:
                 (server if source is client else client).sendall(data)
 
 
-@pytest.fixture(scope="module", params=["s3", "gs"])
-def bucket(request, tmp_path_factory):
-    scheme, port = request.param, free_port()
-    tools = Path(sys.executable).parent
-    settings = {"endpoint_url": f"http://127.0.0.1:{port}"}
+@contextlib.contextmanager
+def object_store(scheme, folder):
+    """Yields the URL of an empty bucket. Clients reach it through `proxy_of(url)`."""
+    port = free_port()
     if scheme == "s3":
-        command = [tools / "moto_server", "-H", "127.0.0.1", "-p", str(port)]
-        settings |= {"key": "test", "secret": "test"}
+        command = [LOCKED / "bin/moto_server", "-H", "127.0.0.1", "-p", port]
+        settings = {"key": "test", "secret": "test"}
     else:
-        command = [tools / "gcp-storage-emulator", "start", "--host", "127.0.0.1"]
-        command += ["--port", str(port), "--in-memory", "--default-bucket", "runs"]
-        settings |= {"token": "anon"}
-    folder = tmp_path_factory.mktemp(scheme)
+        command = [LOCKED / "bin/gcp-storage-emulator", "start", "--host", "127.0.0.1"]
+        command += ["--port", port, "--in-memory", "--default-bucket", "runs"]
+        settings = {"token": "anon"}
     with (
         pytest.MonkeyPatch.context() as patch,
-        open(folder / "server.log", "w") as log,
-        subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as server,
+        daemon(command, folder / "server.log", cwd=folder),
+        StoreProxy(port) as proxy,
     ):
-        try:
-            patch.setenv(f"FSSPEC_{scheme.upper()}", json.dumps(settings))
-            patch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
-            patch.setitem(fsspec.config.conf, scheme, settings)
-            wait_for(lambda: accepts(port))
-            if scheme == "s3":
-                fsspec.filesystem("s3").mkdir("runs")
-            yield f"{scheme}://runs"
-        finally:
-            server.kill()
+        settings["endpoint_url"] = f"http://127.0.0.1:{proxy.server_port}"
+        patch.setenv(f"FSSPEC_{scheme.upper()}", json.dumps(settings))
+        patch.setitem(fsspec.config.conf, scheme, settings)
+        patch.setitem(_proxies, scheme, proxy)
+        wait_for(lambda: accepts(port))
+        if scheme == "s3":
+            fsspec.filesystem("s3").mkdir("runs")
+        yield f"{scheme}://runs"
+
+
+_proxies = {}
+
+
+def proxy_of(url):
+    return _proxies[url.partition(":")[0]]
+
+
+@pytest.fixture(scope="module", params=["s3", "gs"])
+def bucket(request, tmp_path_factory):
+    with object_store(request.param, tmp_path_factory.mktemp(request.param)) as url:
+        yield url
+
+
+@pytest.fixture
+def proxy(bucket):
+    """In front of the bucket, with no requests noted yet."""
+    found = proxy_of(bucket)
+    found.reset()
+    yield found
+    found.reset()

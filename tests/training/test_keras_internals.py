@@ -119,14 +119,12 @@ def test_a_traced_function_runs_on_stand_ins_for_its_variables():
     assert (original.numpy(), copy.numpy()) == (1, 13)
 
 
-def test_a_mask_and_an_added_loss_from_elsewhere_reach_compute_loss():
+def test_a_mask_that_we_set_reaches_compute_loss():
     model = keras.Sequential([keras.Input((2, 1)), keras.layers.Identity()])
     model.compile(loss="mae")
     outputs = tf.constant([[[1.0], [9.0]]])
     keras_internals.set_mask(outputs, tf.constant([[True, False]]))
-    with keras_internals.added_loss_given(model, tf.constant(100.0)):
-        assert float(model.compute_loss(None, outputs * 0, outputs)) == pytest.approx(101)
-    assert model.losses == []
+    assert float(model.compute_loss(None, outputs * 0, outputs)) == pytest.approx(1)
 
 
 def small_model(**compiled):
@@ -287,3 +285,12 @@ def test_keras_2s_batchnorm_takes_replaced_moments_and_is_the_same_with_its_own(
     assert calls
     np.testing.assert_allclose(outputs, plain(x, training=True), atol=1e-5)
     np.testing.assert_allclose(replaced.get_weights(), plain.get_weights(), atol=1e-5)
+
+
+def test_the_heartbeat_of_tensorflows_peers_can_be_set():
+    from tensorflow.python.eager import context
+
+    own = context.Context()
+    with keras_internals.peers_timing_out_after(7):
+        own.configure_coordination_service("standalone")
+    assert own.coordination_service.heartbeat_timeout_in_ms == 7000

@@ -6,12 +6,12 @@ import time
 
 from tfx_convoy.agent.chief import lead
 from tfx_convoy.agent.network.peers import Peers
-from tfx_convoy.agent.publisher import LatestOnly
 from tfx_convoy.agent.stop import StopRequest
 from tfx_convoy.agent.watchdog import Clock
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run.status import Status
 from tfx_convoy.system import linux
+from tfx_convoy.system.latest_only import LatestOnly
 
 
 def _print_status(status: Status) -> None:
@@ -24,7 +24,7 @@ def main(clock: Clock = time.monotonic) -> None:
     stop = StopRequest.on_signals("asked to stop")
     job = JobSpec.from_bytes(sys.stdin.buffer.read(), "the job spec")
     supervisor = LatestOnly(_print_status)
-    supervisor.offer(lead(job, stop, supervisor.offer, Peers(1), clock=clock))
+    supervisor.offer(lead(job, stop, supervisor.offer, Peers(job), clock=clock))
     supervisor.close()
     os._exit(0)  # a store's client may have threads that never end
 

@@ -1,6 +1,7 @@
 """The agent of the first node, which owns the run directory and decides on restarts."""
 
 import contextlib
+import functools
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,7 +18,8 @@ from tfx_convoy.errors import ConvoyError, StoppedError
 from tfx_convoy.run import rundir
 from tfx_convoy.run.admission import admit
 from tfx_convoy.run.events import Failure
-from tfx_convoy.run.status import Status
+from tfx_convoy.run.status import WARNING, Status
+from tfx_convoy.storage import outlasting
 
 
 def lead(
@@ -37,8 +39,9 @@ def lead(
     def tell(notice: str) -> None:
         report(Status(total_steps=job.steps, notices=[notice]))
 
+    admission = functools.partial(admit, job, tell, stop.raise_if_made, launch_name)
     try:
-        run, status = admit(job, tell, stop.raise_if_made, launch_name)
+        run, status = outlasting(admission) if launch_name else admission()
     except ConvoyError as error:
         state = "stopped" if isinstance(error, StoppedError) else "failed"
         return Status(total_steps=job.steps, state=state, failure=Failure.of(error))
@@ -51,6 +54,12 @@ def lead(
     ):
         event_log = f"{node.local_folder}/{rundir.LOGS}/term-{run.term}-events.jsonl"
         recorder = StatusRecorder(job, status, event_log)
+        if run.is_local and not run.is_on_disk:
+            recorder.notice(
+                f"{WARNING}The run directory is in a mounted bucket, whose caches can hide one "
+                "node's files from another, and let two commands own it. Name it by its URL, "
+                "gs:// or s3://."
+            )
         with Publisher(run, recorder, node.local_folder, report) as publisher:
             try:
                 on_admitted()

@@ -6,6 +6,7 @@ import socket
 import time
 
 from tfx_convoy.agent.gang import Gang
+from tfx_convoy.agent.log_uploader import LogUploader
 from tfx_convoy.agent.network.messages import (
     Attempt,
     Hello,
@@ -19,7 +20,6 @@ from tfx_convoy.agent.network.messages import (
     message_parser,
 )
 from tfx_convoy.agent.node import Node
-from tfx_convoy.agent.publisher import LogUploader
 from tfx_convoy.agent.standby import StandbyError
 from tfx_convoy.agent.stop import StopRequest
 from tfx_convoy.errors import ConvoyError, StorageError
@@ -29,7 +29,6 @@ from tfx_convoy.run.launch import Launch, MeetingPoint
 from tfx_convoy.run.rundir import RunDirectory
 
 _CONNECT_SECONDS = 3.0
-_UNACKNOWLEDGED_MILLISECONDS = 8000
 
 
 class Follower:
@@ -58,8 +57,8 @@ class Follower:
             self._logs.close()
 
     def _find_chief(self) -> Channel[Message] | None:
-        folder, recovery = self._launch.folder, self._launch.job.recovery
-        patience = recovery.startup_timeout_seconds * (recovery.max_restarts + 2)
+        folder, job = self._launch.folder, self._launch.job
+        patience = job.seconds_for_a_node * (job.recovery.max_restarts + 2)
         deadline, problem = time.monotonic() + patience, "it has not started"
         while time.monotonic() < deadline:
             point = None
@@ -75,7 +74,7 @@ class Follower:
                     return self._connect(host, point)
                 except OSError as error:
                     problem = f"{host}, port {point.port}: {error.strerror or error}"
-            time.sleep(0.1 if folder.is_local else 1)
+            time.sleep(0.1 if folder.is_on_disk else 1)
         raise ConvoyError(
             f"node {self._number} could not reach node 0 in {patience:g} s ({problem}); let the "
             "nodes connect to each other on any TCP port, or give node 0 another --host"
@@ -85,7 +84,7 @@ class Follower:
         connection = socket.create_connection((host, point.port), _CONNECT_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # This side sends all the time, so the kernel can tell when the chief is out of reach.
-        limit = _UNACKNOWLEDGED_MILLISECONDS
+        limit = int(2000 * self._launch.job.recovery.node_timeout_seconds)  # in milliseconds
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
         chief = Channel(connection, message_parser())
         chief.send(Hello(token=point.token, node=self._number, host=socket.gethostname()))

@@ -10,11 +10,18 @@ from tfx_convoy.agent.follower import Follower
 from tfx_convoy.agent.network.peers import Peers
 from tfx_convoy.agent.node import Node
 from tfx_convoy.agent.stop import StopRequest
-from tfx_convoy.errors import RelaunchError, StoppedError, StorageError, SupersededError
+from tfx_convoy.errors import (
+    OutageError,
+    RelaunchError,
+    StoppedError,
+    StorageError,
+    SupersededError,
+)
 from tfx_convoy.run import launch as files
 from tfx_convoy.run import rundir
 from tfx_convoy.run.launch import Launch, launch_numbers
 from tfx_convoy.run.node_identity import NodeIdentity
+from tfx_convoy.storage import outlasting
 from tfx_convoy.system import linux
 
 
@@ -41,7 +48,7 @@ def take_part(launch: Launch, identity: NodeIdentity) -> None:
 
 
 def _lead(launch: Launch, identity: NodeIdentity, stop: StopRequest) -> None:
-    job, peers = launch.job, Peers(launch.job.agents)
+    job, peers = launch.job, Peers(launch.job)
     was_asked = threading.Event()
 
     def watch_for_stop_file() -> None:
@@ -51,21 +58,24 @@ def _lead(launch: Launch, identity: NodeIdentity, stop: StopRequest) -> None:
                     was_asked.set()
                     stop.make("asked to stop")
                     return
-            time.sleep(0.2 if launch.folder.is_local else 2)
+            time.sleep(0.2 if launch.folder.is_on_disk else 2)
 
     def invite() -> None:
         if job.agents > 1:
-            launch.folder.write(files.MEETING_POINT, peers.open(identity.hosts).to_bytes())
+            point = peers.open(identity.hosts).to_bytes()
+            outlasting(lambda: launch.folder.write(files.MEETING_POINT, point))
 
     threading.Thread(target=watch_for_stop_file, daemon=True).start()
     status = lead(job, stop, lambda _: None, peers, launch.name, invite)
     failure = status.failure
+    if failure and failure.error == OutageError.__name__:
+        raise failure.as_error()
     # The last word is then for this node's replacement, which may be running already.
     is_replaced = failure and failure.error == SupersededError.__name__
     must_go = (status.state == "stopped" or status.needs_new_ranks) and not was_asked.is_set()
     if failure and (is_replaced or must_go):
         raise RelaunchError(f"{failure.message}; the run goes on when this node is started again")
-    launch.folder.write(files.END, status.to_bytes())
+    outlasting(lambda: launch.folder.write(files.END, status.to_bytes()))
     peers.dismiss()
     if failure and status.state == "failed":
         raise failure.as_error()

@@ -35,7 +35,7 @@ class Node:
         self._job = job
         self._number = number
         self._scratch_folder = scratch_folder
-        self.local_folder = job.run_dir if storage.is_local(job.run_dir) else scratch_folder
+        self.local_folder = job.run_dir if storage.is_on_disk(job.run_dir) else scratch_folder
         """Where logs and summaries go: the run directory, or a stand-in that is uploaded."""
         self._standby_log = Path(self.local_folder, standby_log)
         self._standby: Standby | None = None

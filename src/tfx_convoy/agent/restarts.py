@@ -164,7 +164,7 @@ class RestartLoop:
         self._publisher.tick()
 
     def _gather(self) -> list[Peer] | Failure:
-        started, limit = time.monotonic(), self._job.recovery.startup_timeout_seconds
+        started, limit = time.monotonic(), self._job.seconds_for_a_node
 
         def tick(absent: list[int]) -> Failure | None:
             self._idle()

@@ -20,6 +20,8 @@ from tfx_convoy.system.linux import describe_exit
 TICK_SECONDS = 0.05
 _LONGEST_TICK_SECONDS = 1.0  # a longer one means that the agent itself was paused
 _ROOT_CAUSE_SECONDS = 2.0
+# Each round looks at every node. A round for each message would cost the square of their count.
+_REST_SECONDS_PER_NODE = 3e-4
 
 
 class Watch:
@@ -52,6 +54,7 @@ class Watch:
         told_to_stop = False
         last_tick = self._clock()
         while True:
+            time.sleep(_REST_SECONDS_PER_NODE * len(self._peers))
             gang.wait(TICK_SECONDS)
             # Exits first: whatever a worker said before it ended is then sure to be read below.
             exited = [worker for worker in gang.workers if worker.reap() is not None]
@@ -65,6 +68,8 @@ class Watch:
             tick()
             now = self._clock()
             passed, last_tick = min(now - last_tick, _LONGEST_TICK_SECONDS), now
+            if any(peer.is_quiet for peer in self._peers):  # which is no worker's fault
+                passed = 0
 
             if all(worker.phase == "done" for worker in gang.workers):
                 gang.dismiss()

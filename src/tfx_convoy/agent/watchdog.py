@@ -9,7 +9,7 @@ from tfx_convoy.config.options import Recovery
 from tfx_convoy.run import events
 from tfx_convoy.system.linux import ProcessStat, process_stat
 
-# Below the 8 s after which TensorFlow gives up on a silent peer, without saying which.
+# Below the time after which TensorFlow gives up on a silent peer, without saying which.
 _FROZEN_SECONDS = 5.0
 _STEPS_OF_PATIENCE = 10
 _IDLE_TICKS = 0.1 * os.sysconf("SC_CLK_TCK")  # a second; heartbeats and health checks use fewer

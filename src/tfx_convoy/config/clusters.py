@@ -1,5 +1,6 @@
 """Where a job runs, if not on this machine: the settings of each launcher."""
 
+import math
 import re
 import sys
 from typing import Annotated, ClassVar, Literal, Self
@@ -14,6 +15,10 @@ from tfx_convoy.errors import InputError
 LauncherName = Literal["local", "slurm", "kubernetes", "ray", "vertex", "manual"]
 Amount = Annotated[int, Field(ge=1)]  # not strict, since the command line gives text
 Lines = Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Topology = Annotated[str, Field(pattern=r"^\d+x\d+(x\d+)?$")]
+
+GKE_GPU_LABEL = "cloud.google.com/gke-accelerator"
+USUAL_RAY_ADDRESS = "http://127.0.0.1:8265"
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE)_?KEY)$", re.I)
@@ -58,6 +63,8 @@ class Cluster(Settings):
     closes_ports: ClassVar[bool] = False
     """Whether the platform keeps other hosts away from the workers."""
     joins_mpi: ClassVar[bool] = False
+    longest_back_off_seconds: ClassVar[float] = 0
+    """For which the platform may hold a node's replacement back."""
 
     workers_per_node: Amount = 1
     resources: Resources = Field(default_factory=Resources)
@@ -89,14 +96,33 @@ class Cluster(Settings):
                 f"{self.title} has no MPI launcher to join several nodes; "
                 f"use strategy multi-worker, or workers_per_node={workers}"
             )
-        if bool(resources.tpus) != (distribution.strategy == "tpu"):
-            raise InputError("strategy tpu and resources.tpus go together; give both or neither")
+        self._check_tpus(distribution)
+        if distribution.strategy == "tpu" and self.workers_per_node > 1:
+            raise InputError(
+                "one worker drives all TPU chips of a host; leave out workers_per_node"
+            )
         used = 1 if distribution.traits.has_one_device_each else distribution.devices_asked
         if resources.gpus and used not in (None, resources.gpus):
             raise InputError(
                 f"each worker would get {resources.gpus} GPUs and train on {used}; "
                 "change resources.gpus, the strategy or --devices-per-worker"
             )
+
+    def _check_tpus(self, distribution: Distribution) -> None:
+        if bool(self.resources.tpus) != (distribution.strategy == "tpu"):
+            raise InputError("strategy tpu and resources.tpus go together; give both or neither")
+
+
+def _check_slice(topology: str | None, chips_each: int | None, workers: int) -> None:
+    if not topology:
+        return
+    if not chips_each:
+        raise InputError("tpu_topology is set without resources.tpus, the chips of one host")
+    if (chips := math.prod(map(int, topology.split("x")))) != chips_each * workers:
+        raise InputError(
+            f"a {topology} slice has {chips} chips, and the job has {workers} x {chips_each}; "
+            "make --workers its number of hosts, and resources.tpus the chips of one"
+        )
 
 
 class Slurm(Cluster):
@@ -140,6 +166,7 @@ class Kubernetes(Cluster):
     title = "Kubernetes"
     place_for_secrets = "put it in a Secret, and name that in secrets"
     closes_ports = True
+    longest_back_off_seconds = 600
 
     kind: Literal["kubernetes"] = "kubernetes"
     image: Name
@@ -153,11 +180,21 @@ class Kubernetes(Cluster):
     """Secrets whose keys become environment variables."""
     tfjob: bool = False
     spot_labels: dict[Name, str] = Field(default={"cloud.google.com/gke-spot": "true"})
-    accelerator_label: Name = "cloud.google.com/gke-accelerator"
+    accelerator_label: Name = GKE_GPU_LABEL
+    """For TPUs the default stands for GKE's label for those."""
+    tpu_topology: Topology | None = None
     native: dict[str, JsonValue] = Field(default_factory=dict)
     """Merged into the Job or TFJob."""
     native_pod: dict[str, JsonValue] = Field(default_factory=dict)
     """Merged into the Pods' spec."""
+
+    def _check_tpus(self, distribution: Distribution) -> None:
+        super()._check_tpus(distribution)
+        _check_slice(self.tpu_topology, self.resources.tpus, distribution.workers)
+        if self.resources.tpus and distribution.workers > 1 and self.tfjob:
+            raise InputError("GKE joins a slice's hosts only in an Indexed Job; leave out tfjob")
+        if self.resources.tpus and distribution.workers > 1 and not self.tpu_topology:
+            raise InputError("the hosts must be those of one slice; give its tpu_topology, as 4x4")
 
 
 class Ray(Cluster):
@@ -165,8 +202,8 @@ class Ray(Cluster):
     place_for_secrets = "set it in the environment of Ray's nodes"
 
     kind: Literal["ray"] = "ray"
-    address: Name = "http://127.0.0.1:8265"
-    """Of the cluster's Jobs API."""
+    address: Name = USUAL_RAY_ADDRESS
+    """Of the cluster's Jobs API. Ray's own RAY_ADDRESS can replace only the default."""
     runtime_env: dict[str, JsonValue] = Field(default_factory=dict)
     native: dict[Name, float] = Field(default_factory=dict)
     """Custom resources for each node's bundle."""
@@ -182,6 +219,14 @@ class Ray(Cluster):
             )
         return self
 
+    def _check_tpus(self, distribution: Distribution) -> None:
+        super()._check_tpus(distribution)
+        if self.resources.tpus and distribution.workers > 1:
+            raise InputError(
+                "launcher ray cannot keep a job to the hosts of one TPU slice; "
+                "use kubernetes, vertex or manual"
+            )
+
 
 class Vertex(Cluster):
     title = "Vertex AI"
@@ -194,7 +239,7 @@ class Vertex(Cluster):
     image: Name
     machine_type: Name | None = None
     """By default the smallest N1 machine that has the resources."""
-    tpu_topology: Name | None = None
+    tpu_topology: Topology | None = None
     service_account: Name | None = None
     network: Name | None = None
     endpoint: Name | None = None
@@ -203,6 +248,10 @@ class Vertex(Cluster):
     """Merged into the CustomJob."""
     native_pool: dict[str, JsonValue] = Field(default_factory=dict)
     """Merged into each worker pool."""
+
+    def _check_tpus(self, distribution: Distribution) -> None:
+        super()._check_tpus(distribution)
+        _check_slice(self.tpu_topology, self.resources.tpus, distribution.workers)
 
 
 class Manual(Cluster):
@@ -222,6 +271,9 @@ class Manual(Cluster):
                 "leave out all but resources.cpus, which sets the number of threads"
             )
         return self
+
+    def _check_tpus(self, distribution: Distribution) -> None:
+        """They are the scheduler's to give."""
 
 
 AnyCluster = Annotated[Slurm | Kubernetes | Ray | Vertex | Manual, Field(discriminator="kind")]

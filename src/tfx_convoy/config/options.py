@@ -39,13 +39,13 @@ class Distribution(Settings):
     strategy: StrategyName = Field("auto", description="auto picks one from the hardware.")
     mesh: Annotated[dict[Name, Count] | None, Flag(metavar="AXES", parse=parse_axes)] = Field(
         None,
-        description="For keras-distribution, the devices along each axis, as in batch=2,model=2. "
-        "By default all are along batch.",
+        description="For keras-distribution or tpu, the devices along each axis, as in "
+        "batch=2,model=2. By default all are along batch.",
     )
     deterministic_ops: bool = Field(
         False, description="On GPUs, use the slower kernels that always give the same bits."
     )
-    xla: bool = Field(True, description="Compile the gradients of models that gain by it.")
+    xla: bool = Field(True, description="Compile the gradients and the update where that gains.")
     shared_memory: bool = Field(
         True, description="For multi-worker on CPUs: exchange in memory, not over sockets."
     )
@@ -80,12 +80,12 @@ class Distribution(Settings):
     @model_validator(mode="after")
     def _check_mesh(self) -> Self:
         if self.is_on_mesh and not self.xla:
-            raise InputError("strategy keras-distribution always compiles; leave out --no-xla")
+            raise InputError(f"strategy {self.strategy} always compiles; leave out --no-xla")
         if self.mesh is None:
             return self
         if not self.is_on_mesh:
             raise InputError(
-                "a mesh is for strategy keras-distribution; choose that, or leave it out"
+                "a mesh is for strategy keras-distribution or tpu; choose one, or leave it out"
             )
         size, each = math.prod(self.mesh.values()), self.devices_per_worker
         if size % self.workers or size != self.workers * (each or size // self.workers):
@@ -117,7 +117,7 @@ class Distribution(Settings):
 
     @property
     def is_on_mesh(self) -> bool:
-        return self.strategy == "keras-distribution"
+        return self.traits.backend == "jax"
 
     @property
     def least_replicas(self) -> int:
@@ -155,6 +155,11 @@ class Recovery(Settings):
     )
     startup_timeout_seconds: Annotated[Seconds, Flag("startup_timeout", "SECONDS")] = Field(
         600, description="How long workers wait for a late peer."
+    )
+    node_timeout_seconds: Annotated[
+        Seconds, Field(ge=1, le=3600), Flag("node_timeout", "SECONDS")
+    ] = Field(
+        15, description="On a cluster, give up a node after this long without a word from it."
     )
 
 

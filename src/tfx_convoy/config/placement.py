@@ -8,6 +8,8 @@ from tfx_convoy.config.strategies import StrategyName
 from tfx_convoy.documents import Record
 from tfx_convoy.errors import InputError
 
+DeviceType = Literal["CPU", "GPU", "TPU"]
+
 
 class Placement(Record):
     """A replica is one device. A worker's replicas have consecutive numbers."""
@@ -15,7 +17,7 @@ class Placement(Record):
     strategy: StrategyName = "single"
     workers: int = 1
     devices_per_worker: int = 1
-    device_type: Literal["CPU", "GPU", "TPU"] = "CPU"
+    device_type: DeviceType = "CPU"
     mesh: dict[str, int] | None = None
     """With one, a replica is all the devices that work on the same rows."""
 
@@ -45,9 +47,12 @@ class Placement(Record):
         usable = (
             1 if distribution.traits.has_one_device_each else min(gpus, global_batch_size or gpus)
         )
-        devices = asked or max(1, usable // workers)
+        return cls.of(distribution, asked or max(1, usable // workers), "GPU" if gpus else "CPU")
+
+    @classmethod
+    def of(cls, distribution: Distribution, devices: int, device_type: DeviceType) -> Self:
         strategy = distribution.chosen_strategy
-        if distribution.strategy == "auto" and workers == 1 and devices > 1:
+        if distribution.strategy == "auto" and distribution.workers == 1 and devices > 1:
             strategy = "mirrored"
         mesh = None
         if distribution.is_on_mesh:
@@ -59,7 +64,7 @@ class Placement(Record):
             strategy=strategy,
             workers=distribution.workers,
             devices_per_worker=devices,
-            device_type="GPU" if gpus else "CPU",
+            device_type=device_type,
         )
 
     @property

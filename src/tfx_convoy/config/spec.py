@@ -61,7 +61,7 @@ class PinnedInput(Record):
 class JobSpec(Settings, Document):
     # 2: the first release would take this run's checkpoints for damaged, and so must keep away.
     # The label is optional from then on, and each output may have a sample weight.
-    # A job may be a script.
+    # A job may be a script, and has a node timeout and on Kubernetes a TPU topology.
     migrations = (unchanged,)
 
     run_dir: str
@@ -104,6 +104,11 @@ class JobSpec(Settings, Document):
             )
         if self.cluster:
             self.cluster.check_fit(self.distribution)
+        elif self.distribution.strategy == "tpu" and self.distribution.workers > 1:
+            raise InputError(
+                "strategy tpu runs one worker on each host; for a slice of several, give a "
+                "--launcher, or else leave out --workers"
+            )
         return self
 
     @property
@@ -151,6 +156,17 @@ class JobSpec(Settings, Document):
         if self.cluster is None or self.distribution.strategy == "mpi":
             return 1
         return self.cluster.agents(self.distribution.workers)
+
+    @property
+    def seconds_for_a_node(self) -> float:
+        """How long the others wait for one to come."""
+        held_back = self.cluster.longest_back_off_seconds if self.cluster else 0
+        return self.recovery.startup_timeout_seconds + held_back
+
+    @property
+    def reads_through_chief(self) -> bool:
+        """Whether what all workers need is better passed on than read by each."""
+        return bool(self.cluster) or not storage.is_on_disk(self.run_dir)
 
     def ranks_of(self, agent: int) -> range:
         return split_evenly(self.distribution.workers, self.agents)[agent]

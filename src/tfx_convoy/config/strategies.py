@@ -23,7 +23,7 @@ STRATEGIES: dict[StrategyName, Strategy] = {
     "single": Strategy(has_one_worker=True, has_one_device_each=True),
     "mirrored": Strategy(has_one_worker=True),
     "multi-worker": Strategy(),
-    "tpu": Strategy(has_one_worker=True, takes_programs=False),
+    "tpu": Strategy("jax", "jax", ("jax", "jax"), takes_programs=False),
     "mpi": Strategy(extra=("mpi", "mpi4py"), has_one_device_each=True, takes_programs=False),
     "keras-distribution": Strategy("jax", "jax", ("jax", "jax"), takes_programs=False),
 }

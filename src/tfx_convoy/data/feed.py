@@ -57,14 +57,14 @@ def handovers(read: Read, order: DataOrder, first_step: int, slots: range) -> It
             pending = [column[enough:] for column in pending]
 
 
-def demand_dense_numbers(batch_spec: Any, taker: str) -> None:
+def demand_dense_numbers(batch_spec: Any) -> None:
     for path, spec in keras.tree.flatten_with_path(batch_spec):
         dense = isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string
         if spec is None or (dense and spec.shape.is_fully_defined()):
             continue
         name = "/".join([("inputs", "labels", "weights")[path[0]], *map(str, path[1:])])
         raise InputError(
-            f"{taker} takes dense numbers of a fixed shape, but {name} is {spec}; look up text "
+            f"JAX takes dense numbers of a fixed shape, but {name} is {spec}; look up text "
             "and pad sequences in inputs_fn or Transform, which run on the host"
         )
 

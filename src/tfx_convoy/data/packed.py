@@ -93,14 +93,19 @@ def _encode(records: list[bytes]) -> bytes:
 class PackedSplit:
     """Reads records by their number."""
 
-    def __init__(self, run: RunDirectory, split: Split, files: list[DataFile]) -> None:
+    def __init__(
+        self,
+        run: RunDirectory,
+        split: Split,
+        files: list[DataFile],
+        manifests: list[PackManifest | None] | None = None,
+    ) -> None:
         self._run = run
         self._split = split
         self._parts: list[tuple[int, int]] = []
         self.record_bytes = 0
         counts = [0]
-        for index in range(len(files)):
-            manifest = run.pack_manifest(split, index)
+        for index, manifest in enumerate(manifests or run.pack_manifests(split, len(files))):
             if manifest is None:
                 raise self._damaged(rundir.pack_folder(split, index))
             self._parts += [(index, part) for part in range(len(manifest.part_records))]

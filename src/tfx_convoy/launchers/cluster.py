@@ -17,6 +17,7 @@ from tfx_convoy.run.events import Failure
 from tfx_convoy.run.launch import Launch, read_launch
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.run.status import FINAL_STATES, Status, newest_status
+from tfx_convoy.storage.lease import EXPIRY_SECONDS
 
 _RETRY_PAUSES = (0.5, 1, 2, 4, 8)
 _LOOK_SECONDS = (0.3, 15.0)  # soon after the start or near the end, and in a long job
@@ -57,6 +58,7 @@ class ClusterJob:
         self._title = f"{launch.name} on {self._cluster.title}"
         self._status = Status(total_steps=launch.job.steps)
         self._state = JobState("live")
+        self._renewed = -math.inf
         self._notices: dict[str, None] = {}
         self._is_to_stop = self._is_to_be_killed = self._has_started = self._is_over = False
 
@@ -127,12 +129,12 @@ class ClusterJob:
         shortest, longest = _LOOK_SECONDS
         while self._state.phase == "live":
             yield self._shown()
-            time.sleep(0.1 if self._run.is_local else 1)
+            time.sleep(0.1 if self._run.is_on_disk else 1)
             self._read()
             now = time.monotonic()
             if not self._is_over:
                 last_open = now
-            if self._is_over or (self._has_started and self._status.is_live()):
+            if self._is_over or self._is_running():
                 last_active = now
             # A job that is not running has nothing to save, and nobody to read the wish to stop.
             is_idle = now - last_active > _LAST_WORD_SECONDS
@@ -148,6 +150,10 @@ class ClusterJob:
                 looked = time.monotonic() + shortest
         self._read()
         yield self._outcome()
+
+    def _is_running(self) -> bool:
+        is_fresh = time.monotonic() - self._renewed < EXPIRY_SECONDS
+        return is_fresh and not self._status.has_ended()
 
     def _tell(self, notice: str) -> None:
         self._notices[notice] = None
@@ -169,6 +175,8 @@ class ClusterJob:
             ):
                 self._status, self._is_over = end, True
             elif (status := newest_status(self._run)) and status.launch == self.launch.name:
+                if status != self._status:
+                    self._renewed = time.monotonic()
                 self._status, self._has_started = status, True
         except StorageError as error:
             self._tell(f"The job goes on, but its progress is out of sight: {error}")
@@ -196,7 +204,7 @@ class ClusterJob:
         status = self._status.model_copy(
             update={"notices": [*self._notices, *self._status.notices]}
         )
-        if not self._is_over and self._has_started and not status.is_live():
+        if not self._is_over and self._has_started and not self._is_running():
             status.state = "recovering"
         return status
 

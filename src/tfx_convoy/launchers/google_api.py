@@ -10,11 +10,15 @@ from tfx_convoy.launchers.platform import PassingError
 REQUEST_SECONDS = 60
 
 
+def is_here(endpoint: str | None) -> bool:
+    return (endpoint or "").rpartition(":")[0] in ("127.0.0.1", "localhost", "[::1]")
+
+
 def connect(client_class: Any, region: str, endpoint: str | None) -> Any:
     """A server on this machine, such as an emulator, gets neither TLS nor credentials."""
     import grpc
 
-    if endpoint and endpoint.rpartition(":")[0] in ("127.0.0.1", "localhost", "[::1]"):
+    if is_here(endpoint):
         channel = grpc.insecure_channel(endpoint, [("grpc.enable_http_proxy", 0)])
         return client_class(transport=client_class.get_transport_class("grpc")(channel=channel))
     with translated():

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from tfx_convoy import storage
-from tfx_convoy.config.clusters import Kubernetes
+from tfx_convoy.config.clusters import GKE_GPU_LABEL, Kubernetes
 from tfx_convoy.errors import ConvoyError, InputError, RelaunchError, UnsharedError
 from tfx_convoy.launchers.platform import container_env, container_text, merged
 from tfx_convoy.run.launch import Launch
@@ -17,6 +17,9 @@ LASTING_EXIT_CODES = [error.exit_code for error in (ConvoyError, InputError, Uns
 _CONTAINER = "tensorflow"  # the name that a TFJob demands
 _KEPT_SECONDS = 24 * 3600
 _GRACE_SECONDS = 120
+_NODE_IS_DOWN = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+# A new volume belongs to root, and the image's user is 1000.
+_VOLUME_OWNER = {"fsGroup": 1000, "fsGroupChangePolicy": "OnRootMismatch"}
 
 
 def objects_for(launch: Launch, settings: Kubernetes) -> list[Object]:
@@ -74,7 +77,9 @@ def _indexed(launch: Launch, nodes: int) -> Object:
         "completions": nodes,
         "parallelism": nodes,
         # Only for agents that crash. Workers are restarted inside their Pods.
-        "backoffLimit": (launch.job.recovery.max_restarts + 1) * nodes,
+        # By index, or each Pod that ended would double the wait for all later replacements.
+        "backoffLimitPerIndex": launch.job.recovery.max_restarts + 1,
+        "maxFailedIndexes": 0,
         "podFailurePolicy": {"rules": rules},
     }
 
@@ -87,9 +92,12 @@ def _pod(launch: Launch, settings: Kubernetes) -> Object:
         volumes.append({"name": f"claim-{index}", "persistentVolumeClaim": {"claimName": claim}})
         mounts.append({"name": f"claim-{index}", "mountPath": path})
     selector = dict(settings.spot_labels) if resources.spot else {}
-    tolerations = [{"key": key, "operator": "Exists"} for key in selector]
-    if resources.accelerator_type:
-        selector[settings.accelerator_label] = resources.accelerator_type
+    tolerations: list[Object] = [{"key": key, "operator": "Exists"} for key in selector]
+    tolerations += [
+        {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 60}
+        for key in _NODE_IS_DOWN  # in place of five minutes, for which all the others would idle
+    ]
+    selector |= _accelerator_labels(settings)
     own: Object = {}
     if not settings.tfjob:  # whose operator makes the names, and hands them out in TF_CONFIG
         own = {"restartPolicy": "Never", "subdomain": launch.name}
@@ -110,6 +118,7 @@ def _pod(launch: Launch, settings: Kubernetes) -> Object:
         "volumes": volumes,
         "nodeSelector": selector,
         "tolerations": tolerations,
+        "securityContext": _VOLUME_OWNER if settings.volume_claims else {},
         "serviceAccountName": settings.service_account,
         "terminationGracePeriodSeconds": _GRACE_SECONDS,
     }
@@ -117,6 +126,17 @@ def _pod(launch: Launch, settings: Kubernetes) -> Object:
     whole: Object = merged(pod | {"automountServiceAccountToken": False}, settings.native_pod)
     _check_mounted(launch.job.run_dir, whole)
     return whole
+
+
+def _accelerator_labels(settings: Kubernetes) -> dict[str, str]:
+    label = settings.accelerator_label
+    if settings.resources.tpus and label == GKE_GPU_LABEL:
+        label = "cloud.google.com/gke-tpu-accelerator"
+    labels = {
+        label: settings.resources.accelerator_type,
+        "cloud.google.com/gke-tpu-topology": settings.tpu_topology,
+    }
+    return {name: value for name, value in labels.items() if value}
 
 
 def _requests(settings: Kubernetes) -> Object:

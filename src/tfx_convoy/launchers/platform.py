@@ -47,11 +47,11 @@ def platform_for(cluster: AnyCluster) -> Platform:
     return platform
 
 
-def refusal_in(error: Any) -> str:
-    """The server's own words in the ApiException of Kubernetes' or Kubeflow's client."""
+def refusal_in(body: Any, reason: str) -> str:
+    """The server's own words in an answer of Kubernetes' or Kubeflow's, or else the reason."""
     with contextlib.suppress(ValueError, TypeError, KeyError):
-        return str(json.loads(error.body)["message"])
-    return str(error.reason)
+        return str(json.loads(body)["message"])
+    return str(reason)
 
 
 def merged(ours: Any, native: Any) -> Any:

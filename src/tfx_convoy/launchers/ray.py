@@ -2,18 +2,36 @@
 
 import contextlib
 import json
+import os
 import re
 import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from tfx_convoy.config.clusters import Ray
+from tfx_convoy.config.clusters import USUAL_RAY_ADDRESS, Ray
 from tfx_convoy.errors import InputError, StoppedError, require_extra
 from tfx_convoy.launchers.platform import JobState, PassingError
 from tfx_convoy.launchers.ray_driver import WAITING, Plan
 from tfx_convoy.run.launch import Launch
 
 _HTTP_STATUS = re.compile(r"status code (\d+)")
+_ADDRESS_VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
+_REQUEST_SECONDS = 60
+
+
+def _connect(address: str) -> Any:
+    """Ray's client would prefer those variables to its argument, and wait for ever."""
+    from ray.job_submission import JobSubmissionClient
+
+    class Client(JobSubmissionClient):  # type: ignore[misc]
+        def _do_request(self, *args: Any, **kwargs: Any) -> Any:
+            return super()._do_request(*args, **{"timeout": _REQUEST_SECONDS} | kwargs)
+
+    hidden = {name: os.environ.pop(name) for name in _ADDRESS_VARIABLES if name in os.environ}
+    try:
+        return Client(address)
+    finally:
+        os.environ.update(hidden)
 
 
 class RayPlatform:
@@ -84,11 +102,11 @@ class RayPlatform:
     def _calling(self) -> Iterator[Any]:
         """The block ends quietly if there is no such job."""
         require_extra("ray", "ray", purpose="launcher ray")
-        from ray.job_submission import JobSubmissionClient
-
         address = self._settings.address
+        if address == USUAL_RAY_ADDRESS:
+            address = next(filter(None, map(os.environ.get, _ADDRESS_VARIABLES)), address)
         try:
-            self._client = self._client or JobSubmissionClient(address)
+            self._client = self._client or _connect(address)
             yield self._client
         except OSError as error:
             if "Authentication" in type(error).__name__:

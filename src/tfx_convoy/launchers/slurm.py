@@ -23,8 +23,14 @@ _PASSING = re.compile(
 _ENDED = ("COMPLETED", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL", "PREEMPTED")
 _CANCELLED = ("CANCELLED", "TIMEOUT", "DEADLINE")
 _NEVER_STARTS = re.compile(
-    "Partition(Time|Node)Limit|PartitionConfig|BadConstraints|DependencyNeverSatisfied"
+    "PartitionTimeLimit|PartitionConfig|BadConstraints|DependencyNeverSatisfied"
     r"|Invalid(Account|QOS)|(Assoc|QOS)Max\w+PerJob\w*"
+)
+
+# --gpus-per-task would bar a task from its neighbours' devices, which NCCL must reach.
+_OWN_GPUS = (
+    'IFS=,; all=($CUDA_VISIBLE_DEVICES); own=("${{all[@]:SLURM_LOCALID*{each}:{each}}}"); '
+    '((${{#all[@]}} > {each})) && export CUDA_VISIBLE_DEVICES="${{own[*]}}"; exec "$@"'
 )
 
 # Slurm requeues after preemption and node failure, but not at the time limit or after a crash.
@@ -66,15 +72,16 @@ class SlurmPlatform:
         _slurm(*self._sbatch(launch), script=self._script(launch))
 
     def look(self, launch: Launch) -> JobState | None:
-        fields = "--Format=State:|,exit_code:|,Reason:|"
-        lines = _slurm("squeue", "--noheader", "--states=all", f"--name={launch.name}", fields)
-        if not lines.strip():
+        fields = "--Format=State:|,exit_code:|,Reason:|,Partition:|"
+        # Without --all, a job in a hidden partition would seem to be gone.
+        asked = ("--noheader", "--all", "--states=all", f"--name={launch.name}", fields)
+        if not (lines := _slurm("squeue", *asked)).strip():
             return None
-        state, status, reason = (field.strip() for field in lines.split("|")[:3])
+        state, status, reason, partition = (field.strip() for field in lines.split("|")[:4])
         if state in _CANCELLED:
             return JobState("cancelled", state)
         if state in _ENDED:
-            code = os.WEXITSTATUS(int(status)) if status.isdecimal() else None
+            code = _exit_code(status)
             # Slurm fails a job whose log it cannot open, and has nowhere to say so.
             if (
                 state == "FAILED"
@@ -83,7 +90,10 @@ class SlurmPlatform:
             ):
                 code = UnsharedError.exit_code
             return JobState("ended", f"{state}, exit status {code}", code)
-        if state == "PENDING" and _NEVER_STARTS.fullmatch(reason):
+        nodes = self._settings.nodes(launch.job.distribution.workers)
+        # This reason also stands for nodes that are down for now.
+        is_too_large = reason == "PartitionNodeLimit" and not _admits(partition, nodes)
+        if state == "PENDING" and (is_too_large or _NEVER_STARTS.fullmatch(reason)):
             return JobState("hopeless", f"{reason}; ask for less, or name another partition")
         return JobState("live", reason if state == "PENDING" and reason != "None" else "")
 
@@ -106,7 +116,8 @@ class SlurmPlatform:
         ]:
             raise InputError(f"the job is found again by its name; use --comment, not {taken[0]}")
         memory = resources.memory_gb and resources.memory_gb * 1024 * settings.workers_per_node
-        gpus = ":".join(map(str, filter(None, [resources.accelerator_type, resources.gpus])))
+        count = resources.gpus and resources.gpus * settings.workers_per_node
+        gpus = ":".join(map(str, filter(None, [resources.accelerator_type, count])))
         options = {
             "job-name": launch.name,
             "nodes": settings.nodes(workers),
@@ -114,7 +125,7 @@ class SlurmPlatform:
             "ntasks-per-node": settings.workers_per_node,
             "cpus-per-task": resources.cpus,
             "mem": memory and f"{math.ceil(memory)}M",
-            "gpus-per-task": gpus,
+            "gpus-per-node": gpus,
             "time": resources.time_limit_minutes,
             "partition": settings.partition,
             "account": settings.account,
@@ -130,7 +141,9 @@ class SlurmPlatform:
         srun = ["srun", "--export=ALL"]
         if cpus := settings.resources.cpus:  # which some versions of srun do not inherit
             srun.append(f"--cpus-per-task={cpus}")
-        node = [*settings.native_srun, *launch.command]
+        gpus = settings.resources.gpus
+        task = ["bash", "-c", _OWN_GPUS.format(each=gpus), "task"] if gpus else []
+        node = [*settings.native_srun, *task, *launch.command]
         check = shlex.join([*srun, "--kill-on-bad-exit=0", *node, "--check"])
         if job.distribution.strategy == "mpi":
             srun.append("--mpi=pmi2")
@@ -148,6 +161,23 @@ class SlurmPlatform:
         return "\n".join(lines)
 
 
+def _exit_code(shown: str) -> int | None:
+    """From 23.02 squeue shows STATUS:SIGNAL, and before that the number that wait(2) gives."""
+    if match := re.fullmatch(r"(\d+):\d+", shown):
+        return int(match[1])
+    return os.WEXITSTATUS(int(shown)) if shown.isdecimal() else None
+
+
+def _admits(partitions: str, nodes: int) -> bool:
+    """Whether one of them could run a job of this size, if all its nodes were up."""
+    asked = ("--noheader", "--summarize", f"--partition={partitions}", "--format=%s|%D")
+    for least, most, count in re.findall(r"(\d+)-?(\w*)\|(\d+)", _slurm("sinfo", *asked)):
+        limit = int(most or least) if (most or least).isdecimal() else math.inf
+        if int(least) <= nodes <= min(limit, int(count)):
+            return True
+    return False
+
+
 def _log(launch: Launch) -> Path:
     run_dir = launch.job.run_dir
     folder = Path(run_dir, rundir.LOGS) if storage.is_local(run_dir) else Path.cwd()
@@ -155,8 +185,8 @@ def _log(launch: Launch) -> Path:
 
 
 def _slurm(*command: str, script: str = "") -> str:
-    # squeue and scancel would take these for filters, and miss the job.
-    environment = {n: v for n, v in os.environ.items() if not n.startswith(("SQUEUE_", "SCANCEL_"))}
+    filters = ("SQUEUE_", "SCANCEL_", "SINFO_")  # with which the commands would miss the job
+    environment = {n: v for n, v in os.environ.items() if not n.startswith(filters)}
     try:
         result = subprocess.run(
             command,

@@ -3,14 +3,17 @@
 import functools
 import json
 import re
+from pathlib import PurePosixPath
 from typing import Any
 
+from tfx_convoy import storage
 from tfx_convoy.config.clusters import Vertex
 from tfx_convoy.errors import InputError, require_extra
-from tfx_convoy.launchers.google_api import REQUEST_SECONDS, connect, translated
+from tfx_convoy.launchers.google_api import REQUEST_SECONDS, connect, is_here, translated
 from tfx_convoy.launchers.platform import JobState, container_env, container_text, merged
 from tfx_convoy.run.launch import Launch
 
+_LONGEST_MINUTES = 90 * 24 * 60  # with no timeout, Vertex AI ends a job after 7 days
 _N1_CPUS = (4, 8, 16, 32, 64, 96)
 _N1_GB_PER_CPU = {"standard": 3.75, "highmem": 6.5}
 _N1_GPUS = re.compile("NVIDIA_TESLA_(K80|P4|P100|T4|V100)")
@@ -93,12 +96,14 @@ class VertexPlatform:
             "env": container_env(settings.env),
         }
         pool = merged(
-            {"machineSpec": self._machine(), "containerSpec": container}, settings.native_pool
+            {"machineSpec": self._machine(launch.job.agents), "containerSpec": container},
+            settings.native_pool,
         )
-        counts = filter(None, [1, launch.job.agents - 1])  # the first pool is the primary alone
+        self._check_in_sight(launch.job.run_dir, pool)
+        # The first pool is the primary alone. A whole TPU slice counts as one replica.
+        counts = [1] if resources.tpus else filter(None, [1, launch.job.agents - 1])
         scheduling = {"strategy": "SPOT" if resources.spot else "STANDARD"}
-        if resources.time_limit_minutes:
-            scheduling["timeout"] = f"{60 * resources.time_limit_minutes}s"
+        scheduling["timeout"] = f"{60 * (resources.time_limit_minutes or _LONGEST_MINUTES)}s"
         spec = {
             "workerPoolSpecs": [pool | {"replicaCount": count} for count in counts],
             "scheduling": scheduling,
@@ -110,7 +115,17 @@ class VertexPlatform:
             raise InputError("the job is found again by its name; set labels in native instead")
         return dict(merged({"displayName": launch.name} | job, settings.native))
 
-    def _machine(self) -> dict[str, Any]:
+    def _check_in_sight(self, run_dir: str, pool: dict[str, Any]) -> None:
+        nfs = [
+            PurePosixPath("/mnt/nfs", m.get("mountPoint", "")) for m in pool.get("nfsMounts", [])
+        ]
+        is_mounted = any(map(PurePosixPath(run_dir).is_relative_to, [PurePosixPath("/gcs"), *nfs]))
+        if storage.is_local(run_dir) and not (is_mounted or is_here(self._settings.endpoint)):
+            raise InputError(
+                f"Vertex AI's nodes would not see the run directory {run_dir}; put it on gs://"
+            )
+
+    def _machine(self, nodes: int) -> dict[str, Any]:
         settings, each = self._settings, self._settings.resources
         kind, name = (each.accelerator_type or "").upper().replace("-", "_"), settings.machine_type
         if name and each.memory_gb:
@@ -136,7 +151,7 @@ class VertexPlatform:
         if count := each.gpus or each.tpus:
             machine |= {
                 "acceleratorType": kind,
-                "acceleratorCount": count * settings.workers_per_node,
+                "acceleratorCount": count * (nodes if each.tpus else settings.workers_per_node),
             }
         return machine
 

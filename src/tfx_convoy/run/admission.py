@@ -94,7 +94,7 @@ def _wait_until_free(
     def newest() -> Lease[Status]:
         term = max(run.terms(".claim"), default=0)
         status = status_of_term(run, term) if term else None
-        return Lease(term, status, status is not None and not status.is_live())
+        return Lease(term, status, status is not None and status.has_ended())
 
     def on_renewal(status: Status | None) -> None:
         if not (launch_name and status and status.launch == launch_name):
@@ -119,7 +119,9 @@ def _in_use(run: RunDirectory, status: Status | None) -> InputError:
 def _check_unused(run: RunDirectory) -> None:
     if run.is_local and run.exists("") and not run.exists("."):
         raise InputError(f"the run directory {run.root} is a file; name a folder")
-    if taken := [name for name in _REPLACED_BY_A_RUN if run.exists(name)]:
+    # An empty folder does not count, since a hierarchical bucket may keep those of a deleted run.
+    present = [name for name in run.children("") if name in _REPLACED_BY_A_RUN]
+    if taken := [name for name in present if run.files(name) or not run.is_folder(name)]:
         raise InputError(
             f"{run.root} is not a run directory, and a run would replace its "
             f"{', '.join(taken)}; name a new or empty folder"

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tfx_convoy.errors import InputError
-from tfx_convoy.system import mpi_launch
+from tfx_convoy.system import mpi_launch, tpu
 
 _PRIMARY_ROLES = ("chief", "master")
 
@@ -19,7 +19,12 @@ class NodeIdentity(NamedTuple):
 
 
 def own_node(
-    count: int, number: int | None, host: str | None, environment: Mapping[str, str] = os.environ
+    count: int,
+    number: int | None,
+    host: str | None,
+    environment: Mapping[str, str] = os.environ,
+    *,
+    is_on_tpu: bool = False,
 ) -> NodeIdentity:
     """`number` and `host` are the user's word, which wins."""
     started, name = count, environment.get("SLURMD_NODENAME")
@@ -31,6 +36,9 @@ def own_node(
         number, started = mpi_rank
     elif count == 1:  # for which Vertex AI and TFJob set no TF_CONFIG
         number = 0
+    elif is_on_tpu:  # to Vertex AI a whole slice is one replica
+        number, addresses = tpu.place_in_slice(environment)
+        started, name = len(addresses), addresses[0] if number == 0 else None
     elif "TF_CONFIG" in environment:
         number, started, name = _from_tf_config(environment["TF_CONFIG"])
     else:

@@ -5,7 +5,7 @@ import json
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tfx_convoy.config.spec import JobSpec, Split
 from tfx_convoy.documents import Document, Record
@@ -24,15 +24,23 @@ MODEL = "model"
 KERAS_FILE = "model.keras"
 BESIDE_MODEL = "beside-model"
 HANDOVER = "handover"
+PUBLISHED = "published"
 WORK = "work"
 LOGS = "logs"
 TENSORBOARD = "tensorboard"
 MANIFEST = "manifest.json"
 SAVED_MODEL = "saved_model.pb"
 
+_PIECE = ".from-"
 _CHECKPOINT_FILE = re.compile(r"(step-(\d+)-term-(\d+)-attempt-(\d+))/(.+)")
 
 Metrics = dict[str, float | list[float | None] | None]
+
+
+class LogPiece(NamedTuple):
+    file: str
+    start: int
+    stop: int
 
 
 class CheckpointId(Record):
@@ -92,6 +100,11 @@ def log_file(term: int, process: str) -> str:
     return f"{LOGS}/term-{term}-{process}.log"
 
 
+def log_piece(log: str, start: int) -> str:
+    """Where an object store, which cannot append, holds a log from this byte on."""
+    return f"{log}{_PIECE}{start:012d}" if start else log
+
+
 def output_log(term: int) -> str:
     """What a script prints on the chief."""
     return log_file(term, "output")
@@ -132,6 +145,9 @@ class RunDirectory(Store):
         name = f"{pack_folder(split, file_index)}/{MANIFEST}"
         return self.read_document(name, PackManifest, replaceable=True)
 
+    def pack_manifests(self, split: Split, files: int) -> list[PackManifest | None]:
+        return self.at_once(lambda index: self.pack_manifest(split, index), range(files))
+
     def checkpoints(self, *, committed_only: bool = True) -> list[CheckpointId]:
         matches = map(_CHECKPOINT_FILE.fullmatch, self.files(CHECKPOINTS))
         return oldest_first(
@@ -140,10 +156,28 @@ class RunDirectory(Store):
             if match and (match[5] == MANIFEST or not committed_only)
         )
 
+    def logs(self) -> dict[str, list[LogPiece]]:
+        """By their paths in the run directory."""
+        found: dict[str, list[LogPiece]] = {}
+        for file, size in self.files(LOGS).items():
+            name, _, start = f"{LOGS}/{file}".partition(_PIECE)
+            first = int(start or 0)
+            found.setdefault(name, []).append(LogPiece(f"{LOGS}/{file}", first, first + size))
+        return found
+
+    def read_log(self, pieces: list[LogPiece], start: int = 0) -> bytes:
+        ranges = []
+        for piece in pieces:
+            if start < piece.stop:  # while a log is being joined, its first file overlaps the rest
+                ranges.append((piece.file, max(0, start - piece.start), piece.stop - piece.start))
+                start = piece.stop
+        return b"".join(self.read_ranges(ranges) if ranges else ())
+
     def log_lines(self, part_of_name: str) -> Iterator[Any]:
         """From the JSON logs with such a name, but for any line that a kill has cut short."""
-        for name in self.files(LOGS):
-            for line in self.read(f"{LOGS}/{name}").splitlines() if part_of_name in name else ():
+        wanted = [pieces for name, pieces in self.logs().items() if part_of_name in name]
+        for content in self.at_once(self.read_log, wanted):
+            for line in content.splitlines():
                 with contextlib.suppress(ValueError):
                     yield json.loads(line)
 
@@ -180,8 +214,13 @@ def publish_model(
     target.delete_folder(folder)
     for name, content in (extras or {}).items():
         target.write(f"{folder}/{name}", content)
-    for name in sorted(files.keys() - (extras or {}), key=lambda name: (name == SAVED_MODEL, name)):
+
+    def copy(name: str) -> None:
         target.copy_from(source, posixpath.join(source_folder, name), f"{folder}/{name}")
+
+    target.at_once(copy, sorted(files.keys() - {*(extras or {}), SAVED_MODEL}))
+    if SAVED_MODEL in files:
+        copy(SAVED_MODEL)
     return files
 
 

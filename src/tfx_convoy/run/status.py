@@ -11,7 +11,7 @@ from tfx_convoy.errors import InputError
 from tfx_convoy.run import rundir
 from tfx_convoy.run.events import Failure, Phase, StepSeconds
 from tfx_convoy.run.rundir import CheckpointId, Metrics, RunDirectory
-from tfx_convoy.storage.lease import EXPIRY_SECONDS
+from tfx_convoy.storage.lease import POLL_SECONDS, RENEW_SECONDS
 from tfx_convoy.system.linux import ProcessIdentity
 
 State = Literal[
@@ -26,6 +26,7 @@ State = Literal[
     "interrupted",
 ]
 FINAL_STATES = ("finished", "stopped", "failed", "interrupted")
+_SILENT_SECONDS = 5 * RENEW_SECONDS  # for a reader, who takes nothing over
 WARNING = "WARNING: "
 """Begins a notice that is shown wherever the run is."""
 
@@ -83,6 +84,7 @@ class Status(Document):
     """The failure is one that a restart could mend, but only mpirun or srun can make that."""
     owner: ProcessIdentity = Field(default_factory=ProcessIdentity.own)
     updated_at: float = Field(default_factory=time.time)
+    """By the owner's clock. That it changes is a sign of life, and its value is none."""
 
     @property
     def restarts(self) -> int:
@@ -103,9 +105,9 @@ class Status(Document):
             return None
         return max(0, 1 - self.lost_seconds / self.elapsed_seconds) if self.elapsed_seconds else 1
 
-    def is_live(self) -> bool:
-        renewed = time.time() - self.updated_at < EXPIRY_SECONDS
-        return self.state not in FINAL_STATES and renewed and not self.owner.is_known_dead()
+    def has_ended(self) -> bool:
+        """For certain. Silence must be timed by the reader, whose clock is not the owner's."""
+        return self.state in FINAL_STATES or self.owner.is_known_dead()
 
 
 def status_of_term(run: RunDirectory, term: int) -> Status | None:
@@ -122,11 +124,18 @@ def no_run_in(run: RunDirectory) -> InputError:
 
 
 def read_status(run: RunDirectory) -> Status:
-    """The status as it is now, allowing for an agent that died without a word."""
-    status = newest_status(run)
-    if status is None:
+    """The status as it is now, allowing for an agent that died without a word.
+
+    So it waits for a live run's next write.
+    """
+    status = first = newest_status(run)
+    if not (status and first):
         raise no_run_in(run)
-    if status.state not in FINAL_STATES and not status.is_live():
+    deadline = time.monotonic() + _SILENT_SECONDS
+    while status == first and not status.has_ended() and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS if run.is_on_disk else RENEW_SECONDS / 4)
+        status = newest_status(run) or first
+    if status.state not in FINAL_STATES and (status == first or status.has_ended()):
         status.state = "interrupted"
     status.saved = run.checkpoints()
     return status

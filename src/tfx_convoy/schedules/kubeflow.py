@@ -125,8 +125,9 @@ class Kubeflow:
                 advice = (
                     "; set KFP_TOKEN, and give --namespace" if error.status in (401, 403) else ""
                 )
+                reason = refusal_in(error.body, error.reason)
                 raise InputError(
-                    f"Kubeflow Pipelines refused the request: {refusal_in(error)}{advice}"
+                    f"Kubeflow Pipelines refused the request: {reason}{advice}"
                 ) from None
 
 

@@ -107,4 +107,6 @@ def _flags(serving: Serving, port: int, rest_port: int) -> list[str]:
         "--model_config_file_poll_wait_seconds=1",
         # Labels are read before any version is loaded, so without this the server cannot start.
         "--allow_version_labels_for_unavailable_models=true",
+        # Or a failed load would show only after five minutes, when a push has given up.
+        "--max_num_load_retries=0",
     ]

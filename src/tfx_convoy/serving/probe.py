@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tfx_convoy.errors import ConvoyError
 from tfx_convoy.serving import graph, requests
@@ -12,6 +12,7 @@ from tfx_convoy.serving.registry import Registry
 from tfx_convoy.storage import Store
 
 _POLL_SECONDS = 0.2
+_FLAGS = "--model_config_file_poll_wait_seconds and --max_num_load_retries=0"
 _OTHER_HARDWARE = 10  # times the usual tolerance: a server's GPU may round its products
 
 
@@ -44,19 +45,28 @@ class LoadProbe:
             if problem := "; ".join(wrong) or requests.difference(outputs, expected, tolerance):
                 raise ConvoyError(f"{self._server.address} answers wrongly: {problem}")
 
-    def await_label(self, label: str, seconds: float) -> None:
-        name, version, _ = self._target
-        deadline = time.monotonic() + seconds + self._server.deadline_seconds
-        while time.monotonic() < deadline:
+    def labels(self, names: Iterable[str]) -> dict[str, int]:
+        """Those that the server answers for. They differ from a config that it has refused."""
+        found = {}
+        for label in names:
             with contextlib.suppress(ConvoyError):
-                if self._client.metadata(Target(name, label=label)).version == version:
-                    return
+                found[label] = self._client.metadata(Target(self._target.name, label=label)).version
+        return found
+
+    def await_label(self, label: str, seconds: float) -> None:
+        deadline = time.monotonic() + seconds + self._server.deadline_seconds
+        while self.labels([label]).get(label) != self._target.version:
+            if time.monotonic() > deadline:
+                raise ConvoyError(
+                    f"{self._server.address} has not moved {label} to {self._target.version}. It "
+                    "refuses a whole config in which any model's label has moved to a version "
+                    f"that it cannot load; check its log, and that {self._how_it_must_run}"
+                )
             time.sleep(_POLL_SECONDS)
-        self._say(f"The server has not moved {label} yet; check that {self._how_it_must_run}.")
 
     @property
     def _how_it_must_run(self) -> str:
-        return f"it reads {self._registry.config.url}, with --model_config_file_poll_wait_seconds"
+        return f"it reads {self._registry.config.url}, with {_FLAGS}"
 
     def _state(self) -> tuple[str, str]:
         try:

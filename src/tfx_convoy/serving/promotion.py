@@ -118,14 +118,20 @@ def _move(registry: Registry, label: Label, version: int, server: Server | None,
     So one config loads the version, and a second one moves the label.
     """
     config, before = registry.config, registry.labels()
-    # Requests without a label go to the highest loaded version, so no canary outlives its stable.
-    after = {"stable": version} | before | {"canary": version, label: version}
     pause = 2 * registry.history.config_poll_seconds
     probe = None
     if server:
         from tfx_convoy.serving.probe import LoadProbe  # which imports TensorFlow
 
         probe = LoadProbe(server, registry, version, say)
+        held, whole = probe.labels(before), registry.versions()
+        # A config that repeats a move which the server has refused would be refused too.
+        for name, number in held.items():
+            if number != before[name] and number in whole:
+                say(f"The server never moved {name} to {before[name]}, and has it at {number}.")
+                before[name] = number
+    # Requests without a label go to the highest loaded version, so no canary outlives its stable.
+    after = {"stable": version} | before | {"canary": version, label: version}
     config.write(before, also_loaded=[version])
     try:
         if probe:
@@ -138,6 +144,10 @@ def _move(registry: Registry, label: Label, version: int, server: Server | None,
     config.write(after)
     registry.note_move(version, before, after)
     moved = [name for name in ("stable", "canary") if after[name] == version]
-    say(f"Version {version} of {registry.history.model_name} is {' and '.join(moved)}.")
     if probe:
         probe.await_label(label, pause)
+    say(f"Version {version} of {registry.history.model_name} is {' and '.join(moved)}.")
+    if not probe:
+        say(
+            "No server was asked. One that cannot load it keeps its labels, and refuses later ones."
+        )

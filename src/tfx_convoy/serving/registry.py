@@ -136,19 +136,19 @@ class Registry:
     def add(self, version: int, model: Store, extras: Mapping[str, bytes]) -> None:
         """On a file system the folder appears whole. An object store gets saved_model.pb last."""
         store = self.store
-        folder = _STAGING if store.is_local else str(version)
+        folder = _STAGING if store.is_on_disk else str(version)
         rundir.publish_model(model, "", store, folder, extras)
-        if store.is_local:
+        if store.is_on_disk:
             with storage.reporting("write", store.url(str(version))):
                 os.rename(store.url(folder), store.url(str(version)))
 
     def remove(self, version: int) -> None:
         store, folder = self.store, str(version)
-        if store.is_local and store.exists(folder):
+        if store.is_on_disk and store.exists(folder):
             store.delete_folder(_STAGING)
             with storage.reporting("delete", store.url(folder)):
                 os.rename(store.url(folder), store.url(_STAGING))
-        folder = _STAGING if store.is_local else folder
+        folder = _STAGING if store.is_on_disk else folder
         store.delete_file(f"{folder}/{rundir.SAVED_MODEL}")
         store.delete_folder(folder)
         self.history.pushes.pop(version, None)

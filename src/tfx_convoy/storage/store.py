@@ -1,46 +1,44 @@
 """Files on a local disk, `s3://` or `gs://`, with writes that appear whole or not at all."""
 
 import contextlib
-import errno
 import hashlib
 import itertools
 import os
 import posixpath
 import shutil
 import tempfile
+import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from tfx_convoy.documents import Document
-from tfx_convoy.errors import (
-    ConvoyError,
-    InputError,
-    LastingStorageError,
-    StorageError,
-    require_extra,
-)
+from tfx_convoy.errors import InputError, LastingStorageError, StorageError, require_extra
+from tfx_convoy.storage import mounts
+from tfx_convoy.storage.failures import DamagedFileError, MissingFileError, reopening, reporting
 
 _OBJECT_STORES = {"s3": ("s3", "s3fs"), "gs": ("gcs", "gcsfs")}  # scheme: (extra, module)
 _BUFFER_BYTES = 8 << 20
 _CHEAPER_THAN_A_REQUEST = 16 << 10  # bytes of a gap between two ranges
 _PARTIAL = ".partial-"
+_REQUESTS_AT_ONCE = 16
+_CONFLICT_PAUSES = (0.1, 0.3, 1.0)
 HIDDEN = ".tfx-convoy"  # our own files, inside a folder that other programs read
 
 DocumentT = TypeVar("DocumentT", bound=Document)
-
-
-class MissingFileError(LastingStorageError):
-    """The store works, but does not hold the file."""
-
-
-class DamagedFileError(InputError):
-    """A stored file is not what was written."""
+T = TypeVar("T")
+ResultT = TypeVar("ResultT")
 
 
 def is_local(url: str) -> bool:
     return "://" not in url or url.startswith("file://")
+
+
+def is_on_disk(url: str) -> bool:
+    """Whether appends, renames and frequent writes are cheap. In a mounted bucket they are not."""
+    return is_local(url) and not mounts.is_in_bucket(absolute(url))
 
 
 def absolute(url: str | Path) -> str:
@@ -59,29 +57,10 @@ def _file_system(url: str) -> tuple[Any, str]:
     if scheme not in _OBJECT_STORES:
         raise InputError(f"{url} is on an unknown kind of store; use a path, s3:// or gs://")
     require_extra(*_OBJECT_STORES[scheme], purpose=f"{scheme}://")
+    # Or s3fs would ask for an object's size before each read, to see whether to divide it.
+    options = {"max_concurrency": 1} if scheme == "s3" else {}
     # Other processes write to the same folders, so a cached listing would be wrong.
-    return fsspec.filesystem(scheme, use_listings_cache=False), path
-
-
-@contextlib.contextmanager
-def reporting(action: str, url: str) -> Iterator[None]:
-    """Turn whatever a store's client raises into a message with the cause."""
-    try:
-        yield
-    except ConvoyError:
-        raise
-    except Exception as error:
-        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        message = f"cannot {action} {url}: {cause}"
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise LastingStorageError(f"{message}; free some space, then run again") from error
-        if isinstance(error, FileNotFoundError | NotADirectoryError):
-            raise MissingFileError(message) from error
-        if isinstance(error, IsADirectoryError):
-            raise InputError(f"{message}; name a file") from error
-        if isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.EROFS:
-            raise LastingStorageError(f"{message}; check the permissions") from error
-        raise StorageError(f"{message}; check the store, then run again") from error
+    return fsspec.filesystem(scheme, use_listings_cache=False, **options), path
 
 
 def find_files(pattern: str) -> list[tuple[str, int, str]]:
@@ -159,6 +138,17 @@ class Store:
         self._guard = guard
         self._fs, self._root_path = _file_system(url)
 
+    @property
+    def is_on_disk(self) -> bool:
+        return is_on_disk(self.root)
+
+    def at_once(self, request: Callable[[T], ResultT], items: Iterable[T]) -> list[ResultT]:
+        """On an object store, the requests wait for their answers side by side."""
+        if self.is_local:
+            return [*map(request, items)]
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "convoy_request") as pool:
+            return [*pool.map(request, items)]
+
     def url(self, name: str) -> str:
         return f"{self.root}/{name}" if name else self.root
 
@@ -168,10 +158,14 @@ class Store:
     def exists(self, name: str) -> bool:
         with reporting("look for", self.url(name)):
             try:
-                self._fs.info(self._path(name))
+                reopening(lambda: self._fs.info(self._path(name)))
             except (FileNotFoundError, NotADirectoryError):
                 return False
         return True
+
+    def is_folder(self, name: str) -> bool:
+        with reporting("look for", self.url(name)):
+            return bool(self._fs.isdir(self._path(name)))
 
     def files(self, folder: str) -> dict[str, int]:
         """The size of each file below a folder, by its path from there."""
@@ -179,7 +173,7 @@ class Store:
         # By default fsspec takes a local folder that it cannot list for an empty one.
         options = {"on_error": _raise_unless_missing} if self.is_local else {}
         with reporting("list", self.url(folder)):
-            found = self._fs.find(path, detail=True, **options)
+            found = reopening(lambda: self._fs.find(path, detail=True, **options))
         return {
             name.removeprefix(f"{path}/"): int(info["size"])
             for name, info in sorted(found.items())
@@ -190,7 +184,7 @@ class Store:
         """The names of the files and folders directly in a folder."""
         with reporting("list", self.url(folder)):
             try:
-                paths = self._fs.ls(self._path(folder), detail=False)
+                paths = reopening(lambda: self._fs.ls(self._path(folder), detail=False))
             except FileNotFoundError:
                 return []
         own = self._path(folder)
@@ -198,7 +192,7 @@ class Store:
 
     def read(self, name: str) -> bytes:
         with reporting("read", self.url(name)):
-            return bytes(self._fs.cat_file(self._path(name)))
+            return bytes(reopening(lambda: self._fs.cat_file(self._path(name))))
 
     def read_document(
         self, name: str, kind: type[DocumentT], *, replaceable: bool = False
@@ -290,19 +284,54 @@ class Store:
             stream.write(data)
 
     def create(self, name: str) -> bool:
-        """Make an empty file. Of several callers, exactly one is told True."""
-        path = self._path(name)
+        """Make a file whose content means nothing. Of several callers, exactly one is told True."""
+        if not self.is_local:
+            return self._create_object(name)
+        path = Path(self._path(name))
         with reporting("write", self.url(name)):
-            if self.is_local:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.makedirs(path.parent, exist_ok=True)
             try:
-                if self.is_local:  # fsspec would look and then write, so that two could win
-                    Path(path).touch(exist_ok=False)
-                else:
-                    self._fs.pipe_file(path, b"", mode="create")
+                path.touch(exist_ok=False)  # fsspec would look and then write, so two could win
             except FileExistsError:
                 return False
         return True
+
+    def _create_object(self, name: str) -> bool:
+        """After a refusal the content tells who won, since the refusal itself cannot.
+
+        Stores word it differently, S3 may refuse both of two racers, and a client that repeats
+        a request whose answer was lost is refused by its own first try.
+        """
+        if self._is_gcs:
+            self._check_not_zonal()
+        token, pauses = uuid.uuid4().hex.encode(), iter(_CONFLICT_PAUSES)
+        while True:
+            try:
+                with reporting("write", self.url(name)):
+                    self._fs.pipe_file(self._path(name), token, mode="create")
+                return True
+            except LastingStorageError:
+                raise
+            except StorageError:
+                with contextlib.suppress(MissingFileError):
+                    return self.read(name) == token
+                if (pause := next(pauses, None)) is None:
+                    raise
+                time.sleep(pause)
+
+    def _check_not_zonal(self) -> None:
+        bucket, kind = self._root_path.partition("/")[0], None
+        with contextlib.suppress(Exception):  # many accounts may write objects, and not ask this
+            kind = self._fs.call("GET", "b/{}", bucket, json_out=True)["locationType"]
+        if kind == "zone":
+            raise InputError(
+                f"gs://{bucket} is a zonal bucket, which shows an object before it is whole; "
+                "use a regional or multi-region bucket"
+            )
+
+    @property
+    def _is_gcs(self) -> bool:
+        return self.root.startswith("gs://")
 
     def copy_from(self, source: "Store", source_name: str, name: str) -> None:
         with open_input(source.url(source_name)) as data, self.writer(name) as stream:
@@ -319,8 +348,20 @@ class Store:
             self._fs.rm_file(self._path(name))
 
     def delete_folder(self, folder: str) -> None:
-        for name in self.files(folder):
-            self.delete_file(posixpath.join(folder, name))
+        names = [posixpath.join(folder, name) for name in self.files(folder)]
+        self.at_once(self.delete_file, names)
         if self.is_local:
             self._guard()
             shutil.rmtree(self._path(folder), ignore_errors=True)
+        elif self._is_gcs:
+            self._delete_empty_folders(self._path(folder))
+
+    def _delete_empty_folders(self, path: str) -> None:
+        """A hierarchical bucket keeps them, and TF Serving would take one for a version."""
+        with contextlib.suppress(Exception):  # nothing of ours reads an empty folder
+            found = self._fs.find(path, withdirs=True, detail=True)
+            folders = {name for name, info in found.items() if info["type"] == "directory"}
+            for name in sorted(folders, reverse=True):
+                if "/" in name.strip("/"):  # or it would be the bucket itself
+                    self._guard()
+                    self._fs.rmdir(name)

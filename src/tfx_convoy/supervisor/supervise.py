@@ -1,6 +1,7 @@
 """Runs a job to its end, for the CLI and the Trainer alike."""
 
 import contextlib
+import importlib.util
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from tfx_convoy.launchers.cluster import ClusterLauncher
 from tfx_convoy.launchers.local import LocalLauncher
 from tfx_convoy.run.status import FINAL_STATES, Status
 from tfx_convoy.supervisor.display import Display
+from tfx_convoy.system import tpu
 from tfx_convoy.system.linux import STOP_SIGNALS
 
 
@@ -24,6 +26,7 @@ def supervise(job: JobSpec, launcher: Launcher | None = None, *, show_paths: boo
 
     SIGTERM or Ctrl-C makes the workers save and stop; a second Ctrl-C does not wait for that.
     """
+    job = _on_tpu_if_there(job)
     if (extra := job.distribution.traits.extra) and not job.cluster:
         require_extra(*extra, purpose=f"strategy {job.distribution.strategy}")
     launcher = launcher or launcher_for(job)
@@ -61,6 +64,19 @@ def supervise(job: JobSpec, launcher: Launcher | None = None, *, show_paths: boo
         assert status.failure
         raise status.failure.as_error()
     raise _stopped(job, status)
+
+
+def _on_tpu_if_there(job: JobSpec) -> JobSpec:
+    """The back end is chosen before any worker starts, so `auto` is settled here."""
+    distribution = job.distribution
+    is_free = distribution.strategy == "auto" and distribution.workers == 1 and distribution.xla
+    if job.cluster or not (is_free and job.recipe and tpu.has_chips()):
+        return job
+    if not importlib.util.find_spec("libtpu"):
+        return job
+    return job.model_copy(
+        update={"distribution": distribution.model_copy(update={"strategy": "tpu"})}
+    )
 
 
 def _stopped(job: JobSpec, status: Status) -> StoppedError:

@@ -20,7 +20,6 @@ import numpy as np
 import tensorflow as tf
 
 from tfx_convoy.data.order import DataOrder
-from tfx_convoy.data.packed import PackedSplit
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import events, rundir
 from tfx_convoy.run.events import Assignment
@@ -36,7 +35,7 @@ from tfx_convoy.training.diagnostics.summaries import Summaries
 from tfx_convoy.training.epochs import Epochs
 from tfx_convoy.training.model.module import CANNOT_TRAIN, blaming_module
 from tfx_convoy.training.model.warm_start import warm_start
-from tfx_convoy.training.packing import pack_share
+from tfx_convoy.training.packing import open_splits, pack_share
 from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.step.evaluation import plain
 from tfx_convoy.training.step.program import BatchHook, StepsResult
@@ -106,7 +105,6 @@ class Controller:
                 rate = self._state.learning_rate
                 self._monitor.trained(result.step, result.step - step, result.mean_loss, rate)
             if epochs.has_batch_hooks:
-                self._program.pull_state()
                 epochs.after_step(result.step)
                 self._program.push_state()
             if self._checkpointer:
@@ -158,7 +156,6 @@ class Controller:
         # With a save before each evaluation, a stop request need not wait for its end.
         if is_due or leaving or self._epochs.is_end(step):
             self._agent.enter("saving")
-            self._program.pull_state()
             checkpointer.save(step, self._epochs.remembered())
             logs = self._state.logs()  # on a mesh, all must ask
             if self._monitor:
@@ -226,9 +223,7 @@ class Controller:
         pack_share(job, run, self._user_model.features, self._workers.rank, self._agent.send)
         self._wait_for_peers()
         self._agent.enter("restoring")
-        self._data = {
-            name: PackedSplit(run, name, some) for name, some in job.splits.items() if some
-        }
+        self._data = open_splits(job, run, self._workers)
         self._schedule = Schedule.of(job, self._data["train"].records)
 
     def _resume(self) -> int:
@@ -282,6 +277,7 @@ class Controller:
             candidates,
             self._agent.notice,
             epochs.repeat_changes,
+            through_chief=self._job.reads_through_chief,
         )
         epochs.recall(callbacks)
         return restored

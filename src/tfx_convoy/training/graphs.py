@@ -2,6 +2,7 @@
 
 import contextlib
 import graphlib
+import time
 import traceback
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -39,10 +40,20 @@ def shaped_like(structure: Any, tensors: Iterable[Any]) -> Any:
     )
 
 
+def _clock() -> Any:
+    """TensorFlow's own raises under op determinism, which the user's code can turn on too."""
+    try:
+        with tf.init_scope():
+            tf.timestamp()
+    except tf.errors.FailedPreconditionError:
+        return tf.ensure_shape(tf.numpy_function(time.time, [], tf.float64), [])
+    return tf.timestamp()
+
+
 def clocked(structure: Any) -> tuple[Any, Any]:
     """The same tensors, and the clock as it stood after their making and before their use."""
     with tf.control_dependencies(tensors_in(structure)[:1]):
-        now = tf.timestamp()
+        now = _clock()
     with tf.control_dependencies([now]):
         return shaped_like(structure, [*map(tf.identity, tensors_in(structure))]), now
 

@@ -12,11 +12,14 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.tensorflow.layer import TFLayer
+from keras.src.backend.tensorflow.ops import nn
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random import seed_generator
+from keras.src.trainers.trainer import BaseTrainer
 from keras.src.utils import tracking
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.eager import context as eager_context
 
 from tfx_convoy.training import keras2_internals
 from tfx_convoy.training.patching import replacing, wrapping
@@ -166,16 +169,6 @@ def set_mask(tensor: Any, mask: Any) -> None:
     tensor._keras_mask = mask
 
 
-@contextlib.contextmanager
-def added_loss_given(model: keras.Model, loss: Any) -> Iterator[None]:
-    """Have `model.losses` be this one, for a forward pass that ran in another graph."""
-    model._losses_override = [loss]
-    try:
-        yield
-    finally:
-        model._losses_override = []
-
-
 def call_with_captures(function: Any, tensors: list[Any], captured: list[Any]) -> Any:
     """Call a traced function with stand-ins for its `captured_inputs`."""
     return function._call_flat(tensors, captured)
@@ -227,6 +220,37 @@ def repeatable_archive() -> keras.export.ExportArchive:
 
     archive._filter_and_track_resources = track_in_order
     return archive
+
+
+def auto_jit_only_if(is_allowed: bool) -> AbstractContextManager[None]:
+    """Keras turns `jit_compile="auto"` into True on any machine that has a GPU."""
+    return wrapping(BaseTrainer, "_resolve_auto_jit_compile", lambda own, m: is_allowed and own(m))
+
+
+@contextlib.contextmanager
+def without_gpu_kernels(applies: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    """For inference, have Keras choose the ops that it would on a machine with no GPU."""
+
+    def recur(own: Any, layer: Any, *args: Any, training: bool = False, **kwargs: Any) -> Any:
+        is_plain = applies() and not training
+        with replacing(layer, "use_cudnn", False if is_plain else layer.use_cudnn):
+            return own(layer, *args, training=training, **kwargs)
+
+    with (
+        wrapping(keras.layers.LSTM, "inner_loop", recur),
+        wrapping(keras.layers.GRU, "inner_loop", recur),
+        wrapping(nn, "_cpu_only", lambda own: applies() or own()),
+    ):
+        yield
+
+
+def peers_timing_out_after(seconds: int) -> AbstractContextManager[None]:
+    """For the MultiWorkerMirroredStrategy made in the block. It would allow a peer 10 s."""
+
+    def configure(own: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        own(*args, **kwargs, heartbeat_timeout_in_ms=1000 * seconds)
+
+    return wrapping(eager_context.Context, "configure_coordination_service", configure)
 
 
 def without_default_signatures() -> AbstractContextManager[None]:

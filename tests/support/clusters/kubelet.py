@@ -12,17 +12,29 @@ CORE = "/api/v1/namespaces/training"
 TFJOBS = "/apis/kubeflow.org/v1/namespaces/training/tfjobs"
 
 
+def _tpu_variables(pod, container, api):
+    """What GKE's webhook adds to an Indexed Job that has a subdomain and asks for TPUs."""
+    if "google.com/tpu" not in container["resources"].get("limits", {}):
+        return []
+    job, _, index = pod["spec"]["hostname"].rpartition("-")
+    count = api("GET", f"/apis/batch/v1/namespaces/training/jobs/{job}")["spec"]["completions"]
+    names = [f"{job}-{number}.{pod['spec']['subdomain']}" for number in range(count)]
+    return [("TPU_WORKER_ID", index), ("TPU_WORKER_HOSTNAMES", ",".join(names))]
+
+
 class Kubelet:
     def __init__(self, api, folder):
         self._api = api
         self._folder = folder
         self._processes = {}
         self._told_to_end = set()
+        self.on_dead_node = set()
+        """The names of the Pods for which no kubelet answers."""
 
     def tick(self):
         pods = self._api("GET", f"{CORE}/pods")["items"]
         for pod in pods:
-            if pod["spec"].get("nodeName"):
+            if pod["spec"].get("nodeName") and pod["metadata"]["name"] not in self.on_dead_node:
                 self._sync(pod)
         for job in self._api("GET", TFJOBS).get("items", []):
             self._operate(job, pods)
@@ -64,6 +76,7 @@ class Kubelet:
             (entry["name"], entry.get("value") or pod["metadata"]["labels"][index])
             for entry in container.get("env", [])
         ]
+        entries += _tpu_variables(pod, container, self._api)
         command, environment = command_and_environment(container["command"], entries)
         hosts = self._folder / f"{name}.hosts"
         hosts.write_text(f"127.0.0.1 localhost {' '.join(self._names_in_dns())}\n")

@@ -24,6 +24,10 @@ from tests.support.servers import (
 
 JOBS = "/apis/batch/v1/namespaces/training/jobs"
 POLICIES = "/apis/networking.k8s.io/v1/namespaces/training/networkpolicies"
+TPU_LABELS = {
+    "cloud.google.com/gke-tpu-accelerator": "tpu-v5-lite-podslice",
+    "cloud.google.com/gke-tpu-topology": "2x2",
+}
 CERTIFICATE = "certificates/apiserver.crt"
 SUBMITTER = "system:serviceaccount:training:tfx-convoy"
 
@@ -64,11 +68,18 @@ class KubernetesCluster:
             if not (live and has_ended(j))
         ]
 
+    def running_pods(self, index):
+        (job,) = self.jobs(live=True)
+        return {
+            pod["metadata"]["name"]
+            for pod in self.api("GET", f"{CORE}/pods")["items"]
+            if (pod["spec"].get("hostname"), pod["status"]["phase"])
+            == (f"{job}-{index}", "Running")
+        }
+
     def replace_node(self, agents):
         """The chief's, which is the harder case."""
-        (job,) = self.jobs(live=True)
-        pods = self.api("GET", f"{CORE}/pods")["items"]
-        (name,) = (p["metadata"]["name"] for p in pods if p["spec"].get("hostname") == f"{job}-0")
+        (name,) = self.running_pods(0)
         self.api("DELETE", f"{CORE}/pods/{name}")
         psutil.wait_procs(agents[:1], 0.5)  # for the kubelet to send its signal
 
@@ -83,7 +94,11 @@ class KubernetesCluster:
 
         create("/api/v1/namespaces", "training")
         room = {"cpu": "8", "memory": "16Gi", "pods": "100"}
-        create("/api/v1/nodes", "node", status={"capacity": room, "allocatable": room})
+        nodes = {"node": ({}, room)}
+        nodes |= {f"tpu-{n}": (TPU_LABELS, room | {"google.com/tpu": "2"}) for n in range(2)}
+        for name, (labels, has) in nodes.items():
+            status = {"capacity": has, "allocatable": has}
+            create("/api/v1/nodes", name, metadata={"labels": labels}, status=status)
         volume = {"accessModes": ["ReadWriteMany"]}
         size = {"storage": "1Gi"}
         create(
@@ -179,8 +194,8 @@ def kubernetes_cluster(folder, python):
         common = {"kubeconfig": admin, "leader_elect": "false", "secure_port": 0}
         start("kube-controller-manager", controllers="job,garbagecollector", **common)
         start("kube-scheduler", **common)
-        kubelet = stack.enter_context(contextlib.closing(Kubelet(cluster.api, folder)))
-        stack.enter_context(repeating(kubelet.tick))
+        cluster.kubelet = stack.enter_context(contextlib.closing(Kubelet(cluster.api, folder)))
+        stack.enter_context(repeating(cluster.kubelet.tick))
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setenv(
             "KUBECONFIG", str(_kubeconfig(folder / "user.json", cluster.proxy.port, "submitter"))

@@ -24,7 +24,15 @@ def debian_program(name):
         *root.glob("usr/lib/*-gnu"),
         *root.glob("lib/*-gnu"),
     ]
-    return ["env", f"LD_LIBRARY_PATH={':'.join(map(str, folders))}", str(program)]
+    path = ":".join(map(str, folders))
+    for loader in root.glob("**/*-gnu/ld-linux-x86-64.so.2"):  # of another Debian than this one
+        return [str(loader), "--library-path", path, str(program)]
+    return ["env", f"LD_LIBRARY_PATH={path}", str(program)]
+
+
+def slurm_release():
+    shown = subprocess.check_output([*debian_program("slurmd"), "-V"], text=True)
+    return tuple(int(part) for part in shown.split()[1].split(".")[:2])
 
 
 class SlurmCluster:
@@ -43,7 +51,7 @@ class SlurmCluster:
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
     def jobs(self, *, live=False):
-        return self.ask("squeue", "-h", "-o", "%j", *([] if live else ["-t", "all"])).split()
+        return self.ask("squeue", "-h", "-ao", "%j", *([] if live else ["-t", "all"])).split()
 
     def replace_node(self, agents):
         kill_tree(agents[1].pid)
@@ -81,7 +89,9 @@ def _configuration(folder, plugins):
     }
     lines = [f"{name}={value}" for name, value in settings.items()]
     lines += [f"NodeName={n} Port={free_port()} CPUs=4 RealMemory=8000 Gres=gpu:2" for n in NODES]
-    return "\n".join([*lines, "PartitionName=all Nodes=ALL Default=YES MaxTime=60 State=UP", ""])
+    partitions = {"all": "Default=YES", "hidden": "Hidden=YES", "small": "MaxNodes=1"}
+    lines += [f"PartitionName={n} Nodes=ALL MaxTime=60 State=UP {x}" for n, x in partitions.items()]
+    return "\n".join([*lines, ""])
 
 
 @contextlib.contextmanager
@@ -90,13 +100,16 @@ def slurm_cluster(folder, python):
     (plugins,) = fetched("slurm").glob("usr/lib/*/slurm-wlm")
     (folder / "slurm.conf").write_text(_configuration(folder, plugins))
     (folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
-    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    cgroups = "disabled" if slurm_release() >= (24, 5) else "cgroup/v1"
+    (folder / "cgroup.conf").write_text(f"CgroupPlugin={cgroups}\n")
     (tools := folder / "bin").mkdir()
     for name in ("sbatch", "srun", "squeue", "scancel", "scontrol", "sinfo", "slurmstepd"):
         script = f'exec {shlex.join(debian_program(name))} "$@"'
         if name == "sbatch":  # the job is taken, and the answer is lost
             lost = f"{script.removeprefix('exec ')}; echo Socket timed out >&2; exit 1"
             script = f"if rm {folder}/flaky 2>/dev/null; then {lost}; fi\n{script}"
+        if name == "squeue":  # root sees all partitions, whatever it asks for
+            script = script.replace("exec ", "exec unshare --map-user=65534 --map-group=65534 ")
         (tools / name).write_text(f"#!/bin/sh\n{script}\n")
         (tools / name).chmod(0o755)
     # getaddrinfo gives no IPv4 address while 127.0.0.1 is the only one.
@@ -118,7 +131,9 @@ def slurm_cluster(folder, python):
             ]
             stack.enter_context(daemon(command, folder / f"{node}.log"))
         cluster = SlurmCluster(folder, python)
-        wait_for(lambda: cluster.ask("sinfo", "-hN", "-o", "%T").split() == ["idle"] * 2, 30)
+        wait_for(
+            lambda: cluster.ask("sinfo", "-hNp", "all", "-o", "%T").split() == ["idle"] * 2, 30
+        )
         yield cluster
         cluster.ask("scancel", "--partition=all")
         wait_for(lambda: not cluster.jobs(live=True), 60)

@@ -1,6 +1,7 @@
 """Vertex AI's JobService on loopback: enforces its documented rules, and starts the replicas."""
 
 import contextlib
+import http.server
 import json
 import re
 import subprocess
@@ -179,6 +180,9 @@ class VertexCluster:
                 State.JOB_STATE_FAILED,
                 f"The image {pools[0].container_spec.image_uri} cannot be found.",
             )
+        elif pools[0].machine_spec.machine_type == "ct-tests-2t":  # one replica, on each host
+            self._replicas[job.name] = [self._start(job, number) for number in range(2)]
+            job.state = State.JOB_STATE_RUNNING
         elif (
             pools[0].machine_spec.machine_type.startswith("n1-")
             and not pools[0].machine_spec.accelerator_count
@@ -189,8 +193,10 @@ class VertexCluster:
 
     def _start(self, job, number):
         pools = job.job_spec.worker_pool_specs
-        container = pools[min(number, 1)].container_spec
+        container = pools[min(number, len(pools) - 1)].container_spec
         entries = [(entry.name, entry.value) for entry in container.env]
+        if pools[0].machine_spec.tpu_topology:
+            entries.append(("GCE_METADATA_IP", f"127.0.0.1:{self.metadata_port}/{number}"))
         if len(pools) > 1:
             workers = [f"127.0.0.{3 + index}:2222" for index in range(pools[1].replica_count)]
             task = (
@@ -217,6 +223,19 @@ class VertexCluster:
         job.error, job.state = {"message": message}, state
 
 
+class _Metadata(http.server.BaseHTTPRequestHandler):
+    """Of a TPU slice's two hosts. The path begins with the number of the one that asks."""
+
+    def do_GET(self):
+        assert self.headers["Metadata-Flavor"] == "Google"
+        _, number, *_, attribute = self.path.split("/")
+        endpoints = "unknown:unknown:127.0.0.1,unknown:unknown:127.0.0.2"
+        known = {"agent-worker-number": number, "worker-network-endpoints": endpoints}
+        self.send_response_only(200)
+        self.end_headers()
+        self.wfile.write(known[attribute].encode())
+
+
 @contextlib.contextmanager
 def vertex_cluster(folder, python):
     cluster = VertexCluster(folder)
@@ -230,7 +249,10 @@ def vertex_cluster(folder, python):
         contextlib.closing(cluster),
         grpc_server({"JobService": methods}) as port,
         repeating(cluster.tick),
+        http.server.HTTPServer(("127.0.0.1", 0), _Metadata) as metadata,
+        repeating(metadata.handle_request),
     ):
+        metadata.timeout, cluster.metadata_port = 0.1, metadata.server_port
         cluster.settings = [f"python={python}", f"image={IMAGE}", f"endpoint=127.0.0.1:{port}"]
         cluster.settings += ["project=tests", "region=us-central1"]
         yield cluster

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from unittest import mock
 
+import keras
 import pytest
 import tensorflow as tf
 
@@ -38,6 +39,11 @@ def test_what_is_picked(gpus, options, expected):
     assert notices == []
 
 
+def test_one_worker_on_each_of_many_nodes_is_still_multi_worker():
+    placement = Placement.choose(Distribution(workers=3), 4, 64, print, neighbours=1)
+    assert str(placement) == "3 workers with 4 GPU devices each (multi-worker)"
+
+
 def test_too_few_gpus():
     notices = []
     assert Placement.choose(Distribution(workers=2), 1, 8, notices.append).device_type == "CPU"
@@ -50,7 +56,6 @@ def test_too_few_gpus():
     "options",
     [
         {"strategy": "mirrored", "workers": 2},
-        {"strategy": "tpu", "workers": 2},
         {"strategy": "single", "devices_per_worker": 2},
     ],
 )
@@ -59,22 +64,37 @@ def test_a_strategy_that_does_not_fit_the_counts(options):
         Distribution(**options)
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_a_worker_takes_only_its_own_gpus(tmp_path, data, deterministic):
+def test_a_worker_takes_only_its_own_gpus(tmp_path, data):
     gpus = [tf.config.PhysicalDevice(f"/physical_device:GPU:{n}", "GPU") for n in range(4)]
-    distribution = Distribution(workers=2, deterministic_ops=deterministic)
+    distribution = Distribution(workers=2)
     job = make_job(tmp_path, data).model_copy(update={"distribution": distribution})
     config, experimental = tf.config, tf.config.experimental
     with (
         mock.patch.object(config, "list_physical_devices", autospec=True, return_value=gpus),
         mock.patch.object(config, "set_visible_devices", autospec=True) as visible,
         mock.patch.object(experimental, "set_memory_growth", autospec=True) as growth,
-        mock.patch.object(experimental, "enable_op_determinism", autospec=True) as determinism,
     ):
         hardware.claim_devices(SimpleNamespace(job=job, rank=1, neighbours=range(2)), print)
     visible.assert_called_once_with(gpus[2:], "GPU")
     assert [call.args for call in growth.call_args_list] == [(gpu, True) for gpu in gpus[2:]]
-    assert determinism.called == deterministic
+
+
+@pytest.mark.parametrize(
+    ("device_type", "xla", "compiles"),
+    [("GPU", True, True), ("GPU", False, False), ("CPU", True, False)],
+)
+def test_keras_compiles_by_itself_only_on_gpus_and_if_allowed(
+    tmp_path, data, monkeypatch, device_type, xla, compiles
+):
+    gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda *_: [gpu])
+    job = make_job(tmp_path, data).model_copy(update={"distribution": Distribution(xla=xla)})
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    with hardware.compiling_as_asked(job, Placement(device_type=device_type)):
+        model.compile("sgd", "mse")
+        assert model.jit_compile == compiles
+        model.compile("sgd", "mse", jit_compile=True)
+        assert model.jit_compile
 
 
 @pytest.mark.parametrize(("status", "notices"), [(0, 1), (100, 0)], ids=["GPUs", "none visible"])

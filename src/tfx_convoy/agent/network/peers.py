@@ -18,11 +18,11 @@ from tfx_convoy.agent.network.messages import (
     Vitals,
     message_parser,
 )
-from tfx_convoy.run.events import Channel, Command, Event, Failure
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.run.events import HEARTBEAT_SECONDS, Channel, Command, Event, Failure
 from tfx_convoy.run.launch import MeetingPoint
 
-# Below the watchdog's and TensorFlow's limits, which would blame a worker for its node's silence.
-_SILENT_SECONDS = 4.0
+_QUIET_SECONDS = 4 * HEARTBEAT_SECONDS
 _SEND_SECONDS = 2.0
 _LEAVE_SECONDS = 30.0
 _EXIT_SECONDS = 1.0
@@ -37,7 +37,8 @@ def _for_tensorflow(address: str) -> str:
 
 
 class Peer:
-    def __init__(self, connection: socket.socket, address: str) -> None:
+    def __init__(self, connection: socket.socket, address: str, timeout: float) -> None:
+        self._timeout = timeout
         connection.settimeout(_SEND_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.channel = Channel(connection, message_parser())
@@ -62,7 +63,12 @@ class Peer:
     @property
     def is_lost(self) -> bool:
         self.listen()
-        return not self.channel.is_open or time.monotonic() - self._heard > _SILENT_SECONDS
+        return not self.channel.is_open or time.monotonic() - self._heard > self._timeout
+
+    @property
+    def is_quiet(self) -> bool:
+        """It has missed a few reports, so what is known of its workers is out of date."""
+        return time.monotonic() - self._heard > _QUIET_SECONDS
 
     def prepare(self) -> None:
         self.ports = self.failure = None
@@ -85,10 +91,11 @@ class Peer:
 
 
 class Peers:
-    """With a `count` of 1 there are none, and no port is opened."""
+    """For a job of one node there are none, and no port is opened."""
 
-    def __init__(self, count: int) -> None:
-        self._wanted = range(1, count)
+    def __init__(self, job: JobSpec) -> None:
+        self._wanted = range(1, job.agents)
+        self._timeout = job.recovery.node_timeout_seconds
         self._token = secrets.token_hex(16)
         self._listener: socket.socket | None = None
         self._strangers: list[Peer] = []
@@ -123,7 +130,7 @@ class Peers:
                 return [self._known[node] for node in self._wanted]
             if failure := tick(absent):
                 return failure
-            time.sleep(0.02)
+            time.sleep(0.01)
 
     def _admit(self) -> None:
         for node, peer in list(self._known.items()):
@@ -132,7 +139,7 @@ class Peers:
         while self._listener and len(self._strangers) < _MOST_STRANGERS:
             try:
                 connection, (address, *_) = self._listener.accept()
-                self._strangers.append(Peer(connection, address))
+                self._strangers.append(Peer(connection, address, self._timeout))
             except OSError:
                 break
         for peer in [peer for peer in self._strangers if peer.is_lost or peer.hello]:

@@ -13,7 +13,7 @@ from tfx_convoy.errors import InputError, UnsharedError
 from tfx_convoy.run.launch import read_launch
 from tfx_convoy.run.node_identity import NodeIdentity, own_node
 from tfx_convoy.run.rundir import RunDirectory
-from tfx_convoy.run.status import newest_status, no_run_in
+from tfx_convoy.run.status import FINAL_STATES, newest_status, no_run_in, read_status
 from tfx_convoy.system import mpi_launch
 
 
@@ -35,7 +35,7 @@ def join(
     from tfx_convoy.agent.joining import is_over, take_part
     from tfx_convoy.cli.commands.external_rank import train_as_rank
 
-    found = read_launch(storage.absolute(run_dir), launch)
+    found = storage.outlasting(lambda: read_launch(storage.absolute(run_dir), launch))
     if found is None or found.job.run_dir != storage.absolute(run_dir):
         raise UnsharedError(
             f"{socket.gethostname()} sees no job that was submitted to {run_dir}; every node must "
@@ -43,7 +43,7 @@ def join(
         )
     if check:
         return
-    if is_over(found):
+    if storage.outlasting(lambda: is_over(found)):
         print("This job is over.")
         return
     job, mpi_rank = found.job, mpi_launch.external_rank()
@@ -55,7 +55,8 @@ def join(
     elif job.distribution.strategy == "mpi" and job.cluster.nodes(workers) > 1:
         raise InputError(f"strategy mpi joins nodes through MPI; start {workers} ranks with mpirun")
     else:
-        take_part(found, own_node(job.agents, node, host))
+        is_on_tpu = job.distribution.strategy == "tpu"
+        take_part(found, own_node(job.agents, node, host, is_on_tpu=is_on_tpu))
     if not job.has_external_ranks:
         sys.stdout.flush()
         os._exit(0)  # a store's client may have threads that never end
@@ -73,7 +74,7 @@ def cancel(
     job = live_job(run.root)
     if job is None:
         status = newest_status(run)
-        if status and status.is_live() and not status.launch:
+        if status and not status.launch and read_status(run).state not in FINAL_STATES:
             owner = f"process {status.owner.pid} on {status.owner.host}"
             raise InputError(f"this run is not on a cluster; press Ctrl-C there, or end {owner}")
         if status is None and read_launch(run.root) is None:

@@ -9,12 +9,13 @@ from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.errors import ConvoyError
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.run.status import Status, newest_status
+from tfx_convoy.storage import outlasting
 
 
 def train_as_rank(job: JobSpec, rank: int, lead: Callable[[], object]) -> None:
     """Rank 0 calls `lead`, which runs the agent."""
     run = RunDirectory(job.run_dir)
-    before = newest_status(run)
+    before = outlasting(lambda: newest_status(run)) if job.cluster else newest_status(run)
     is_done = before and before.state == "finished" and run.finished_result(job)
     if rank:
         if not is_done:

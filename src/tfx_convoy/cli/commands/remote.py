@@ -94,7 +94,7 @@ def pause(orchestrator: Orchestrator, name: Name) -> None:
 @schedule.command()
 @first_from(_connect)
 def resume(orchestrator: Orchestrator, name: Name) -> None:
-    """Start runs again. Those that were missed are not made up for."""
+    """Start runs again. Of those that were missed, only Kubeflow makes up for one: the last."""
     orchestrator.set_paused(_found(orchestrator, name), False)
     print(f"Resumed {name}.")
 

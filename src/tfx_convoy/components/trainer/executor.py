@@ -19,6 +19,7 @@ from tfx_convoy.components.shared import (
     stored_url,
     without_absent,
 )
+from tfx_convoy.components.trainer import cleanup
 from tfx_convoy.components.trainer.options import TrainerOptions
 from tfx_convoy.config.module_sources import (
     ModuleSources,
@@ -63,8 +64,7 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
             Store(model.uri).copy_from(run, f"{rundir.BESIDE_MODEL}/{name}", name)
         for name in run.files(rundir.TENSORBOARD):
             model_run.copy_from(run, f"{rundir.TENSORBOARD}/{name}", name)
-        for name in run.files(rundir.LOGS):
-            model_run.copy_from(run, f"{rundir.LOGS}/{name}", f"{rundir.LOGS}/{name}")
+        run.at_once(lambda log: model_run.write(log[0], run.read_log(log[1])), run.logs().items())
         model_run.write(report.REPORT, report.render(run))
         if job.diagnostics.audit_steps and any(run.log_lines("-audit-")):
             model_run.write(
@@ -75,7 +75,7 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
             "examples", ", ".join(stored_url(e.uri, input_dict) for e in input_dict["examples"])
         )
         if options.run_storage.after_success == "delete":
-            rundir.delete_run(run)
+            cleanup.delete_once_recorded(job, model)
 
 
 def _job(

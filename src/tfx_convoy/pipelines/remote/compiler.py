@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import re
+import sys
 from typing import Any
 
 import yaml
@@ -14,6 +15,7 @@ from tfx_convoy.pipelines.parameters import RuntimeParameter, parameters_of
 from tfx_convoy.pipelines.remote import containers, nodes
 from tfx_convoy.pipelines.remote.step import FOUND, HAS_NEWS, Step
 from tfx_convoy.pipelines.remote.views import VIEWS
+from tfx_convoy.run.status import WARNING
 
 Spec = dict[str, Any]
 
@@ -21,6 +23,7 @@ COMMAND = ["python3", "-P", "-m", "tfx_convoy.pipelines.remote.task"]
 _PARAMETER_TYPES = {int: "NUMBER_INTEGER", float: "NUMBER_DOUBLE", str: "STRING", None: "STRING"}
 _SCHEMAS = {"Model": "system.Model", "PushedModel": "system.Model", "Examples": "system.Dataset"}
 _NEWS, _IF_NEWS = "check-news", "if-news"
+_LONGEST_ON_OLD_ARGO = 50_000  # it puts two escaped copies into one variable of 131,072 bytes
 _TEXT = {"parameterType": "STRING"}
 
 
@@ -150,6 +153,13 @@ class _Compiler:
             outputDefinitions=_filled(artifacts=outputs, parameters=result and {result: _TEXT}),
         )
         arguments = ["--step", step.as_argument(), "--executor-input", "{{$}}"]
+        if self._deployment.target == "kubeflow" and len(arguments[1]) > _LONGEST_ON_OLD_ARGO:
+            print(
+                f"{WARNING}The code and settings of {node.id} take {len(arguments[1]):,} bytes. "
+                f"Kubeflow up to 2.5 has room for {_LONGEST_ON_OLD_ARGO:,}; for that, install "
+                "most of the code in the image.",
+                file=sys.stderr,
+            )
         for side, keys in (("inputs", inputs), ("outputs", outputs)):
             for key in keys:
                 arguments += ["--path", key, "{{" + f"$.{side}.artifacts['{key}'].path" + "}}"]

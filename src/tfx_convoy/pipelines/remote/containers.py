@@ -10,7 +10,9 @@ from tfx_convoy.config.clusters import Resources
 from tfx_convoy.config.deployment import Deployment
 from tfx_convoy.launchers.platform import container_env
 from tfx_convoy.pipelines.remote.nodes import refuse
+from tfx_convoy.pipelines.remote.retries import RETRIES
 
+_YEAR_SECONDS = 365 * 24 * 3600
 _EXPRESSIBLE = ("max_execution_retries", "execution_timeout_sec", "reset_stateful_working_dir")
 
 
@@ -24,21 +26,28 @@ def _options(node: Any) -> Any:
     return options
 
 
-def retry_policy(node: Any, deployment: Deployment) -> dict[str, Any]:
+def _retries(node: Any, deployment: Deployment) -> int:
     own = _options(node).max_execution_retries
-    count = deployment.retries if own is None else own
+    return deployment.retries if own is None else int(own)
+
+
+def retry_policy(node: Any, deployment: Deployment) -> dict[str, Any]:
     policy = {
-        "maxRetryCount": count,
+        "maxRetryCount": (count := _retries(node, deployment)),
         "backoffDuration": "30s",
         "backoffFactor": 2,
-        "backoffMaxDuration": "3600s",
+        # To Vertex AI this is the longest pause, and to Argo a deadline for all tries together.
+        "backoffMaxDuration": "3600s" if deployment.target == "vertex" else f"{_YEAR_SECONDS}s",
     }
     return {"retryPolicy": policy} if count else {}
 
 
 def container(node: Any, deployment: Deployment, *, is_light: bool) -> dict[str, Any]:
     """A task that `is_light` only lists files."""
-    found = {"image": deployment.image, "env": container_env(deployment.env)}
+    env = dict(deployment.env)
+    if deployment.target == "kubeflow" and (count := _retries(node, deployment)):
+        env[RETRIES] = str(count)
+    found = {"image": deployment.image, "env": container_env(env)}
     found["resources"] = {} if is_light else _resources(node, deployment)  # type: ignore[assignment]
     return {key: value for key, value in found.items() if value}
 

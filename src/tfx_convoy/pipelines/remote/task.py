@@ -24,8 +24,10 @@ from tfx.utils import import_utils
 
 from tfx_convoy.components.logbook.executor import reason_to_rest
 from tfx_convoy.components.shared import STORED_AT, Artifacts, without_absent
+from tfx_convoy.components.trainer import cleanup
 from tfx_convoy.config.deployment import readable
 from tfx_convoy.errors import ConvoyError
+from tfx_convoy.pipelines.remote.retries import fork_for_each_try
 from tfx_convoy.pipelines.remote.step import FOUND, HAS_NEWS, Step, unpacked
 from tfx_convoy.pipelines.remote.views import VIEWS
 from tfx_convoy.storage import Store
@@ -73,6 +75,8 @@ class TaskRunner:
         outputs = {
             key: [self._artifact(key, self._outputs)] for key in step.types if key in self._outputs
         }
+        for (artifact,) in inputs.values():  # to be handed one shows that it is on record
+            cleanup.delete_run_of(artifact)
         properties |= data_types_utils.build_value_dict(self._looked.exec_properties)
         for key, (artifact,) in outputs.items():
             if not step.uses_urls:
@@ -149,6 +153,7 @@ def main() -> None:
     parser.add_argument("--path", nargs=2, action="append", default=[])
     arguments = parser.parse_args()
     os.environ.setdefault("PIP_DISABLE_PIP_VERSION_CHECK", "1")
+    fork_for_each_try()
     try:
         step = Step.from_bytes(arguments.step.encode(), "the compiled pipeline")
         output = TaskRunner(step, arguments.executor_input, dict(arguments.path)).run()

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from tfx_convoy.storage import MissingFileError
 from tfx_convoy.training.checkpoint import slices
 from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError, Receipt, Slice, StateFile
 from tfx_convoy.training.model.plain_data import Encoded
+from tfx_convoy.training.reduce.reducer import Alone, Reducer, broadcast_bytes
 from tfx_convoy.training.step.state import Block, Region
 
 _ARCHIVE = "state.npz"
@@ -101,8 +103,8 @@ def _await_receipts(run: RunDirectory, folder: str, writers: int) -> list[Receip
     """For as long as it takes: if a worker dies first, the agent ends this one too."""
     names = [f"state-{rank}.json" for rank in range(1, writers)]
     while names and not set(names) <= set(run.children(folder)):
-        time.sleep(0.01 if run.is_local else 0.5)
-    return [Receipt.from_bytes(run.read(f"{folder}/{name}"), name) for name in names]
+        time.sleep(0.01 if run.is_on_disk else 0.5)
+    return run.at_once(lambda name: Receipt.from_bytes(run.read(f"{folder}/{name}"), name), names)
 
 
 def _read_manifest(run: RunDirectory, checkpoint: CheckpointId) -> Manifest:
@@ -124,25 +126,57 @@ def _read_manifest(run: RunDirectory, checkpoint: CheckpointId) -> Manifest:
 class SavedState:
     """Making one, or reading from it, may raise `DamagedCheckpointError`.
 
-    The whole arrays are read at once, since every worker needs them. A sharded variable's slices
-    are read one at a time, and only by the workers that ask for them.
+    The whole arrays are read at once, since every worker needs them: by rank 0 of the `readers`,
+    which passes them on. A sharded variable's slices are read by the workers that ask for them.
     """
 
-    def __init__(self, run: RunDirectory, checkpoint: CheckpointId) -> None:
+    def __init__(
+        self, run: RunDirectory, checkpoint: CheckpointId, readers: Reducer | None = None
+    ) -> None:
         self.run = run
-        self._folder = folder = checkpoint.folder
-        self.manifest = manifest = _read_manifest(run, checkpoint)
-        sizes = run.files(folder)
-        for file in manifest.files:
+        self._folder = checkpoint.folder
+        self._whole: dict[int, NDArray[Any]] = {}
+        readers, problem = readers or Alone(), ""
+        if readers.rank == 0:
+            try:
+                self._take(_read_manifest(run, checkpoint))
+                self._check_sizes()
+                self._whole = self._read_whole_arrays()
+            except DamagedCheckpointError as error:
+                problem = str(error)
+        if problem := broadcast_bytes(readers, problem.encode()).decode():
+            raise DamagedCheckpointError(problem)
+        if readers.size > 1:
+            self._pass_on(readers)
+
+    def _take(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self._shapes = [each.shape for each in manifest.variables + manifest.callback_arrays]
+        self._dtypes = [np.dtype(tf.as_dtype(v.dtype).as_numpy_dtype) for v in manifest.variables]
+        self._dtypes += [np.dtype(array.dtype) for array in manifest.callback_arrays]
+
+    def _check_sizes(self) -> None:
+        sizes = self.run.files(self._folder)
+        for file in self.manifest.files:
             if file.name not in sizes:
                 raise DamagedCheckpointError(f"{file.name} is missing")
             if sizes[file.name] != file.size:
                 raise DamagedCheckpointError(
                     f"{file.name} has {sizes[file.name]} of {file.size} bytes"
                 )
-        self._dtypes = [np.dtype(tf.as_dtype(v.dtype).as_numpy_dtype) for v in manifest.variables]
-        self._dtypes += [np.dtype(array.dtype) for array in manifest.callback_arrays]
-        self._whole = self._read_whole_arrays()
+
+    def _pass_on(self, readers: Reducer) -> None:
+        manifest = broadcast_bytes(readers, b"" if readers.rank else self.manifest.to_bytes())
+        indices = json.loads(broadcast_bytes(readers, json.dumps([*self._whole]).encode()))
+        content = broadcast_bytes(readers, b"".join(a.tobytes() for a in self._whole.values()))
+        if readers.rank:
+            self._take(Manifest.from_bytes(manifest, self._folder))
+            offset = 0
+            for index in indices:
+                shape = self._shapes[index]
+                flat = np.frombuffer(content, self._dtypes[index], math.prod(shape), offset)
+                self._whole[index] = flat.reshape(shape)
+                offset += flat.nbytes
 
     @property
     def is_of_version_1(self) -> bool:
@@ -156,8 +190,7 @@ class SavedState:
             sharded = {each.variable for each in manifest.slices}
             arrays = np.load(io.BytesIO(header), allow_pickle=False)
             return {n: arrays[f"arr_{n}"] for n in range(len(arrays)) if n not in sharded}
-        shapes = [each.shape for each in manifest.variables + manifest.callback_arrays]
-        whole = [each for each in manifest.slices if each.shape == shapes[each.variable]]
+        whole = [each for each in manifest.slices if each.shape == self._shapes[each.variable]]
         values = slices.read_slices(self.run, self._folder, whole, self._dtypes)
         return {each.variable: array for each, array in zip(whole, values, strict=True)}
 

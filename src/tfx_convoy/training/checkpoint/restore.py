@@ -49,6 +49,8 @@ def restore_newest_good(
     candidates: list[CheckpointId],
     notice: Callable[[str], None],
     prepare: Callable[[Encoded], None] = lambda _: None,
+    *,
+    through_chief: bool = False,
 ) -> tuple[CheckpointId, Encoded]:
     """Load the newest checkpoint that every worker reads whole, and its callbacks' state.
 
@@ -68,7 +70,8 @@ def restore_newest_good(
         return result
 
     for checkpoint in reversed(candidates):
-        if not (saved := if_all_can(functools.partial(SavedState, run, checkpoint), checkpoint)):
+        read = functools.partial(SavedState, run, checkpoint, workers if through_chief else None)
+        if not (saved := if_all_can(read, checkpoint)):
             continue
         prepare(saved.callbacks())
         check_fits(saved, state)

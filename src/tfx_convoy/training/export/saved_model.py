@@ -67,6 +67,7 @@ def _write(
         blaming_module(job.module, "the model cannot be exported"),
         _without_memory(user_model.model, notice),
         keras_internals.without_default_signatures(),
+        keras_internals.without_gpu_kernels(),
     ):
         signatures = Signatures(user_model)
         archive = _archive(user_model, signatures, notice)

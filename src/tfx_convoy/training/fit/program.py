@@ -19,8 +19,8 @@ from tfx_convoy.run import events, rundir
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.run.rundir import Result
 from tfx_convoy.run.status import WARNING
-from tfx_convoy.training import keras_internals
 from tfx_convoy.training.backends.tensorflow.worker import join
+from tfx_convoy.training.export.programs import servable_exports
 from tfx_convoy.training.fit import seeding, stand_ins
 from tfx_convoy.training.fit.driven_fit import DrivenFit
 from tfx_convoy.training.fit.saves import Saves
@@ -53,7 +53,7 @@ def run_program(
         )
     os.environ.pop("TF_CONFIG", None)
     result = Result(step=0, metrics={}, asked_for=rundir.asked_for(job), files={})
-    with keras_internals.saving_for_sessions():
+    with servable_exports():
         if is_driven:
             session = _Driver(assignment, agent, module).run(program)
             result.step, result.metrics = session.step, session.metrics
@@ -99,6 +99,7 @@ class _Driver:
         session, patches = self._session, self._patches
         patches.enter_context(seeding.seeded(session.job.program.seed))
         patches.enter_context(stand_ins.installed(session.devices.placement, session.agent.notice))
+        patches.enter_context(hardware.compiling_as_asked(session.job, session.devices.placement))
         patches.enter_context(self._saves.of_tensorflow())
         self._take_over(keras)
         wrapt.register_post_import_hook(self._take_over, "tf_keras")

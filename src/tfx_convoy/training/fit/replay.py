@@ -40,6 +40,7 @@ class Replay:
             records.candidates,
             session.agent.notice,
             prepare,
+            through_chief=session.job.reads_through_chief,
         )
         self.saved: dict[str, Any] = plain_data.decode(encoded)
         # On its way the loop resets the metrics, and may overwrite the weights with their average.

@@ -71,7 +71,7 @@ class Builder:
         self, module: ModuleType, context: ModelContext, notice: Callable[[str], None]
     ) -> Any:
         if hasattr(module, "layout_fn"):
-            notice("layout_fn has no effect: only strategy keras-distribution shards variables.")
+            notice("layout_fn has no effect: only keras-distribution and tpu shard variables.")
         return module.model_fn(context)
 
     def survey(

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import socket
 import time
@@ -10,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfx_convoy.run.events import Assignment
+from tfx_convoy.training import keras_internals
 
 _servers: list[Any] = []
 
@@ -27,7 +29,13 @@ def start_cluster(assignment: Assignment) -> None:
     if assignment.rank:
         wait_until_listening(assignment.addresses[0])
     # Only for its server, which collective ops need, and for its checks on the peers' health.
-    _servers.append(tf.distribute.MultiWorkerMirroredStrategy())
+    with keras_internals.peers_timing_out_after(heartbeat_seconds(assignment)):
+        _servers.append(tf.distribute.MultiWorkerMirroredStrategy())
+
+
+def heartbeat_seconds(assignment: Assignment) -> int:
+    """Longer than the agent waits for a node, even if half of it lies between two beats."""
+    return math.ceil(2 * assignment.job.recovery.node_timeout_seconds) + 5
 
 
 def wait_until_listening(address: str) -> None:

@@ -4,13 +4,17 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import tensorflow as tf
 
 from tfx_convoy.config.options import split_evenly
 from tfx_convoy.config.placement import Placement
+from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.errors import InputError
 from tfx_convoy.run.events import Assignment
+from tfx_convoy.system import tpu
+from tfx_convoy.training import keras_internals
 from tfx_convoy.training.process import cuda
 from tfx_convoy.training.reduce.mpi import World
 
@@ -24,6 +28,8 @@ def choose_placement(
             f"resources.gpus is set, but no GPU can be used on {socket.gethostname()}; check the "
             "driver, and install tensorflow[and-cuda] on the nodes or use the image's gpu variant"
         )
+    if tpu.has_chips():
+        notice("This machine's TPU stays idle. It takes a model_fn, jax[tpu] and --strategy tpu.")
     placement = Placement.choose(job.distribution, gpus, job.global_batch_size, notice, neighbours)
     if placement.device_type == "GPU" and job.recipe and not job.distribution.deterministic_ops:
         notice("On GPUs, a resume gives the very same bits only with --deterministic-ops.")
@@ -52,10 +58,15 @@ def claim_devices(
     return placement
 
 
+def compiling_as_asked(job: JobSpec, placement: Placement) -> AbstractContextManager[None]:
+    """A model that leaves `jit_compile` to Keras is compiled on GPUs, unless --no-xla says not."""
+    return keras_internals.auto_jit_only_if(job.distribution.xla and placement.device_type == "GPU")
+
+
 def place_of(assignment: Assignment, world: World | None = None) -> tuple[int, int]:
     """The worker's number among those that share its devices, and how many they are."""
     cluster = assignment.job.cluster
-    if cluster and cluster.kind == "slurm":  # which gives each user_model its own
+    if cluster and cluster.kind == "slurm":  # which gives each task its own
         return 0, 1
     if world:
         return world.local_rank, world.local_size

@@ -17,6 +17,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
+from tfx_convoy.run import events
 from tfx_convoy.system import imports, linux
 
 _PRELOADED = (
@@ -52,6 +53,7 @@ def main() -> None:
     with imports.uncollected():
         preload()
         work = importlib.import_module(arguments.worker).work
+        events.event_parser()  # which each worker would otherwise build anew
 
     control = socket.socket(fileno=arguments.control)
     control.send(f"ready{refusal}".encode())

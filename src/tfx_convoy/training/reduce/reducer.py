@@ -5,6 +5,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+_BROADCAST_BYTES = 16 << 20  # at a time, since a carrier makes several copies
+
 
 class Reducer(Protocol):
     """One member's end of a group. All members must make the same calls in the same order.
@@ -47,8 +49,12 @@ class Reducer(Protocol):
 def broadcast_bytes(reducer: Reducer, data: bytes) -> bytes:
     """Rank 0's, of a length that the others need not know."""
     length = int(reducer.broadcast(np.array(len(data))))
-    own = np.zeros(length, np.uint8) if reducer.rank else np.frombuffer(data, np.uint8)
-    return reducer.broadcast(own).tobytes()
+    whole = np.empty(length, np.uint8) if reducer.rank else np.frombuffer(data, np.uint8)
+    for start in range(0, length, _BROADCAST_BYTES):
+        part = reducer.broadcast(whole[start : start + _BROADCAST_BYTES])
+        if reducer.rank:
+            whole[start : start + _BROADCAST_BYTES] = part
+    return whole.tobytes() if reducer.rank else data
 
 
 class Alone(Reducer):

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfx_convoy.training import keras_internals
+from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.step.devices import Devices
 
 
@@ -97,10 +97,8 @@ class Rows:
         for dtype in dict.fromkeys(_on_the_wire(tensor.dtype) for tensor in tensors):
             group = {n: t for n, t in enumerate(tensors) if _on_the_wire(t.dtype) == dtype}
             parts = [tf.reshape(tf.cast(tensor, dtype), [-1]) for tensor in group.values()]
-            flat, before = self._devices.clocked(tf.concat(parts, 0))
-            total, after = self._devices.clocked(
-                tf.ensure_shape(self._devices.sum(flat), flat.shape)
-            )
+            flat, before = graphs.clocked(tf.concat(parts, 0))
+            total, after = graphs.clocked(tf.ensure_shape(self._devices.sum(flat), flat.shape))
             self.seconds.append(after - before)
             sizes = [tf.size(part) if part.shape[0] is None else part.shape[0] for part in parts]
             for (place, like), part in zip(group.items(), tf.split(total, sizes), strict=True):

@@ -23,8 +23,8 @@ from tfx_convoy.training.step.objective import global_moments
 
 _LARGE_TABLE = 1 << 18  # numbers; a smaller one travels whole in less than two more exchanges take
 
-Tables = Literal["dense", "summed", "sliced"]
-"""A table's gradient: always sent whole, with repeated rows added up, or just as one device's."""
+Tables = Literal["summed", "sliced"]
+"""A table's gradient: with repeated rows added up, or just as one device's."""
 
 
 class UnsplittableError(Exception):
@@ -230,7 +230,7 @@ class Splitter:
             is_large = (tf.TensorShape(source.shape).num_elements() or 0) >= _LARGE_TABLE
             if isinstance(each, tf.IndexedSlices) and self._tables == "sliced":
                 gradients[place] = self._rows.gather_slices(each)
-            elif isinstance(each, tf.IndexedSlices) and is_large and self._tables == "summed":
+            elif isinstance(each, tf.IndexedSlices) and is_large:
                 total = _dense(self._rows.gather_slices(each))
                 gradients[place] = tf.ensure_shape(total, source.shape)
             elif each is not None:

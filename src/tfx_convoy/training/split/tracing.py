@@ -19,7 +19,7 @@ from tfx_convoy.training.split.check import Split
 from tfx_convoy.training.split.rows import Rows
 from tfx_convoy.training.split.splitter import Splitter, Tables
 from tfx_convoy.training.step.devices import Devices
-from tfx_convoy.training.step.program import Reporter
+from tfx_convoy.training.step.program import OWN_CHOICE_OF_XLA, Reporter
 
 T = TypeVar("T")
 Splits = dict[int, Split]
@@ -44,6 +44,8 @@ class SplitTracing:
 
     def compiled_if_asked(self, model: Any, step: Callable[..., Any]) -> Callable[..., Any]:
         if model.jit_compile and self.devices.replicas == 1:
+            if not self.job.distribution.xla:
+                self.reporter.notice(OWN_CHOICE_OF_XLA)
             step = tf.function(step, jit_compile=True, autograph=False)
         elif model.jit_compile:
             self.reporter.notice("jit_compile is off: XLA cannot hold the exchanges in this step.")
@@ -62,8 +64,7 @@ class SplitTracing:
     def splitting(self, rows: Rows, splits: Splits) -> Iterator[Splitter]:
         self.devices.restart_keys()
         splitter = Splitter(rows, self.survey, splits, self._tables)
-        may_fuse = self.job.distribution.xla and self.devices.placement.device_type != "TPU"
-        fusing = updates.fused() if may_fuse else contextlib.nullcontext()
+        fusing = updates.fused() if self.job.distribution.xla else contextlib.nullcontext()
         with noise.from_the_runs_seed(), fusing, splitter.tracing():
             yield splitter
         if splits and not splitter.calls:

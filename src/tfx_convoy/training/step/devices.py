@@ -66,13 +66,6 @@ class Devices:
             key = self.sums_traced = self.sums_traced + 1
         return self._reducer.sum_in_graph(tensor, key, self._order)
 
-    def clocked(self, tensor: Any) -> tuple[Any, Any]:
-        """Inside a step, the tensor and the time at which it was there."""
-        return graphs.clocked(tensor)
-
-    def check_batch(self, batch_spec: Any) -> None:
-        """Refuse what the devices cannot take."""
-
     def trace_steps(self, steps: Sequence[ReplicaStep], drive: Drive) -> Callable[..., Any]:
         """Return `drive` as a function of an iterator for each device and its other arguments."""
 
@@ -98,14 +91,9 @@ class Devices:
 
         return run_all
 
-    def trace_evaluation(
-        self, evaluate: Callable[[Any, Any], Any], rows: int
-    ) -> Callable[[Any], NDArray[Any]]:
-        """Return a function that evaluates up to `rows` records, and adds up the results.
-
-        `evaluate` takes the records, and what to call in the model's place, if anything.
-        """
-        traced = self._trace(lambda some: evaluate(some, None), tf.TensorSpec([None], tf.string))
+    def trace_evaluation(self, evaluate: Callable[[Any], Any]) -> Callable[[Any], NDArray[Any]]:
+        """Return a function that shares records out among the devices, and adds up the results."""
+        traced = self._trace(evaluate, tf.TensorSpec([None], tf.string))
 
         def run_all(records: Any) -> NDArray[Any]:
             parts = split_evenly(len(records), min(len(records), len(self._devices)))
@@ -129,9 +117,6 @@ class Devices:
             return self._call_each(calls)[0]
 
         return run_all
-
-    def pull_state(self) -> None:
-        """Bring the model's own variables up to date. Here the first device trains those."""
 
     def values_of(self, variable: Any) -> list[NDArray[Any]]:
         """What a variable and each of its copies hold."""

@@ -14,7 +14,7 @@ from tfx_convoy.run.rundir import Metrics
 from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.reduce.reducer import Reducer
 from tfx_convoy.training.step.devices import Devices
-from tfx_convoy.training.step.objective import Elsewhere, Objective
+from tfx_convoy.training.step.objective import Objective
 from tfx_convoy.training.step.program import Reporter
 
 _READ_BYTES = 4 << 20
@@ -55,7 +55,7 @@ class Evaluation:
         self._step: Any = None
 
     def trace(self) -> None:
-        self._step = self._devices.trace_evaluation(self._evaluate_batch, self._batch_size)
+        self._step = self._devices.trace_evaluation(self._evaluate_batch)
 
     def run(self, data: PackedSplit, rows: int) -> Metrics:
         """On the first `rows`. Every worker must call this, and every worker gets the result."""
@@ -93,9 +93,9 @@ class Evaluation:
             reporter.enter("evaluating")
         return losses
 
-    def _evaluate_batch(self, records: Any, elsewhere: Elsewhere | None) -> Any:
+    def _evaluate_batch(self, records: Any) -> Any:
         batch = self._user_model.features.parse(records)
-        return self._objective.evaluate(batch, tf.size(records), elsewhere)
+        return self._objective.evaluate(batch, tf.size(records))
 
 
 def plain(value: Any) -> float | list[float | None] | None:

@@ -17,11 +17,6 @@ class Mirrors:
         self._make_copies = make_copies
         self._pairs: dict[int, tuple[Any, list[Any]]] = {}
 
-    @property
-    def pairs(self) -> Iterable[tuple[Any, list[Any]]]:
-        """Each original with its copies."""
-        return self._pairs.values()
-
     def add(self, variables: Iterable[Any]) -> None:
         for variable in variables:
             if id(variable.handle) not in self._pairs:
@@ -43,6 +38,6 @@ class Mirrors:
 
     def refresh(self) -> None:
         """Call after any change to the originals that a step did not make."""
-        for original, copies in self.pairs:
+        for original, copies in self._pairs.values():
             for copy in copies:
                 copy.assign(original)

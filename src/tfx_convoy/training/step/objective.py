@@ -1,9 +1,8 @@
 """A loss of per-row terms, made independent of how the global batch is split."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -13,19 +12,6 @@ from tfx_convoy.training.step.devices import Devices
 
 Batch = tuple[Any, Any, Any]
 """Inputs, labels, and sample weights or None."""
-
-
-class Predicted(NamedTuple):
-    """All that a forward pass leaves for the loss and the metrics."""
-
-    outputs: Any
-    masks: Any
-    added_loss: Any
-
-
-Forward = Callable[[Any], Predicted]
-Elsewhere = Callable[[Forward, Any], Predicted]
-"""Runs a forward pass on the inputs, on devices that the loss is not computed on."""
 
 
 @dataclass
@@ -74,36 +60,20 @@ class Objective:
 
         return total(tensor)
 
-    def evaluate(self, batch: Batch, rows: Any, elsewhere: Elsewhere | None) -> Any:
+    def evaluate(self, batch: Batch, rows: Any) -> Any:
         """Update the model's metrics, and return a (total, count) row for each loss term.
 
         A last row holds the rest of the loss, such as regularizers.
         """
         rows = tf.cast(rows, tf.float64)
         this_pass = _Pass(training=False, rows=rows, terms=[])
-        with self._predicting(batch[0], elsewhere) as outputs:
-            loss = self._loss(batch, outputs, this_pass)
+        outputs = keras_internals.call_model(self._model, batch[0], training=False)
+        loss = self._loss(batch, outputs, this_pass)
         self._model.compute_metrics(batch[0], batch[1], outputs, batch[2])
         rest = tf.cast(loss, tf.float64)
         for (value, _), (_, weight) in zip(this_pass.terms, self.terms, strict=True):
             rest -= value * weight
         return tf.convert_to_tensor([[x * n, n] for x, n in [*this_pass.terms, (rest, rows)]])
-
-    @contextlib.contextmanager
-    def _predicting(self, inputs: Any, elsewhere: Elsewhere | None) -> Iterator[Any]:
-        if elsewhere is None:
-            yield keras_internals.call_model(self._model, inputs, training=False)
-            return
-        outputs, masks, added_loss = elsewhere(self._forward, inputs)
-        tf.nest.map_structure(keras_internals.set_mask, outputs, masks)
-        with keras_internals.added_loss_given(self._model, added_loss):
-            yield outputs
-
-    def _forward(self, inputs: Any) -> Predicted:
-        outputs = keras_internals.call_model(self._model, inputs, training=False)
-        losses = [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in self._model.losses]
-        masks = tf.nest.map_structure(keras_internals.mask_of, outputs)
-        return Predicted(outputs, masks, tf.reduce_sum(losses))
 
     def _loss(self, batch: Batch, outputs: Any, this_pass: _Pass) -> Any:
         inputs, labels, weights = batch

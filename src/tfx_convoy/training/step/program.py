@@ -12,6 +12,8 @@ from tfx_convoy.training.step.state import RunState
 BatchHook = Callable[[int, Callable[[], dict[str, Any]] | None], None]
 """Called with a test batch's number: before it with None, and after it with a way to its logs."""
 
+OWN_CHOICE_OF_XLA = "The model sets jit_compile=True, which --no-xla does not override."
+
 
 class Reporter(Protocol):
     def enter(self, phase: Phase) -> None:
@@ -61,8 +63,4 @@ class StepProgram(Protocol):
 
     def push_state(self) -> None:
         """Call after a change to `state` that no step made, if the devices have copies of it."""
-        return
-
-    def pull_state(self) -> None:
-        """Call before reading `state`, if the devices train copies of it."""
         return

@@ -11,6 +11,7 @@ from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.step.devices import INDEX, Devices
 from tfx_convoy.training.step.exchange import Layout, change_to_merge
 from tfx_convoy.training.step.gradients import LocalGradients
+from tfx_convoy.training.step.program import OWN_CHOICE_OF_XLA
 from tfx_convoy.training.step.seeds import Seeds
 from tfx_convoy.training.step.state import RunState
 
@@ -36,10 +37,12 @@ class TrainStep:
         self._layout = layout
         self._seeds = seeds
         self._devices = devices
-        self._apply = self._compile_apply(notice)
+        self._apply = self._compile_apply(notice) if may_compile else self._apply_sums
         steps = {}
         for local in dict.fromkeys(own):
             contribute = functools.partial(self._contribute, local)
+            if local.must_compile and not may_compile:
+                notice(OWN_CHOICE_OF_XLA)
             if local.must_compile or (may_compile and local.suits_xla):
                 contribute = tf.function(contribute, jit_compile=True, autograph=False)
             steps[local] = functools.partial(self._one_step, contribute)
@@ -94,11 +97,11 @@ class TrainStep:
     def _one_step(self, contribute: Any, batch: Any, replica: Any, step: Any, *flags: Any) -> Any:
         flat, before = contribute(batch, replica, step, *flags)
         devices, size = self._devices, self._layout.compressed_size
-        flat, ready = devices.clocked(flat)
+        flat, ready = graphs.clocked(flat)
         total = devices.sum(flat[size:] if size else flat, _GRADIENTS_KEY)
         if size:
             halves = devices.sum(tf.cast(flat[:size], tf.float16), _GRADIENTS_KEY)
             total = tf.concat([tf.cast(halves, flat.dtype), total], 0)
-        total, summed = devices.clocked(tf.ensure_shape(total, flat.shape))
+        total, summed = graphs.clocked(tf.ensure_shape(total, flat.shape))
         loss, *verdicts = self._apply(total, step, *before)
         return loss, summed - ready, *verdicts

@@ -1,1 +1,1 @@
-"""The keras-distribution strategy: the same module on JAX, over a mesh of devices."""
+"""The strategies keras-distribution and tpu: the same module on JAX, over a mesh of devices."""

@@ -46,7 +46,7 @@ class MeshBuilder(Builder):
         is_stateful = any(getattr(x, "stateful", False) for x in keras_internals.layers_of(model))
         rows = job.training.global_batch_size if is_stateful else 2
         records = [sample[row % len(sample)] for row in range(rows)]
-        demand_dense_numbers(Feed(features, range(len(records))).batch_spec, "JAX")
+        demand_dense_numbers(Feed(features, range(len(records))).batch_spec)
         for layer in keras_internals.layers_of(model):
             if not layer.supports_jit:
                 raise InputError(f"the layer {layer.name} runs only on TensorFlow; {_REMEDY}")

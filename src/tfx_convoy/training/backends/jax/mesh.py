@@ -1,7 +1,5 @@
-"""Joins the workers' JAX processes, and says which rows of a batch each must read."""
+"""The workers' devices as one mesh, and the rows of a batch that each worker must read."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,58 +12,36 @@ from numpy.typing import NDArray
 from tfx_convoy.config.options import BATCH_AXIS
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.errors import InputError
-from tfx_convoy.run.events import Assignment
-from tfx_convoy.training.process import cluster, cuda, hardware
 from tfx_convoy.training.reduce.reducer import Counting, Reducer
 
 
-def join(assignment: Assignment, notice: Callable[[str], None]) -> "Mesh":
-    placement = hardware.choose_placement(assignment, cuda.count_gpus(), notice)
-    place, neighbours = hardware.place_of(assignment)
-    tf.config.set_visible_devices([], "GPU")  # TensorFlow only parses
-    own = None
-    if placement.device_type == "CPU":
-        hardware.pin(place, neighbours)
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", placement.devices_per_worker)
-    else:
-        own = list(placement.replicas_of(place))
-        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, own)))
-    cluster.set_tf_config(assignment)  # only so that a module can learn its rank in the same way
-    if placement.workers > 1:
-        jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
-        if assignment.rank:
-            cluster.wait_until_listening(assignment.addresses[0])
-        jax.distributed.initialize(
-            assignment.addresses[0],
-            placement.workers,
-            assignment.rank,
-            local_device_ids=own,
-            cluster_detection_method="deactivate",  # which would ask cloud metadata hosts
-            initialization_timeout=math.ceil(2 * assignment.job.recovery.startup_timeout_seconds),
-        )
-    if placement.device_type == "GPU" and jax.default_backend() != "gpu":
-        raise InputError(
-            "this machine has GPUs, and JAX finds none; install jax[cuda12] or jax[cuda13], or set "
-            "CUDA_VISIBLE_DEVICES to nothing to train on the CPU"
-        )
-    hardware.switch_threads_sooner()
-    return Mesh(placement, assignment.rank)
-
-
 class _Processes(Reducer):
+    """Arrays are sent as bytes, since JAX would cut 64-bit numbers in half."""
+
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
+        self._order: Any = slice(None)
+        ranks, processes = self.gather(np.array([rank, jax.process_index()])).T
+        self._order = np.argsort(ranks)
+        self.rank_of = dict(zip(processes.tolist(), ranks.tolist(), strict=True))
+        """By JAX's number for a process, which on a TPU follows from the wiring."""
 
     def gather(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Sent as bytes, since JAX would cut 64-bit numbers in half."""
         if self.size == 1:
             return array[None]
         rows = multihost_utils.process_allgather(np.frombuffer(array.tobytes(), np.uint8))
-        return np.frombuffer(rows.tobytes(), array.dtype).reshape(-1, *array.shape)
+        stacked = np.frombuffer(rows.tobytes(), array.dtype).reshape(-1, *array.shape)
+        return np.asarray(stacked[self._order])
 
     def sum(self, array: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(self.gather(array).sum(0))
+
+    def broadcast(self, array: NDArray[Any]) -> NDArray[Any]:
+        if self.size == 1 or not array.size:
+            return array
+        own = np.frombuffer(array.tobytes(), np.uint8)
+        sent = multihost_utils.broadcast_one_to_all(own, is_source=self.rank == 0)
+        return np.array(sent, np.uint8).view(array.dtype).reshape(array.shape)
 
 
 def _narrowed(numbers: NDArray[Any]) -> NDArray[Any]:
@@ -86,9 +62,12 @@ class Mesh:
         self.steps_begun = 0
         self.placement = placement
         self.replicas = placement.replicas
-        self.workers = Counting(_Processes(rank, placement.workers))
+        processes = _Processes(rank, placement.workers)
+        self.workers = Counting(processes)
         axes = placement.mesh or {}
-        devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+        devices = sorted(
+            jax.devices(), key=lambda each: (processes.rank_of[each.process_index], each.id)
+        )
         self.devices = keras.distribution.DeviceMesh(tuple(axes.values()), list(axes), devices)
         self.replicated = self.sharding()
         per_replica, own = len(devices) // self.replicas, placement.replicas_of(rank)

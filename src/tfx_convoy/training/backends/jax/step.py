@@ -24,7 +24,7 @@ from tfx_convoy.training.step.evaluation import plain
 from tfx_convoy.training.step.program import Reporter, StepsResult
 from tfx_convoy.training.step.seeds import key_for
 
-ONLY_TENSORFLOW = "which strategy keras-distribution cannot run; choose another strategy"
+ONLY_TENSORFLOW = "which strategy keras-distribution cannot run, nor tpu; choose another strategy"
 
 
 class _Scope(keras.StatelessScope):  # type: ignore[misc]

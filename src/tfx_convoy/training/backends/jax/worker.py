@@ -20,7 +20,8 @@ from tfx_convoy.training import controller
 from tfx_convoy.training.backend import Backend
 from tfx_convoy.training.backends.jax import exporter, layout
 from tfx_convoy.training.backends.jax.builder import MeshBuilder, naming_tensorflow
-from tfx_convoy.training.backends.jax.mesh import Mesh, join
+from tfx_convoy.training.backends.jax.joining import join
+from tfx_convoy.training.backends.jax.mesh import Mesh
 from tfx_convoy.training.backends.jax.program import MeshProgram
 from tfx_convoy.training.backends.jax.state import MeshState
 from tfx_convoy.training.backends.jax.step import ONLY_TENSORFLOW
@@ -31,6 +32,8 @@ from tfx_convoy.training.model.user_model import UserModel, build_user_model
 from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.step.program import StepProgram
 from tfx_convoy.training.step.state import RunState
+
+_ON_THE_CPU = {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
 
 def work(assignment: Assignment, agent: AgentClient) -> None:
@@ -121,7 +124,7 @@ class JaxBackend(Backend):
             ],
             input=order.model_dump_json().encode(),
             stdout=subprocess.PIPE,
-            env=os.environ | {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": ""},
+            env=os.environ | _ON_THE_CPU,
         )
         for line in result.stdout.splitlines():
             self._agent.send(event := events.event_parser().validate_json(line))

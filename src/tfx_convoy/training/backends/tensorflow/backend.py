@@ -61,8 +61,7 @@ class TensorFlowBackend(Backend):
         job, devices, workers, reporter = self._job, self._devices, self.workers, self._reporter
         plan = planning.plan_split(job, user_model, run, devices.replicas, workers, reporter)
         tracing = Tracing(job, user_model, devices, workers, reporter)
-        is_on_host = self.placement.device_type == "TPU"
-        test_steps = TestSteps(tracing, {} if is_on_host else plan.evaluation)
+        test_steps = TestSteps(tracing, plan.evaluation)
         if planning.choose_per_row(user_model, plan, devices.replicas, reporter.notice):
             return PerRowProgram(
                 job, user_model, state, devices, workers, reporter, audit, test_steps

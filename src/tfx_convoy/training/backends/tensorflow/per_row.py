@@ -55,7 +55,6 @@ class PerRowProgram(DeviceProgram):
             traces: dict[int, LocalGradients] = {}  # replicas with as many rows share one
             for feed in self.feeds:
                 if (rows := len(feed.slots)) not in traces:
-                    devices.check_batch(feed.batch_spec)
                     traces[rows] = LocalGradients(
                         model, objective, devices, feed.batch_spec, rows, reporter.notice
                     )

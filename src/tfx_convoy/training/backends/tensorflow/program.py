@@ -17,6 +17,3 @@ class DeviceProgram(StepProgram):
 
     def push_state(self) -> None:
         self._devices.mirrors.refresh()
-
-    def pull_state(self) -> None:
-        self._devices.pull_state()

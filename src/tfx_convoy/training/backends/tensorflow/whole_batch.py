@@ -18,7 +18,6 @@ from tfx_convoy.training.model.survey import overrides, run_step
 from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.reduce.reducer import Reducer
 from tfx_convoy.training.split.rows import Rows
-from tfx_convoy.training.split.splitter import Tables
 from tfx_convoy.training.split.tracing import Splits, SplitTracing, loss_in, numbers_in
 from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.evaluation import batches_of, plain, rows_to_evaluate
@@ -39,8 +38,7 @@ class Tracing(SplitTracing):
         workers: Reducer,
         reporter: Reporter,
     ) -> None:
-        tables: Tables = "dense" if devices.placement.device_type == "TPU" else "summed"
-        super().__init__(job, user_model.survey, devices, workers, reporter, tables)
+        super().__init__(job, user_model.survey, devices, workers, reporter, "summed")
         self.user_model = user_model
         self.seeds = Seeds(user_model.generators, job.training.seed, 1)
 
@@ -72,10 +70,6 @@ class TestSteps:
             return numbers_in(logs)
 
         spec = tf.TensorSpec([count], tf.string)
-        if tracing.devices.placement.device_type == "TPU":  # whose host has all the state
-            first = tracing.for_each_device(test, count)[0]
-            on_host: Callable[..., Any] = graphs.trace(lambda records: first(0, records), spec)
-            return on_host
         return tracing.devices.trace_each(tracing.for_each_device(test, count), spec)
 
     def run(self, data: PackedSplit, step: int, hook: BatchHook | None) -> Metrics:
@@ -118,7 +112,6 @@ class WholeBatchProgram(DeviceProgram):
             self.feeds = [
                 Feed(tracing.user_model.features, range(size)) for _ in devices.own_replicas
             ]
-            devices.check_batch(self.feeds[0].batch_spec)
         note = auditing(audit, devices.placement.slots(size))
 
         def trace(splits: Splits) -> StepLoop:

@@ -8,12 +8,11 @@ import tensorflow as tf
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.training import controller
 from tfx_convoy.training.backends.tensorflow.backend import TensorFlowBackend
-from tfx_convoy.training.backends.tpu import cores
 from tfx_convoy.training.process import cluster, hardware
 from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.reduce import mpi
 from tfx_convoy.training.reduce.collective import Collective
-from tfx_convoy.training.reduce.reducer import Alone, Reducer
+from tfx_convoy.training.reduce.reducer import Reducer
 from tfx_convoy.training.reduce.shared_memory import SharedMemory
 from tfx_convoy.training.step.devices import Devices
 
@@ -30,7 +29,9 @@ def work(assignment: Assignment, agent: AgentClient) -> None:
 
 def train(assignment: Assignment, agent: AgentClient, world: mpi.World | None) -> None:
     devices, workers = join(assignment, agent, world)
-    controller.train(assignment, agent, TensorFlowBackend(assignment.job, devices, workers, agent))
+    backend = TensorFlowBackend(assignment.job, devices, workers, agent)
+    with hardware.compiling_as_asked(assignment.job, devices.placement):
+        controller.train(assignment, agent, backend)
 
 
 def join(
@@ -40,11 +41,6 @@ def join(
     job, distribution, rank = assignment.job, assignment.job.distribution, assignment.rank
     # With more, the order in which TensorFlow adds up a gradient's parts can depend on timing.
     tf.config.threading.set_inter_op_parallelism_threads(1)
-    alone_and_free = job.recipe and distribution.strategy == "auto" and distribution.workers == 1
-    if distribution.strategy == "tpu" or (
-        alone_and_free and tf.config.list_physical_devices("TPU")
-    ):
-        return cores.connect(job), Alone()
     placement = hardware.claim_devices(assignment, agent.notice, world)
     if world:
         is_bound = assignment.has_external_ranks and len(os.sched_getaffinity(0)) != os.cpu_count()

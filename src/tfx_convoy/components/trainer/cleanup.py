@@ -1,0 +1,55 @@
+"""Deletes a Trainer's run directory, but only once the orchestrator has recorded the model.
+
+That comes after the executor has returned. A crash between the two finds the finished run again.
+"""
+
+import contextlib
+import functools
+import secrets
+from typing import Any
+
+from tfx.orchestration.portable import execution_publish_utils
+
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.errors import ConvoyError
+from tfx_convoy.run import rundir
+from tfx_convoy.storage import Store
+
+_RUN, _TOKEN = "run_dir", "run_token"
+
+
+def delete_once_recorded(job: JobSpec, model: Any) -> None:
+    """What a finished run no longer needs goes at once."""
+    run, token = Store(job.run_dir), secrets.token_hex(8)
+    run.write(rundir.PUBLISHED, token.encode())
+    model.set_string_custom_property(_RUN, run.root)
+    model.set_string_custom_property(_TOKEN, token)
+    for folder in (rundir.CHECKPOINTS, rundir.FITS, rundir.WORK):
+        run.delete_folder(folder)
+    if not job.diagnostics.audit_steps:  # whose report is made from the packed data
+        run.delete_folder(rundir.DATA)
+    _follow_publishing()
+
+
+def delete_run_of(artifact: Any) -> None:
+    """For any artifact that is on record. The token keeps it from a later run in that folder."""
+    if not artifact.has_custom_property(_TOKEN):
+        return
+    with contextlib.suppress(ConvoyError):  # it may be gone, and no task should fail over it
+        run = Store(artifact.get_string_custom_property(_RUN))
+        if run.read(rundir.PUBLISHED).decode() == artifact.get_string_custom_property(_TOKEN):
+            rundir.delete_run(run)
+
+
+@functools.cache
+def _follow_publishing() -> None:
+    """TFX has no hook for this. In a compiled pipeline, the next task cleans up instead."""
+    publish = execution_publish_utils.publish_succeeded_execution
+
+    def publish_and_delete(*args: Any, **kwargs: Any) -> Any:
+        outputs, execution = publish(*args, **kwargs)
+        for model in (outputs or {}).get("model", ()):
+            delete_run_of(model)
+        return outputs, execution
+
+    execution_publish_utils.publish_succeeded_execution = publish_and_delete

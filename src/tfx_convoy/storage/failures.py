@@ -1,0 +1,86 @@
+"""What a store's client raises, in our terms: whether it may pass, and what to do about it."""
+
+import contextlib
+import errno
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from tfx_convoy.errors import (
+    ConvoyError,
+    InputError,
+    LastingStorageError,
+    OutageError,
+    StorageError,
+)
+
+OUTAGE_PAUSES = (0.5, 1, 2, 4, 8, 15, 30)
+_STALE_TRIES = 5
+_NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError", "DefaultCredentialsError")
+
+T = TypeVar("T")
+
+
+class MissingFileError(LastingStorageError):
+    """The store works, but does not hold the file."""
+
+
+class DamagedFileError(InputError):
+    """A stored file is not what was written."""
+
+
+def _is_denied(error: Exception) -> bool:
+    return (
+        isinstance(error, PermissionError)
+        or getattr(error, "errno", None) == errno.EROFS
+        # gcsfs has no class for 403, and keeps the code only of a 401.
+        or (type(error) is OSError and str(error).startswith("Forbidden"))
+        or getattr(error, "code", None) == 401
+        or type(error).__name__ in _NO_CREDENTIALS
+    )
+
+
+@contextlib.contextmanager
+def reporting(action: str, url: str) -> Iterator[None]:
+    """Turn whatever a store's client raises into a message with the cause."""
+    try:
+        yield
+    except ConvoyError:
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        message = f"cannot {action} {url}: {' '.join(cause.splitlines())}"
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise LastingStorageError(f"{message}; free some space, then run again") from error
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise MissingFileError(message) from error
+        if isinstance(error, IsADirectoryError):
+            raise InputError(f"{message}; name a file") from error
+        if _is_denied(error):
+            raise LastingStorageError(f"{message}; check the permissions") from error
+        raise StorageError(f"{message}; check the store, then run again") from error
+
+
+def reopening(look: Callable[[], T]) -> T:
+    """NFS answers ESTALE where another host has just replaced the file. A new look finds it."""
+    for _ in range(_STALE_TRIES - 1):
+        try:
+            return look()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return look()
+
+
+def outlasting(call: Callable[[], T]) -> T:
+    """For a cluster's node, whose failure would end the job: wait a minute for the store."""
+    pauses = iter(OUTAGE_PAUSES)
+    while True:
+        try:
+            return call()
+        except LastingStorageError:
+            raise
+        except StorageError as error:
+            if (pause := next(pauses, None)) is None:
+                raise OutageError(str(error)) from error
+            time.sleep(pause)
