@@ -19,6 +19,18 @@ from pathlib import Path
 from bootstrap import FETCH_CONDA_PACKAGES, GLIBC_TOOLS, BootstrapError, fetch_tools, run
 
 DEBIAN_PACKAGES = ("slurmctld", "slurmd", "slurm-client", "slurm-wlm-basic-plugins", "iproute2")
+PROGRAMS = (
+    "slurmctld",
+    "slurmd",
+    "slurmstepd",
+    "sbatch",
+    "srun",
+    "squeue",
+    "scancel",
+    "scontrol",
+    "sinfo",
+    "ip",
+)
 DEBIAN_KEYS = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
@@ -59,6 +71,23 @@ def fetch_slurm(target: Path, scratch: Path, suite: str | None) -> None:
     # Debian would link the plain names, by which the daemons know what they are.
     for program in list(target.glob("usr/sbin/*-wlm")):
         program.rename(str(program).removesuffix("-wlm"))
+    if suite:
+        use_own_libraries(target, scratch)
+
+
+def use_own_libraries(root: Path, scratch: Path) -> None:
+    """A wrapper would not do: the daemons start themselves again, and jobs inherit variables."""
+    fetch_tools(list(GLIBC_TOOLS[1:]), scratch)
+    (loader,) = root.glob("**/*-gnu/ld-linux-x86-64.so.2")
+    folders = [*root.glob("usr/lib/*/slurm-wlm"), *root.glob("usr/lib/*-gnu"), loader.parent]
+    search = ("--force-rpath", "--set-rpath", ":".join(map(str, folders)))
+    programs = [path for name in PROGRAMS for path in root.glob(f"**/*bin/{name}")]
+    programs = [path for path in programs if not path.is_symlink()]
+    patchelf, plugins = scratch / "tools/bin/patchelf", folders[0].glob("*.so")
+    run(
+        "giving Slurm its loader", patchelf, "--set-interpreter", loader, *programs, scratch=scratch
+    )
+    run("giving Slurm its libraries", patchelf, *search, *programs, *plugins, scratch=scratch)
 
 
 def fetch_kubernetes(target: Path, scratch: Path, version: str | None) -> None:

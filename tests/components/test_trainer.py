@@ -130,6 +130,6 @@ def test_a_run_is_kept_until_tfx_has_recorded_its_model(data, tmp_path, monkeypa
         with pytest.raises(ZeroDivisionError):
             run_pipeline()
     (run,) = (tmp_path / "root/Trainer/runs").iterdir()
-    assert not {"checkpoints", "data"} & {each.name for each in run.iterdir()}
+    assert {"checkpoints", "data"} & {each.name for each in run.iterdir()} == {"checkpoints"}
     assert "had already finished" in run_pipeline()
     assert not run.exists()

@@ -45,7 +45,7 @@ def test_a_node_trains_what_this_machine_does(bucket, data, tmp_path, target):
     (code := tmp_path / "code").mkdir(mode=0o755)
     source = (MODELS / "sharded.py").read_text().replace("import faults", "")
     (code / "model.py").write_text(source)
-    options = {"module": code / "model.py", "steps": 20, "global_batch_size": 16, "eval": None}
+    options = {"module": code / "model.py", "steps": 20, "global_batch_size": 16}
     if target == "jax":
         options |= {"strategy": "tpu", "workers": 1, "mesh": "model=2"}
     on_cpus = {"JAX_PLATFORMS": "cpu"}
@@ -53,6 +53,7 @@ def test_a_node_trains_what_this_machine_does(bucket, data, tmp_path, target):
     cli(*here.arguments(), env=os.environ | on_cpus)
 
     options |= {"module": "/code/model.py", "train": inputs.url("train-*")}
+    options["eval"] = inputs.url("eval.gz")
     there = Run(tmp_path / "there", data, run_dir=f"{bucket}/{target}/run", **options)
     with container(target) as run:
         status, output = run(["tfx-convoy", *there.arguments()], {code: "/code"}, on_cpus)

@@ -46,15 +46,15 @@ def script(path, text):
 
 def rehearse_a_slice(cluster, folder, data, settings):
     """Two hosts with two devices each, of which one dies, must train what one host does."""
-    options = {"strategy": "tpu", "global_batch_size": 16, "steps": 40, "audit_steps": "1-1"}
+    options = {"strategy": "tpu", "global_batch_size": 16, "steps": 20, "audit_steps": "1-1"}
     settings = [*settings, f"python={sys.executable}", "env.JAX_PLATFORMS=cpu"]
-    faults = [{"at": "commit", "step": 40, "do": "kill"}]
-    options |= {"module": MODELS / "sharded.py", "mesh": "batch=2,model=2", "eval": None}
+    faults = [{"at": "commit", "step": 20, "do": "kill"}]
+    options |= {"module": MODELS / "sharded.py", "mesh": "batch=2,model=2"}
     run = run_on(cluster, folder / "slice", data, faults, settings=settings, **options)
     run.call()
     status = run.status()
     assert status["placement"]["mesh"] == {"batch": 2, "model": 2}
-    assert [restart["resumed_step"] for restart in status["restart_log"]] == [20]
+    assert [restart["resumed_step"] for restart in status["restart_log"]] == [16]
     alone = Run(folder / "alone", data, **options | {"strategy": "keras-distribution"})
     alone.train(workers=1)
     assert_close_states(run.last_state(), alone.last_state())

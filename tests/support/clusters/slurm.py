@@ -24,10 +24,9 @@ def debian_program(name):
         *root.glob("usr/lib/*-gnu"),
         *root.glob("lib/*-gnu"),
     ]
-    path = ":".join(map(str, folders))
-    for loader in root.glob("**/*-gnu/ld-linux-x86-64.so.2"):  # of another Debian than this one
-        return [str(loader), "--library-path", path, str(program)]
-    return ["env", f"LD_LIBRARY_PATH={path}", str(program)]
+    if any(root.glob("*/*-gnu/libc.so.6")) or any(root.glob("usr/lib/*-gnu/libc.so.6")):
+        return [str(program)]  # of another Debian, and patched to find them
+    return ["env", f"LD_LIBRARY_PATH={':'.join(map(str, folders))}", str(program)]
 
 
 def slurm_release():
