@@ -35,6 +35,7 @@ class TestRay(Contract):
 
 
 def test_a_ray_that_takes_a_request_and_never_answers(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "any")
     monkeypatch.setattr(ray, "_REQUEST_SECONDS", 0.2)
     monkeypatch.setattr(following, "_RETRY_PAUSES", ())
     with socket.create_server(("127.0.0.1", 0)) as silent:

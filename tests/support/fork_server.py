@@ -109,8 +109,9 @@ def _become(module, arguments, environment, kept_descriptors):
 
 
 def _forget_parent(environment, kept_descriptors):
-    import fsspec
+    import fsspec.asyn
 
+    fsspec.asyn.reset_lock()  # or an old fsspec would wait for its parent's thread
     gc.freeze()
     gc.enable()
     # Not closed, or an object of the parent's could later close a new file with its number.

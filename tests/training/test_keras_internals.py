@@ -253,6 +253,7 @@ def test_a_keras_3_model_saved_by_tensorflow_loads_in_a_session(tmp_path):
         assert served.run({"x": np.float32([[3]])}, "serving_default")["y"] == 3
 
 
+@pytest.mark.locked
 def test_keras_2_keeps_autograph_under_a_wrapper_and_shows_its_losses_and_its_counter():
     import tf_keras
 
@@ -275,6 +276,7 @@ def test_keras_2_keeps_autograph_under_a_wrapper_and_shows_its_losses_and_its_co
 
 
 @pytest.mark.parametrize("shape", [(5, 3), (5, 2, 2, 3)])
+@pytest.mark.locked
 def test_keras_2s_batchnorm_takes_replaced_moments_and_is_the_same_with_its_own(shape):
     import tf_keras
 

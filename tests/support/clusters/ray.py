@@ -39,6 +39,7 @@ class RayCluster:
     def start(self):
         # Under pytest's folder the paths of Ray's sockets would be too long.
         sockets = self._stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        self._noted_address = Path(sockets, "session_latest/node_ip_address.json")
         self._start_node(
             "--head",
             f"--port={self._store_port}",
@@ -50,7 +51,13 @@ class RayCluster:
         self._add_node()
 
     def _add_node(self):
+        """An older Ray notes the newest node's address for the machine. Jobs would depend on it."""
+        note = self._noted_address
+        heads = note.exists() and note.read_text()
         self._second = self._start_node(f"--address=127.0.0.2:{self._store_port}")
+        if heads:
+            wait_for(lambda: note.read_text() not in (heads, ""))
+            note.write_text(heads)
 
     def _start_node(self, *flags):
         address = next(self._addresses)
