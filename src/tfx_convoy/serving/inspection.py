@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tfx_convoy import storage
 from tfx_convoy.data.sources.tfrecord import keeping, read_records
@@ -102,10 +101,7 @@ class _Inspection:
         elif not labels:
             self.verdict.skipped.append("requests without the label: no label key is given")
             return None
-        return [
-            keeping(tf.train.Example.FromString(record), lambda name: name not in labels)
-            for record in self._examples
-        ]
+        return [keeping(record, lambda name: name not in labels) for record in self._examples]
 
     def _check_files(self, meta_graph: Any) -> None:
         problems = [

@@ -21,13 +21,19 @@ Arrays = dict[str, NDArray[Any]]
 
 
 def values_in(record: bytes) -> dict[str, list[Any]]:
-    """A tf.Example's features that have a value."""
+    """The features that have a value. Those of a feature list follow one another."""
     try:
-        features = tf.train.Example.FromString(record).features.feature
+        message = tf.train.SequenceExample.FromString(record)
     except DecodeError:
         raise InputError("a record is not a tf.Example; give TFRecords of those") from None
-    kinds = {name: feature.WhichOneof("kind") for name, feature in features.items()}
-    return {name: list(getattr(features[name], kind).value) for name, kind in kinds.items() if kind}
+    steps = {name: [feature] for name, feature in message.context.feature.items()}
+    steps |= {name: each.feature for name, each in message.feature_lists.feature_list.items()}
+    found: dict[str, list[Any]] = {}
+    for name, features in steps.items():
+        for feature in features:
+            if kind := feature.WhichOneof("kind"):
+                found.setdefault(name, []).extend(getattr(feature, kind).value)
+    return found
 
 
 def takes_examples(signature: Any, features: Sequence[str]) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 
-from tfx_convoy.config.spec import DataFile
+from tfx_convoy.config.spec import DataFile, Split
 from tfx_convoy.data.packed import empty_split
 from tfx_convoy.data.sources.base import RecordSource
 from tfx_convoy.data.sources.tf_example import TfExamples
@@ -18,9 +18,11 @@ def source_of(files: list[DataFile]) -> RecordSource:
     return next(source for source in SOURCES if source.claims(files[0].url))
 
 
-def first_records(source: RecordSource, files: list[DataFile]) -> tuple[list[bytes], str]:
-    """A few training records, and their file."""
+def first_records(
+    source: RecordSource, files: list[DataFile], split: Split = "train"
+) -> tuple[list[bytes], str]:
+    """A few records, and their file."""
     for file in files:
         if records := list(itertools.islice(source.read(file.url), _SAMPLE_RECORDS)):
             return records, file.url
-    raise empty_split("train", files)
+    raise empty_split(split, files)

@@ -1,4 +1,4 @@
-"""TFRecord files of tf.Example."""
+"""TFRecord files of tf.Example or tf.SequenceExample."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from tfx_convoy.data.sources import tfrecord
+from tfx_convoy.data.sources import feature_lists, tfrecord
 from tfx_convoy.data.sources.base import FeatureSpec, RecordSource
 
 
@@ -22,13 +22,20 @@ class TfExamples(RecordSource):
 
     def keys_in(self, record: bytes) -> set[str] | None:
         try:
-            features = tf.train.Example.FromString(record).features.feature
+            message = tf.train.SequenceExample.FromString(record)
         except DecodeError:
             return None
-        return {key for key, feature in features.items() if feature.WhichOneof("kind")}
+        plain = {key for key, each in message.context.feature.items() if each.WhichOneof("kind")}
+        return plain | set(message.feature_lists.feature_list)
+
+    def lists_in(self, records: list[bytes]) -> set[str]:
+        """The names of their feature lists."""
+        valid = [record for record in records if self.keys_in(record)]
+        messages = map(tf.train.SequenceExample.FromString, valid)
+        return {key for message in messages for key in message.feature_lists.feature_list}
 
     def parse(self, records: Any, spec: FeatureSpec) -> dict[str, Any]:
-        return dict(tf.io.parse_example(records, spec))
+        return feature_lists.parse(records, spec)
 
     def as_example(self, record: bytes, keys: set[str]) -> bytes:
-        return tfrecord.keeping(tf.train.Example.FromString(record), keys.__contains__)
+        return tfrecord.keeping(record, keys.__contains__)

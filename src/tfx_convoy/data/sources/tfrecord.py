@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, cast
 
 import google_crc32c
+from tensorflow.core.example.example_pb2 import SequenceExample
 
 from tfx_convoy import storage
 from tfx_convoy.errors import InputError
@@ -74,12 +75,14 @@ def _damaged(url: str, count: int, cause: str) -> InputError:
 def _foreign(url: str, start: bytes) -> InputError:
     return InputError(
         f"{url} is not a TFRecord file, or is damaged at record 1 (it begins {start!r}); "
-        "give GZIP or plain TFRecords of tf.Example, and a pattern that matches only those"
+        "give GZIP or plain TFRecords, and a pattern that matches only those"
     )
 
 
-def keeping(example: Any, wanted: Callable[[str], bool]) -> bytes:
-    """A tf.Example's bytes, with only the features whose names are wanted."""
-    for name in [name for name in example.features.feature if not wanted(name)]:
-        del example.features.feature[name]
-    return bytes(example.SerializeToString(deterministic=True))
+def keeping(record: bytes, wanted: Callable[[str], bool]) -> bytes:
+    """A tf.Example or tf.SequenceExample, with only the features whose names are wanted."""
+    message = SequenceExample.FromString(record)
+    for features in (message.context.feature, message.feature_lists.feature_list):
+        for name in [name for name in features if not wanted(name)]:
+            del features[name]
+    return bytes(message.SerializeToString(deterministic=True))

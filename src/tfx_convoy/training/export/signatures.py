@@ -12,6 +12,7 @@ import keras
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
+from tfx_convoy.data.sources import feature_lists
 from tfx_convoy.data.sources.base import FeatureSpec
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import rundir
@@ -86,7 +87,7 @@ class Signatures:
         spec = self.request_spec
 
         def serve(examples: Any) -> dict[str, Any]:
-            return self._from_raw(tf.io.parse_example(examples, spec))
+            return self._from_raw(feature_lists.parse(examples, spec))
 
         def serve_features(*tensors: Any) -> dict[str, Any]:
             return self._from_raw(
@@ -98,10 +99,10 @@ class Signatures:
 
         def transform_features(examples: Any) -> Any:
             raw_spec = self.transform.raw_spec_for(self.transform.outputs)
-            return self.transform(tf.io.parse_example(examples, raw_spec))
+            return self.transform(feature_lists.parse(examples, raw_spec))
 
         found: dict[str, tuple[Any, list[Any]]] = {names.DEFAULT_SIGNATURE: (serve, _EXAMPLES)}
-        if other := [key for key, item in spec.items() if not isinstance(item, _PLAIN)]:
+        if other := [key for key, item in spec.items() if not _is_plain(item)]:
             notice(f"There is no {names.NAMED_SIGNATURE} signature: {other[0]} is no plain tensor.")
         else:
             found[names.NAMED_SIGNATURE] = serve_features, [self._plain_spec(key) for key in spec]
@@ -111,7 +112,7 @@ class Signatures:
         return found
 
     def from_training_records(self, examples: Any) -> dict[str, Any]:
-        return self._predict(tf.io.parse_example(examples, self._user_model.features.input_spec))
+        return self._predict(feature_lists.parse(examples, self._user_model.features.input_spec))
 
     def _from_raw(self, features: FeatureSpec) -> dict[str, Any]:
         return self._predict(self.transform(features) if self.transform else features)
@@ -130,6 +131,12 @@ class Signatures:
             return tf.TensorSpec([None, None, *item.shape], item.dtype, name)
         shape = [] if math.prod(item.shape) == 1 else item.shape
         return tf.TensorSpec([None, *shape], item.dtype, name)
+
+
+def _is_plain(item: Any) -> bool:
+    if feature_lists.is_list(item):
+        return isinstance(item, tf.io.FixedLenSequenceFeature)
+    return isinstance(item, _PLAIN)
 
 
 def _parsed(item: Any, tensor: Any) -> Any:

@@ -7,7 +7,9 @@ import keras
 import tensorflow as tf
 
 from tfx_convoy.config.options import Recipe
+from tfx_convoy.data.sources import feature_lists
 from tfx_convoy.data.sources.base import FeatureSpec, RecordSource
+from tfx_convoy.data.sources.tf_example import TfExamples
 from tfx_convoy.errors import InputError, listed
 
 
@@ -113,8 +115,7 @@ class Features:
 
     def absent_from(self, in_data: set[str]) -> set[str]:
         """Features that would parse to their defaults; refuses a label among them."""
-        plain = tf.io.FixedLenFeature | tf.io.VarLenFeature | tf.io.FixedLenSequenceFeature
-        absent = {key for key, item in self.spec.items() if isinstance(item, plain)} - in_data
+        absent = keys_read_by(self.spec) - in_data
         for key in keras.tree.flatten(self._label_keys):
             if key in absent:
                 raise _not_in_data("label", key, in_data)
@@ -123,7 +124,13 @@ class Features:
     def check_records(self, records: list[bytes], url: str, records_before: int) -> None:
         """Parse now, while the file and the record's place in it are still known."""
         try:
-            self.source.parse(tf.constant(records), self.spec)
+            self.source.parse(tensor := tf.constant(records), self.spec)
+            if isinstance(self.source, TfExamples) and (key := self._overlooked(tensor)):
+                raise InputError(
+                    f"{url} has {key} as a feature list of a tf.SequenceExample, and the first "
+                    "training records do not; write all records alike, or have feature_spec_fn "
+                    "return the context's spec and the feature lists' spec"
+                )
         # TensorFlow's message quotes the bad record, which may not be text.
         except (tf.errors.InvalidArgumentError, UnicodeDecodeError) as error:
             if len(records) > 1:
@@ -132,6 +139,11 @@ class Features:
                 self.check_records(records[half:], url, records_before + half)
             raise self._unfit(records[0], f"record {records_before + 1} of {url}", error) from None
 
+    def _overlooked(self, records: Any) -> str | None:
+        """A feature that every record must have cannot be missed."""
+        optional = {key: item for key, item in self.spec.items() if not _is_required(item)}
+        return feature_lists.overlooked(records, optional)
+
     def _unfit(self, record: bytes, place: str, error: Any) -> InputError:
         present = self.source.keys_in(record)
         if present is None:
@@ -139,14 +151,17 @@ class Features:
                 f"{place} is not {self.source.record_name}; write the file again, or leave it out"
             )
         for key, item in self.spec.items():
-            required = isinstance(item, tf.io.FixedLenFeature) and item.default_value is None
-            if required and key not in present:
+            if _is_required(item) and key not in present:
                 return InputError(
                     f"{place} has no {key}, only {listed(present)}; "
                     "check the name, or give the feature a default value"
                 )
-        cause = str(error).rpartition("}} ")[2].partition(" [Op:")[0].strip()
+        cause = str(error).rpartition("}} ")[2].partition(" [Op:")[0].partition(";\n")[0].strip()
         return InputError(f"{place} does not fit the feature spec: {cause}")
+
+
+def _is_required(item: Any) -> bool:
+    return isinstance(item, tf.io.FixedLenFeature) and item.default_value is None
 
 
 def _class_weights(class_weight: dict[int, float], labels: Any) -> Any:

@@ -9,10 +9,12 @@ from google.protobuf import text_format
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from tfx_convoy.data.sources.base import FeatureSpec
+from tfx_convoy.data.sources.feature_lists import as_list
 from tfx_convoy.errors import InputError
 from tfx_convoy.storage import Store
 
 _TYPES = {schema_pb2.BYTES: tf.string, schema_pb2.INT: tf.int64, schema_pb2.FLOAT: tf.float32}
+_SEQUENCE = "##SEQUENCE##"  # under which TFX keeps the feature lists
 _UNUSED_STAGES = ("DEPRECATED", "DISABLED", "PLANNED", "ALPHA", "DEBUG_ONLY", "VALIDATION_DERIVED")
 
 
@@ -33,6 +35,7 @@ def _without_annotations(text: str) -> str:
 
 def feature_spec(schema: Any) -> FeatureSpec:
     columns = {feature.name: feature for feature in schema.feature}
+    lists = columns.pop(_SEQUENCE).struct_domain.feature if _SEQUENCE in columns else []
     try:
         spec, taken = {}, set()
         for sparse in filter(_is_used, schema.sparse_feature):
@@ -42,9 +45,13 @@ def feature_spec(schema: Any) -> FeatureSpec:
             dtype = _TYPES[columns[values].type]
             spec[sparse.name] = tf.io.SparseFeature(indices, values, dtype, size, sparse.is_sorted)
             taken |= {*indices, values}
-        for column in filter(_is_used, schema.feature):
+        for column in filter(_is_used, columns.values()):
             if column.name not in taken:
                 spec[column.name] = _plain(column, schema.represent_variable_length_as_ragged)
+        for column in filter(_is_used, lists):
+            columns[path := f"{_SEQUENCE}.{column.name}"] = column
+            ragged = tf.io.RaggedFeature(_TYPES[column.type], column.name, [], tf.int64)
+            spec[path if column.name in spec else column.name] = as_list(column.name, ragged)
         stated = {}
         for name, form in schema.tensor_representation_group[""].tensor_representation.items():
             stated[name], sources = _represented(form, columns)
@@ -93,10 +100,10 @@ def _represented(form: Any, columns: dict[str, Any]) -> tuple[Any, list[str]]:
             for p in form.partition
         ]
         is_short = form.row_partition_dtype == schema_pb2.TensorRepresentation.INT32
-        spec = ragged(
-            _TYPES[columns[values].type], values, parts, tf.int32 if is_short else tf.int64
-        )
-        return spec, [values, *(part.row_length for part in form.partition)]
+        key, dtype = columns[values].name, _TYPES[columns[values].type]
+        spec = ragged(dtype, key, parts, tf.int32 if is_short else tf.int64)
+        sources = [values, key, *(part.row_length for part in form.partition)]
+        return as_list(key, spec) if key != values else spec, sources
     dtype = _TYPES[columns[form.column_name].type]
     if kind == "varlen_sparse_tensor":
         return tf.io.VarLenFeature(dtype), [form.column_name]

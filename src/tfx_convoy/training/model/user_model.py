@@ -11,8 +11,10 @@ from typing import Any
 import keras
 
 from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.data.sources import feature_lists
 from tfx_convoy.data.sources.base import FeatureSpec
 from tfx_convoy.data.sources.registry import first_records, source_of
+from tfx_convoy.data.sources.tf_example import TfExamples
 from tfx_convoy.errors import InputError, listed
 from tfx_convoy.run.status import WARNING
 from tfx_convoy.training import keras_internals
@@ -101,6 +103,8 @@ def build_user_model(
     source = source_of(job.train_files)
     sample, sample_url = first_records(source, job.train_files)
     in_data = set().union(*(source.keys_in(record) or () for record in sample))
+    if isinstance(source, TfExamples) and not any(map(feature_lists.is_list, spec.values())):
+        spec = feature_lists.marking(spec, source.lists_in(sample))
     features.check_targets(spec, recipe, in_data)
 
     context = ModelContext(
@@ -124,6 +128,10 @@ def build_user_model(
     matched.check_records(sample, sample_url, 0)
     if absent := matched.absent_from(in_data):
         notice(f"The first records have no {listed(absent)}; defaults stand in for them.")
+    if job.eval_files and (absent := _absent_in_evaluation(job, matched) - absent):
+        notice(
+            f"{WARNING}The first eval records have no {listed(absent)}, unlike those of training."
+        )
 
     survey = builder.survey(job, model, matched, sample)
     if names := [layer.name for layer in survey.layers if getattr(layer, "stateful", False)]:
@@ -140,6 +148,13 @@ def build_user_model(
     return UserModel(module, context, model, matched, sample, checked, dict(rows_of), survey)
 
 
+def _absent_in_evaluation(job: JobSpec, matched: Features) -> set[str]:
+    source = matched.source
+    sample, url = first_records(source, job.eval_files, "eval")
+    matched.check_records(sample, url, 0)
+    return matched.absent_from(set().union(*(source.keys_in(record) or () for record in sample)))
+
+
 def _has_state_for(model: keras.Model, rows: int) -> bool:
     layers = [each for each in keras_internals.layers_of(model) if getattr(each, "stateful", False)]
     states = keras.tree.flatten([getattr(layer, "states", None) for layer in layers])
@@ -151,6 +166,8 @@ def _feature_spec(
 ) -> FeatureSpec:
     if hasattr(module, "feature_spec_fn"):
         spec = module.feature_spec_fn()
+        if isinstance(spec, tuple) and [*map(type, spec)] == [dict, dict]:
+            spec = _joined(*spec)
         if not isinstance(spec, dict):
             raise InputError(
                 f"feature_spec_fn returned {type(spec).__name__}; "
@@ -167,6 +184,15 @@ def _feature_spec(
         "nothing says how to parse the records; "
         "define feature_spec_fn() in the model module, or give a schema"
     )
+
+
+def _joined(context: FeatureSpec, lists: FeatureSpec) -> FeatureSpec:
+    if both := context.keys() & lists.keys():
+        raise InputError(
+            f"feature_spec_fn has {listed(both)} in the context and among the feature lists; "
+            "read one of them as a RaggedFeature with a value_key, under another name"
+        )
+    return context | {name: feature_lists.as_list(name, item) for name, item in lists.items()}
 
 
 def _checked(model: Any) -> keras.Model:
