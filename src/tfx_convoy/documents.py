@@ -16,6 +16,13 @@ class Record(pydantic.BaseModel):
     # Validators are built on first use, which keeps the CLI's start-up short.
     model_config = pydantic.ConfigDict(extra="forbid", defer_build=True)
 
+    @classmethod
+    def build_all(cls) -> None:
+        """The validators of this class and all below it, for a process that is to fork."""
+        cls.model_rebuild()
+        for kind in cls.__subclasses__():
+            kind.build_all()
+
 
 class Settings(Record):
     """Values that a user gives. A wrong one raises `InputError`."""

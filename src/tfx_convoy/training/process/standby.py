@@ -17,6 +17,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
+from tfx_convoy.documents import Record
 from tfx_convoy.run import events
 from tfx_convoy.system import imports, linux
 
@@ -53,7 +54,8 @@ def main() -> None:
     with imports.uncollected():
         preload()
         work = importlib.import_module(arguments.worker).work
-        events.event_parser()  # which each worker would otherwise build anew
+        events.event_parser()
+        Record.build_all()  # or each worker would, in each restart
 
     control = socket.socket(fileno=arguments.control)
     control.send(f"ready{refusal}".encode())
