@@ -21,9 +21,9 @@ FROM base AS jax
 RUN pip install --constraint /source/requirements.txt jax
 USER 1000
 
-# JAX drives the TPU, since tensorflow-tpu ends at 2.20. The locked JAX pins its own libtpu.
 FROM jax AS tpu
 USER 0
+# JAX drives the TPU, since tensorflow-tpu ends at 2.20. The locked JAX pins its own libtpu.
 RUN pip install --constraint /source/requirements.txt "jax[tpu]"
 USER 1000
 

@@ -13,7 +13,7 @@ PAGES = [CHECKOUT / "README.md", *CHECKOUT.glob("[a-z]*/*.md"), *CHECKOUT.glob("
 
 def test_the_model_module_page_runs_as_written(data, tmp_path):
     page = (CHECKOUT / "docs/model-module.md").read_text()
-    module, commands = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    module, commands, *_ = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
     (tmp_path / "model.py").write_text(module)
     (tmp_path / "data").symlink_to(data.folder)
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}

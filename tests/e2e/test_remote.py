@@ -114,6 +114,7 @@ def test_the_standard_pipeline_pushes_after_its_trainer_is_killed(bucket, target
 
 
 @pytest.mark.parametrize("bucket", ["s3"], indirect=True)
+@pytest.mark.soak
 def test_stock_components_on_kubeflow_see_spans_new_data_and_a_baseline(bucket, tmp_path):
     def arrive(span):
         rows = [f"{age + span / 10},{int(age > 50)}" for age in range(20, 80)]

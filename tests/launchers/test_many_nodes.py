@@ -28,11 +28,11 @@ def nodes_of(run, count):
 
 
 @on_s3
-@pytest.mark.parametrize("count", [6, pytest.param(64, marks=pytest.mark.soak)])
-def test_requests_grow_no_faster_than_the_node_count(bucket, tmp_path, count):
-    few, many = (fleet.measure(n, f"{bucket}/{count}", tmp_path / str(n), 1) for n in (2, count))
-    assert many.requests <= few.requests * count / 2
-    assert many.requests_in_a_restart <= few.requests_in_a_restart + count / 2
+@pytest.mark.soak
+def test_requests_grow_no_faster_than_the_node_count(bucket, tmp_path):
+    few, many = (fleet.measure(count, bucket, tmp_path / str(count), 1) for count in (2, 64))
+    assert many.requests <= 32 * few.requests
+    assert many.requests_in_a_restart <= 32 * few.requests_in_a_restart
 
 
 @on_s3

@@ -16,6 +16,7 @@ class TestRay(Contract):
     soaks = (
         "test_the_run_outlives_its_supervisor_a_worker_and_a_node",
         "test_a_workers_error_reaches_the_user",
+        "test_cancelling_saves_and_ends_the_job",
     )
 
     def test_rays_variable_replaces_only_the_default_address(

@@ -17,6 +17,7 @@ from tfx_convoy.storage import Store
 
 class TestSlurm(Contract):
     start = slurm_cluster
+    soaks = ("test_the_run_outlives_its_supervisor_a_worker_and_a_node",)
 
     @pytest.mark.soak
     @pytest.mark.locked

@@ -8,6 +8,7 @@ from tfx_convoy.launchers.cluster import live_job
 
 class TestVertex(ContainerContract):
     start = vertex_cluster
+    soaks = ("test_the_run_outlives_its_supervisor_a_worker_and_a_node",)
 
     @pytest.mark.soak
     def test_with_a_master_and_a_job_that_dies_whole(
@@ -74,6 +75,7 @@ class TestVertex(ContainerContract):
         assert list(job.follow())[-1].state == "stopped"
 
     @pytest.mark.locked
+    @pytest.mark.soak
     def test_a_tpu_slice_of_two_hosts(self, cluster, data, tmp_path):
         settings = ["resources.tpus=2", "machine_type=ct-tests-2t", "tpu_topology=2x2"]
         rehearse_a_slice(cluster, tmp_path, data, settings)

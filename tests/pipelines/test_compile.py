@@ -179,6 +179,7 @@ def test_argo_gets_no_deadline_for_a_long_trainer():
 def test_code_that_is_too_long_for_an_old_kubeflow_is_pointed_out(capsys):
     note = {"note": "x" * 60_000}
     source = tfx.components.CsvExampleGen("gs://bucket/data")
-    trainer = tfx.components.Trainer(source.outputs["examples"], run_fn="a.b", custom_config=note)
+    examples = source.outputs["examples"]
+    trainer = tfx.components.Trainer(examples=examples, run_fn="a.b", custom_config=note)
     compile_pipeline(tfx.dsl.Pipeline("long", "root", components=[source, trainer]), deployment())
     assert "Kubeflow up to 2.5 has room for 50,000" in capsys.readouterr().err

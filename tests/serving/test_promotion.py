@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -72,6 +73,8 @@ def check_pushes_under_a_fast_poller(tmp_path, base):
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             assert [process.stdout.readline() for _ in range(5)] == [b"copied\n"] * 5
             process.kill()
+        while not store.is_local and store.files("") != (time.sleep(0.5) or store.files("")):
+            pass  # the slow test server is still storing what was sent before the kill
 
     stable = push(first, base)
     with ThreadPoolExecutor() as pool:

@@ -119,9 +119,10 @@ def _in_use(run: RunDirectory, status: Status | None) -> InputError:
 def _check_unused(run: RunDirectory) -> None:
     if run.is_local and run.exists("") and not run.exists("."):
         raise InputError(f"the run directory {run.root} is a file; name a folder")
-    # An empty folder does not count, since a hierarchical bucket may keep those of a deleted run.
-    present = [name for name in run.children("") if name in _REPLACED_BY_A_RUN]
-    if taken := [name for name in present if run.files(name) or not run.is_folder(name)]:
+    taken = [name for name in run.children("") if name in _REPLACED_BY_A_RUN]
+    if not run.is_local:  # a hierarchical bucket may have kept a deleted run's empty folders
+        taken = [name for name in taken if run.files(name) or not run.is_folder(name)]
+    if taken:
         raise InputError(
             f"{run.root} is not a run directory, and a run would replace its "
             f"{', '.join(taken)}; name a new or empty folder"

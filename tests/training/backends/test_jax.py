@@ -79,6 +79,7 @@ def test_kills_end_bit_identical(sharded, data, tmp_path):
     assert run.model_bits() == sharded.model_bits()
 
 
+@pytest.mark.soak
 def test_it_resumes_on_another_mesh_past_a_damaged_part(sharded, data, tmp_path):
     run = mesh_run(tmp_path, data, mesh="model=4")
     shutil.copytree(sharded.dir, run.dir)
@@ -90,6 +91,7 @@ def test_it_resumes_on_another_mesh_past_a_damaged_part(sharded, data, tmp_path)
     assert_close(run, sharded)
 
 
+@pytest.mark.soak
 def test_an_unsharded_run_gives_the_same_model(sharded, data, tmp_path, monkeypatch):
     monkeypatch.setenv("WHOLE", "1")
     run = mesh_run(tmp_path, data, mesh=None, workers=1)

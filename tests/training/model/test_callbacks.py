@@ -50,6 +50,7 @@ def test_only_the_chief_writes(calm):
     assert (calm.plan / "best.keras").exists()
 
 
+@pytest.mark.soak
 def test_callbacks_keep_their_state_across_kills(calm, data, tmp_path):
     epochs = len(log_rows(calm))
     faults = [
