@@ -23,13 +23,13 @@ from tfx_convoy.storage import Store, lease, lock
 
 FILES = 30
 PUSH = """
-import sys, time
+import os, sys, time
 from tfx_convoy.storage import Store
 from tfx_convoy.serving import options, promotion
 
 def slowly(*arguments, copy=Store.copy_from):
     copy(*arguments)
-    print("copied", flush=True)
+    os.write(1, b"copied\\n")  # whole, from any thread
     time.sleep(0.02)
 
 Store.copy_from = slowly

@@ -49,9 +49,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def _forward(self, body):
         store = http.client.HTTPConnection("127.0.0.1", self.server.store_port)
         headers = {name: value for name, value in self.headers.items() if name != "Expect"}
-        store.request(self.command, self.path, body, headers)
-        with store.getresponse() as response:
-            return Answer(response.status, response.read(), tuple(response.getheaders()))
+        with self.server.room:
+            store.request(self.command, self.path, body, headers)
+            with store.getresponse() as response:
+                return Answer(response.status, response.read(), tuple(response.getheaders()))
 
 
 class StoreProxy(http.server.ThreadingHTTPServer):
@@ -60,6 +61,8 @@ class StoreProxy(http.server.ThreadingHTTPServer):
     def __init__(self, store_port):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.store_port = store_port
+        # The GCS emulator drops a sixth connection, which is then made seconds later.
+        self.room = threading.Semaphore(4)
         self.reset()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
