@@ -17,7 +17,7 @@ def keys_read_by(spec: FeatureSpec) -> set[str]:
     """A sparse or ragged feature may be made of several that have other names."""
     keys = set()
     for name, item in spec.items():
-        keys.add(getattr(item, "value_key", None) or name)
+        keys.add(feature_lists.key_of(name, item))
         keys.update(tf.nest.flatten(getattr(item, "index_key", [])))
         keys.update(part.key for part in getattr(item, "partitions", ()) if hasattr(part, "key"))
     return keys

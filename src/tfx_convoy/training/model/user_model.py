@@ -12,7 +12,7 @@ import keras
 
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.data.sources import feature_lists
-from tfx_convoy.data.sources.base import FeatureSpec
+from tfx_convoy.data.sources.base import FeatureSpec, RecordSource
 from tfx_convoy.data.sources.registry import first_records, source_of
 from tfx_convoy.data.sources.tf_example import TfExamples
 from tfx_convoy.errors import InputError, listed
@@ -102,7 +102,7 @@ def build_user_model(
     spec = _feature_spec(job, module, transform_output, notice)
     source = source_of(job.train_files)
     sample, sample_url = first_records(source, job.train_files)
-    in_data = set().union(*(source.keys_in(record) or () for record in sample))
+    in_data = _keys_in(source, sample)
     if isinstance(source, TfExamples) and not any(map(feature_lists.is_list, spec.values())):
         spec = feature_lists.marking(spec, source.lists_in(sample))
     features.check_targets(spec, recipe, in_data)
@@ -148,11 +148,15 @@ def build_user_model(
     return UserModel(module, context, model, matched, sample, checked, dict(rows_of), survey)
 
 
+def _keys_in(source: RecordSource, sample: list[bytes]) -> set[str]:
+    return set().union(*(source.keys_in(record) or () for record in sample))
+
+
 def _absent_in_evaluation(job: JobSpec, matched: Features) -> set[str]:
     source = matched.source
     sample, url = first_records(source, job.eval_files, "eval")
     matched.check_records(sample, url, 0)
-    return matched.absent_from(set().union(*(source.keys_in(record) or () for record in sample)))
+    return matched.absent_from(_keys_in(source, sample))
 
 
 def _has_state_for(model: keras.Model, rows: int) -> bool:
