@@ -110,6 +110,28 @@ def variables_known_to(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._trainable_variables)
 
 
+def slots_of(optimizer: keras.Optimizer, variable: Any) -> list[keras.Variable]:
+    """What Adagrad or Adam keeps for a variable."""
+    names = ("_accumulators", "_momentums", "_velocities", "_velocity_hats")
+    index = optimizer._get_variable_index(variable)
+    return [getattr(optimizer, name)[index] for name in names if hasattr(optimizer, name)]
+
+
+def clipping_slices_by_their_values() -> AbstractContextManager[None]:
+    """Keras would make whole tables of them. No row may be there twice."""
+
+    def clip(own: Callable[..., Any], optimizer: keras.Optimizer, gradients: Any) -> list[Any]:
+        sliced = [isinstance(each, tf.IndexedSlices) for each in gradients]
+        pairs = list(zip(gradients, sliced, strict=True))
+        clipped = own(optimizer, [old.values if flag else old for old, flag in pairs])
+        return [
+            tf.IndexedSlices(new, old.indices, old.dense_shape) if flag else new
+            for new, (old, flag) in zip(clipped, pairs, strict=True)
+        ]
+
+    return wrapping(BaseOptimizer, "_clip_gradients", clip)
+
+
 def rate_setting(optimizer: keras.Optimizer) -> Any:
     """A variable, a schedule or a function."""
     return optimizer._learning_rate

@@ -20,8 +20,7 @@ from tfx_convoy.training.split.check import Split
 from tfx_convoy.training.split.rows import Rows, batches_in, cut
 from tfx_convoy.training.step.exchange import change_to_merge
 from tfx_convoy.training.step.objective import global_moments
-
-_LARGE_TABLE = 1 << 18  # numbers; a smaller one travels whole in less than two more exchanges take
+from tfx_convoy.training.step.tables import LARGE_TABLE, row_updates, summed_rows, updating_rows
 
 Tables = Literal["summed", "sliced"]
 """A table's gradient: with repeated rows added up, or just as one device's."""
@@ -41,6 +40,7 @@ class Splitter:
         self._written = survey.written_in_layers
         self._library = survey.library
         self._tables = tables
+        self._by_rows = row_updates(survey.optimizers) if tables == "summed" else {}
         self._graph = tf.compat.v1.get_default_graph()
         self._is_inside = self._is_in_gradient = False
         self._gradients_taken = self._exchanges_inside = 0
@@ -54,6 +54,7 @@ class Splitter:
         with (
             wrapping(self._library.layers.Layer, "__call__", self._call),
             wrapping(tf.GradientTape, "gradient", self._gradient),
+            updating_rows(are_summed=self._tables == "summed"),
         ):
             yield
         for op in self._graph.get_operations() if self.calls else ():
@@ -207,7 +208,8 @@ class Splitter:
             return gradient(tape, target, sources, output_gradients, *args, **kwargs)
         if not self.calls:
             found = gradient(tape, target, sources, output_gradients, *args, **kwargs)
-            return found if self._tables == "sliced" else tf.nest.map_structure(_dense, found)
+            pairs = zip(tf.nest.flatten(found), tf.nest.flatten(sources), strict=True)
+            return tf.nest.pack_sequence_as(found, [self._for_update(*pair) for pair in pairs])
         targets = [tf.convert_to_tensor(each) for each in tf.nest.flatten(target)]
         given = [None] * len(targets) if output_gradients is None else output_gradients
         with self._own_ops():
@@ -221,18 +223,26 @@ class Splitter:
             self._gradients_taken += 1
             return tf.nest.pack_sequence_as(found, self._sum_gradients(found, sources))
 
+    def _is_by_rows(self, source: Any) -> bool:
+        return id(keras_internals.tf_variable(source)) in self._by_rows
+
+    def _for_update(self, gradient: Any, source: Any) -> Any:
+        if self._tables == "sliced" or not isinstance(gradient, tf.IndexedSlices):
+            return gradient
+        if self._is_by_rows(source):
+            return summed_rows(gradient)
+        return tf.ensure_shape(_dense(gradient), source.shape)
+
     def _sum_gradients(self, found: Any, sources: Any) -> list[Any]:
         gradients = tf.nest.flatten(found)
         dense = {}
         for place, (each, source) in enumerate(
             zip(gradients, tf.nest.flatten(sources), strict=True)
         ):
-            is_large = (tf.TensorShape(source.shape).num_elements() or 0) >= _LARGE_TABLE
-            if isinstance(each, tf.IndexedSlices) and self._tables == "sliced":
-                gradients[place] = self._rows.gather_slices(each)
-            elif isinstance(each, tf.IndexedSlices) and is_large:
-                total = _dense(self._rows.gather_slices(each))
-                gradients[place] = tf.ensure_shape(total, source.shape)
+            is_large = (tf.TensorShape(source.shape).num_elements() or 0) >= LARGE_TABLE
+            stays_sliced = self._tables == "sliced" or self._is_by_rows(source)
+            if isinstance(each, tf.IndexedSlices) and (stays_sliced or is_large):
+                gradients[place] = self._for_update(self._rows.gather_slices(each), source)
             elif each is not None:
                 dense[place] = tf.ensure_shape(_dense(each), source.shape)
         for place, total in zip(dense, self._rows.sum(list(dense.values())), strict=True):

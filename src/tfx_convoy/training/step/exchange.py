@@ -11,7 +11,9 @@ import tensorflow as tf
 from tfx_convoy.training.reduce.reducer import Reducer
 from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.gradients import LocalGradients
+from tfx_convoy.training.step.tables import LARGE_TABLE, RowUpdate, summed_rows
 
+GRADIENTS_KEY = 0
 _DIGIT = 1 << 20  # a row number travels as two digits, each of which a float32 holds exactly
 
 
@@ -36,30 +38,47 @@ class _Whole:
 
 
 @dataclass(frozen=True)
-class _UsedRows:
-    """Each replica fills its own lines and leaves zeros in the rest, so the sum gathers them."""
+class _Table:
+    """Its used rows travel as lines: a row's number in two digits, and then its values."""
 
     variable: keras.Variable
+    as_slices: bool
+
+    @property
+    def width(self) -> int:
+        return 2 + int(math.prod(self.variable.shape[1:]))
+
+    def among_zeros(self, gradient: tuple[Any, Any], dtype: Any, first: Any, lines: Any) -> Any:
+        """Each replica fills its own lines and leaves zeros in the rest, so a sum gathers them."""
+        numbers, rows = gradient
+        digits = tf.stack([numbers // _DIGIT, numbers % _DIGIT], axis=1)
+        values = tf.reshape(rows, [-1, self.width - 2])
+        own = tf.concat([tf.cast(digits, dtype), tf.cast(values, dtype)], 1)
+        places = first + tf.range(tf.shape(numbers)[0])
+        return tf.scatter_nd(places[:, None], own, [lines, self.width])
+
+    def unpack(self, flat: Any) -> Any:
+        lines, shape = tf.reshape(flat, [-1, self.width]), self.variable.shape
+        numbers = tf.cast(lines[:, 0], tf.int64) * _DIGIT + tf.cast(lines[:, 1], tf.int64)
+        rows = tf.cast(tf.reshape(lines[:, 2:], [-1, *shape[1:]]), self.variable.dtype)
+        if self.as_slices:
+            return summed_rows(tf.IndexedSlices(rows, numbers, tf.constant([*shape], tf.int64)))
+        return _densify(self.variable, numbers, rows)
+
+
+@dataclass(frozen=True)
+class _UsedRows(_Table):
+    """Of which each replica has as many in every step, so they can ride in the buffer."""
+
     first_lines: list[int]
     lines: int
 
     @property
     def size(self) -> int:
-        return self.lines * (2 + int(math.prod(self.variable.shape[1:])))
+        return self.lines * self.width
 
     def pack(self, gradient: tuple[Any, Any], dtype: Any, replica: Any) -> Any:
-        numbers, rows = gradient
-        count = numbers.shape[0]
-        digits = tf.stack([numbers // _DIGIT, numbers % _DIGIT], axis=1)
-        own = tf.concat([tf.cast(digits, dtype), tf.cast(tf.reshape(rows, [count, -1]), dtype)], 1)
-        lines = tf.gather(self.first_lines, replica) + tf.range(count)
-        return tf.scatter_nd(lines[:, None], own, [self.lines, own.shape[1]])
-
-    def unpack(self, flat: Any) -> Any:
-        lines = tf.reshape(flat, [self.lines, -1])
-        numbers = tf.cast(lines[:, 0], tf.int64) * _DIGIT + tf.cast(lines[:, 1], tf.int64)
-        rows = tf.reshape(lines[:, 2:], [self.lines, *self.variable.shape[1:]])
-        return _densify(self.variable, numbers, tf.cast(rows, self.variable.dtype))
+        return self.among_zeros(gradient, dtype, tf.gather(self.first_lines, replica), self.lines)
 
 
 def _densify(variable: keras.Variable, numbers: Any, rows: Any) -> Any:
@@ -80,24 +99,43 @@ class Layout:
     """Building one is a collective operation: replicas agree on how many rows each will send."""
 
     def __init__(
-        self, own: list[LocalGradients], devices: Devices, workers: Reducer, *, compressed: bool
+        self,
+        own: list[LocalGradients],
+        devices: Devices,
+        workers: Reducer,
+        row_updates: dict[int, RowUpdate],
+        *,
+        compressed: bool,
     ) -> None:
         """`own` has an entry for each of this worker's replicas."""
-        local = own[0]
+        local, self._devices = own[0], devices
         metrics = local.metric_variables if devices.replicas > 1 else []
         self.statistics = local.statistics + metrics if devices.replicas > 1 else []
         variables = local.variables + self.statistics
         self.dtype = tf.float64 if any(v.dtype == "float64" for v in variables) else tf.float32
         counts = np.zeros((len(local.variables), devices.replicas), np.int64)
         for replica, each in zip(devices.own_replicas, own, strict=True):
-            counts[:, replica] = [rows or 0 for rows in each.rows_used]
+            counts[:, replica] = [-1 if rows is None else rows for rows in each.rows_used]
         self._parts: list[_Whole | _UsedRows] = []
-        for variable, rows in zip(local.variables, workers.sum(counts), strict=True):
-            whole = _Whole(variable)
-            used = _UsedRows(variable, (np.cumsum(rows) - rows).tolist(), int(rows.sum()))
-            self._parts.append(
-                used if rows.all() and used.size < whole.size and not compressed else whole
-            )
+        self._apart: dict[int, _Table] = {}
+        """The tables that have exchanges of their own, by their places among the gradients."""
+        for place, rows in enumerate(workers.sum(counts)):
+            whole = _Whole(variable := local.variables[place])
+            update = row_updates.get(id(variable.value))
+            firsts = (np.cumsum(rows) - rows).tolist()
+            used = _UsedRows(variable, update is not None, firsts, int(rows.sum()))
+            varies, is_large = rows.min() < 0, whole.size >= LARGE_TABLE
+            is_few = rows.min() > 0 and used.size < whole.size
+            if is_few and not compressed:
+                self._parts.append(used)
+            elif rows.any() and (update == "lazy" or (varies and is_large) or (is_few and update)):
+                self._apart[place] = _Table(variable, update is not None)
+            else:
+                self._parts.append(whole)
+        tables = [
+            part for part in [*self._parts, *self._apart.values()] if isinstance(part, _Table)
+        ]
+        self.gives_slices = any(table.as_slices for table in tables)
         self.compressed_size = sum(part.size for part in self._parts) if compressed else 0
         """How many numbers at the start travel as float16, which row numbers could not."""
         self._parts += map(_Whole, self.statistics)
@@ -105,13 +143,49 @@ class Layout:
         self.model_size = self.size - sum(_Whole(variable).size for variable in metrics)
         """The rest is the metrics', where a NaN harms nothing."""
 
-    def pack(self, values: list[Any], scalars: list[Any], replica: Any) -> Any:
-        """`values` are the gradients, then the statistics' changes. The scalars go last."""
-        pairs = zip(self._parts, values, strict=True)
+    def pack(self, values: list[Any], scalars: list[Any], replica: Any) -> tuple[Any, list[Any]]:
+        """`values` are the gradients, then the statistics' changes. The scalars go last.
+
+        Return the buffer, and the gradients for `gather`.
+        """
+        riding = (value for place, value in enumerate(values) if place not in self._apart)
+        pairs = zip(self._parts, riding, strict=True)
         packed = [part.pack(value, self.dtype, replica) for part, value in pairs]
         packed += [tf.cast(scalar, self.dtype) for scalar in scalars]
-        return tf.concat([tf.reshape(tensor, [-1]) for tensor in packed], 0)
+        flat = tf.concat([tf.reshape(tensor, [-1]) for tensor in packed], 0)
+        return flat, [values[place] for place in self._apart]
 
-    def unpack(self, flat: Any) -> list[Any]:
-        chunks = tf.split(flat, [part.size for part in self._parts])
-        return [part.unpack(chunk) for part, chunk in zip(self._parts, chunks, strict=True)]
+    def gather(self, gradients: list[tuple[Any, Any]], replica: Any) -> list[Any]:
+        """The replicas tell each other how many rows they have, and then exchange those."""
+        if not gradients:
+            return []
+        devices, tables = self._devices, list(self._apart.values())
+        own = [summed_rows(tf.IndexedSlices(rows, numbers)) for numbers, rows in gradients]
+        sizes = tf.stack([tf.size(each.indices, tf.int64) for each in own])
+        counts = tf.one_hot(replica, devices.replicas, dtype=tf.int64)[:, None] * sizes
+        counts = tf.cast(
+            tf.reshape(devices.sum(tf.reshape(counts, [-1]), GRADIENTS_KEY), counts.shape), tf.int32
+        )
+        firsts, lines = tf.reduce_sum(counts[:replica], 0), tf.reduce_sum(counts, 0)
+        parts = [
+            table.among_zeros((each.indices, each.values), self.dtype, firsts[n], lines[n])
+            for n, (table, each) in enumerate(zip(tables, own, strict=True))
+        ]
+        spare = tf.zeros(1, self.dtype)  # a reducer cannot sum nothing
+        total = devices.sum(
+            tf.concat([*(tf.reshape(part, [-1]) for part in parts), spare], 0), GRADIENTS_KEY
+        )
+        *totals, _ = tf.split(total, [*map(tf.size, parts), 1])
+        return [table.unpack(flat) for table, flat in zip(tables, totals, strict=True)]
+
+    @property
+    def gathered_specs(self) -> list[tf.TensorSpec]:
+        """Unless it `gives_slices`."""
+        return [tf.TensorSpec(t.variable.shape, t.variable.dtype) for t in self._apart.values()]
+
+    def unpack(self, flat: Any, gathered: list[Any]) -> list[Any]:
+        chunks = tf.split(flat, [part.size for part in self._parts]) if self._parts else []
+        values = [part.unpack(chunk) for part, chunk in zip(self._parts, chunks, strict=True)]
+        for place, gradient in zip(self._apart, gathered, strict=True):
+            values.insert(place, gradient)
+        return values

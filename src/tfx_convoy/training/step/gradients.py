@@ -33,7 +33,7 @@ _QUICKER_WITH_XLA = set(
 class LocalGradients:
     """`compute(batch)` gives the loss and a gradient for each of `variables`.
 
-    A table's gradient is a pair (row numbers, rows) where their count is known, else a tensor.
+    A table's gradient is a pair (row numbers, rows).
     """
 
     def __init__(
@@ -49,6 +49,7 @@ class LocalGradients:
         self.share = objective.share(rows)
         self.variables: list[keras.Variable] = []
         self.rows_used: list[int | None] = []
+        """For each, how many it has: None if that varies, and 0 if it is no table."""
         self._model = model
         self._objective = objective
         self._rows = rows
@@ -87,11 +88,11 @@ class LocalGradients:
         for weight, gradient in zip(weights, tape.gradient(scaled, weights), strict=True):
             if gradient is None:
                 continue
-            rows = gradient.indices.shape[0] if isinstance(gradient, tf.IndexedSlices) else None
+            is_table = isinstance(gradient, tf.IndexedSlices)
             self.variables.append(weight)
-            self.rows_used.append(rows)
+            self.rows_used.append(gradient.indices.shape[0] if is_table else 0)
             gradients.append(
-                (gradient.indices, gradient.values) if rows else tf.convert_to_tensor(gradient)
+                (gradient.indices, gradient.values) if is_table else tf.convert_to_tensor(gradient)
             )
         if not gradients:
             raise InputError("the loss depends on no trainable weight; check model.compile's loss")

@@ -9,13 +9,13 @@ import tensorflow as tf
 
 from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.step.devices import INDEX, Devices
-from tfx_convoy.training.step.exchange import Layout, change_to_merge
+from tfx_convoy.training.step.exchange import GRADIENTS_KEY, Layout, change_to_merge
 from tfx_convoy.training.step.gradients import LocalGradients
 from tfx_convoy.training.step.program import OWN_CHOICE_OF_XLA
 from tfx_convoy.training.step.seeds import Seeds
 from tfx_convoy.training.step.state import RunState
+from tfx_convoy.training.step.tables import updating_rows
 
-_GRADIENTS_KEY = 0
 # Below both, a call into XLA costs more than the update's own ops, and slows each restart.
 _FEW_VARIABLES, _FEW_NUMBERS = 10, 50_000
 
@@ -50,10 +50,11 @@ class TrainStep:
 
     def _compile_apply(self, notice: Callable[[str], None]) -> Any:
         layout = self._layout
-        specs = [tf.TensorSpec([layout.size + 3], layout.dtype), INDEX]
+        specs = [tf.TensorSpec([layout.size + 3], layout.dtype), INDEX, layout.gathered_specs]
         specs += [tf.TensorSpec(v.shape, v.dtype) for v in layout.statistics]
         is_small = len(self._trained) < _FEW_VARIABLES and layout.size < _FEW_NUMBERS
-        if is_small and self._devices.placement.device_type == "CPU":
+        is_small &= not layout.gathered_specs and self._devices.placement.device_type == "CPU"
+        if is_small or layout.gives_slices:  # XLA cannot take a count of rows that varies
             return self._apply_sums
         compiled = tf.function(self._apply_sums, jit_compile=True, autograph=False)
         if graphs.compiles(compiled, *specs):
@@ -62,22 +63,30 @@ class TrainStep:
         notice("XLA cannot compile this optimizer, so its update runs uncompiled.")
         return plain
 
-    def _apply_sums(self, total: Any, step: Any, *statistics_before: Any) -> Any:
+    def _apply_sums(
+        self, total: Any, step: Any, gathered: list[Any], *statistics_before: Any
+    ) -> Any:
         flat, (loss, pauses, stops) = total[:-3], tf.unstack(total[-3:])
-        sums, trained = self._layout.unpack(flat), self._trained
+        sums, trained = self._layout.unpack(flat, gathered), self._trained
         optimizer = self._state.model.optimizer
         # As in fit, a weight without a gradient gets None. MultiOptimizer counts on that.
         weights = self._state.model.trainable_weights
         by_weight = dict(zip(map(id, trained), sums, strict=False))
-        with keras_internals.learning_rate_times(self._state.rate_factor(step)):
+        with (
+            keras_internals.learning_rate_times(self._state.rate_factor(step)),
+            updating_rows(are_summed=True),
+        ):
             optimizer.apply([by_weight.get(id(weight)) for weight in weights], weights)
         changes = zip(self._layout.statistics, statistics_before, sums[len(trained) :], strict=True)
         for variable, before, change in changes:
             variable.assign(before + change)
         # A loss scaler expects overflows, and skips such steps by itself.
         scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-        checked = loss if scaled else flat[: self._layout.model_size]
-        finite = tf.reduce_all(tf.math.is_finite(checked)) & tf.math.is_finite(loss)
+        tables = [getattr(gradient, "values", gradient) for gradient in gathered]
+        checked = [loss] if scaled else [loss, flat[: self._layout.model_size], *tables]
+        finite = functools.reduce(
+            tf.logical_and, (tf.reduce_all(tf.math.is_finite(each)) for each in checked)
+        )
         return loss, pauses > 0, stops > 0, finite
 
     def _contribute(
@@ -92,16 +101,17 @@ class TrainStep:
             for variable, old in zip(layout.statistics, before, strict=True)
         ]
         # The flags ride with the gradients, so all replicas leave the loop at the same step.
-        return layout.pack([*gradients, *changes], [loss, pause, stop], replica), before
+        return *layout.pack([*gradients, *changes], [loss, pause, stop], replica), before
 
     def _one_step(self, contribute: Any, batch: Any, replica: Any, step: Any, *flags: Any) -> Any:
-        flat, before = contribute(batch, replica, step, *flags)
+        flat, apart, before = contribute(batch, replica, step, *flags)
         devices, size = self._devices, self._layout.compressed_size
         flat, ready = graphs.clocked(flat)
-        total = devices.sum(flat[size:] if size else flat, _GRADIENTS_KEY)
+        total = devices.sum(flat[size:] if size else flat, GRADIENTS_KEY)
         if size:
-            halves = devices.sum(tf.cast(flat[:size], tf.float16), _GRADIENTS_KEY)
+            halves = devices.sum(tf.cast(flat[:size], tf.float16), GRADIENTS_KEY)
             total = tf.concat([tf.cast(halves, flat.dtype), total], 0)
+        gathered = self._layout.gather(apart, replica)
         total, summed = graphs.clocked(tf.ensure_shape(total, flat.shape))
-        loss, *verdicts = self._apply(total, step, *before)
+        loss, *verdicts = self._apply(total, step, gathered, *before)
         return loss, summed - ready, *verdicts

@@ -24,6 +24,7 @@ from tfx_convoy.training.step.objective import Objective
 from tfx_convoy.training.step.program import BatchHook, Reporter
 from tfx_convoy.training.step.seeds import Seeds
 from tfx_convoy.training.step.state import RunState
+from tfx_convoy.training.step.tables import row_updates
 from tfx_convoy.training.step.train_step import TrainStep
 
 
@@ -61,7 +62,8 @@ class PerRowProgram(DeviceProgram):
             self._gradients = [traces[len(feed.slots)] for feed in self.feeds]
         reporter.enter("waiting")
         compressed = job.distribution.compression == "float16"
-        self.layout = Layout(self._gradients, devices, workers, compressed=compressed)
+        by_rows = row_updates([model.optimizer])
+        self.layout = Layout(self._gradients, devices, workers, by_rows, compressed=compressed)
         reporter.enter("building")
         with blaming_module(job.module, CANNOT_TRAIN):
             step = TrainStep(
