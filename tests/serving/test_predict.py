@@ -9,6 +9,8 @@ import urllib.request
 
 import grpc
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 from cryptography import x509
@@ -34,6 +36,7 @@ MODULE = """
         "Trip Miles": tf.io.FixedLenFeature([1], tf.float32),
         "zip": tf.io.FixedLenFeature([], tf.string),
         "stops": tf.io.VarLenFeature(tf.int64),
+        "unused": tf.io.FixedLenFeature([], tf.float32),
         "label": tf.io.FixedLenFeature([], tf.int64),
     }
     def inputs_fn(f):
@@ -43,6 +46,11 @@ MODULE = """
 """
 ROWS = [{"Trip Miles": 2, "zip": "0123", "stops": [1, 2]}, {"Trip Miles": 0.5, "zip": "7"}]
 CSV = 'zip,note,Trip Miles,stops\n0123,a,2,"[1, 2]"\n7,b,0.5,\n'
+
+
+def parquet(rows):
+    pq.write_table(pa.Table.from_pylist(rows), stream := pa.BufferOutputStream())
+    return stream.getvalue().to_pybytes()
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +73,8 @@ def scored(
 ):
     file.write_bytes(text.encode() if isinstance(text, str) else text)
     client = connect(Server(address=served.addresses[protocol]))
-    return list(score(client, Target(model), signature, read_rows(str(file), csv_format(**layout))))
+    rows, served.warnings = read_rows(str(file), csv_format(**layout)), []
+    return list(score(client, Target(model), signature, rows, served.warnings.append))
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "rest"])
@@ -75,6 +84,9 @@ def scored(
         ("rows.csv", CSV),
         ("ROWS.CSV", "\ufeff" + CSV.replace("\n", "\r\n\r\n").replace(",a,2", ", a, 2") + ",,,\n"),
         ("rows.txt", CSV.replace("Trip Miles", "trip miles").replace("0123,", " 0123 ,")),
+        ("rows.csv", "zip\tTrip Miles\tstops\n0123\t2\t[1, 2]\n7\t0.5\tN/A\n"),
+        pytest.param("rows", parquet(ROWS), id="parquet"),
+        ("rows.json", json.dumps([ROWS[0], ROWS[1] | {"stops": None}])),
         ("rows.json", json.dumps(ROWS)),
         ("rows.jsonl", "".join(json.dumps(row) + "\n" for row in ROWS)),
     ],
@@ -100,6 +112,32 @@ def test_plain_json_works_on_the_named_signature(served):
         np.testing.assert_allclose(json.load(answer)["predictions"], served.expected[:1], 1e-6)
 
 
+@pytest.mark.parametrize("protocol", ["grpc", "rest"])
+@pytest.mark.parametrize("signature", ["serving_default", "serving_features"])
+def test_an_optional_feature_may_be_left_out_of_some_rows_or_all(
+    served, tmp_path, signature, protocol
+):
+    for first in (0, 1):
+        text = json.dumps(ROWS[first:])
+        answers = scored(served, tmp_path / "a.json", text, "trips", signature, protocol)
+        np.testing.assert_allclose(
+            [row["outputs"] for row in answers], served.expected[first:], 1e-6
+        )
+        assert served.warnings == ["no row has stops, which the model takes as missing"] * first
+
+
+def test_grpc_feeds_the_defaults_and_rest_says_what_to_send_for_none(served):
+    inputs = {"Trip Miles": np.float32([0.5, 0.5]), "zip": np.array([b"7", b"7"], object)}
+    client = connect(Server(address=served.addresses["grpc"]))
+    outputs = client.predict(Target("trips"), "serving_features", inputs)["outputs"]
+    np.testing.assert_allclose(outputs, served.expected[[1, 1]], 1e-6)
+    for row in (ROWS[1], ROWS[1] | {"stops": None}):
+        body = json.dumps({"signature_name": "serving_features", "instances": [row]}).encode()
+        with pytest.raises(urllib.error.HTTPError) as refusal:
+            urllib.request.urlopen(f"{served.addresses['rest']}/v1/models/trips:predict", body)
+        assert "takes no null" in refusal.value.read().decode()
+
+
 def test_a_model_that_is_not_ours(served, tmp_path):
     text = 'x,city\n"[1, 2, 3, 4.5]",12\n'
     assert scored(served, tmp_path / "a.csv", text, "sums") == [{"outputs": [10.5]}]
@@ -110,13 +148,12 @@ def test_a_model_that_is_not_ours(served, tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.csv", "zip;Trip Miles;stops\n1;2;3\n", "by semicolons; .* give --separator ';'"),
         ("a.csv", CSV.replace("Trip Miles", "miles"), "needs Trip Miles, but the rows have miles"),
         ("a.csv", "Trips\n" + CSV, "line 2, has 4 cells, .* if 'Trips' is a title"),
         ("a.csv", CSV.replace("0.5", '"0,5"'), "line 3 of .* has '0,5' for Trip Miles.* --decimal"),
         ("a.csv", CSV.replace("0.5,", "0.5,1.5"), "has '1.5' for stops; write a whole number"),
         ("a.csv", CSV.replace("0.5", ""), "line 3 of .* refused the request: .*Trip Miles"),
-        ("a.csv", CSV.replace("0.5", "NaN"), "has 'NaN' for Trip Miles"),
+        ("a.csv", CSV.replace("0.5", "NaN"), "line 3 of .* refused the request: .*Trip Miles"),
         ("a.csv", CSV.encode("utf-16"), "is not UTF-8"),
         ("a.csv", "zip\n", "has no rows"),
         ("a.json", json.dumps([ROWS[0] | {"zip": 123}]), "row 1 of .* has 123 for zip; write text"),

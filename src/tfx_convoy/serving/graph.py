@@ -117,6 +117,8 @@ def breaking_changes(served: Any, candidate: Any) -> list[str]:
             continue
         new = candidate.signature_def[name]
         found = [f"needs a new input {key}" for key in new.inputs if key not in old.inputs]
+        lost = (key for key in old.defaults if key in new.inputs and key not in new.defaults)
+        found += [f"now needs its input {key}, which had a default" for key in lost]
         if len(old.outputs) == 1 < len(new.outputs):
             found.append("has several outputs now, which changes the form of REST answers")
         found += _changed("input", old.inputs, new.inputs)

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from tfx_convoy import storage
-from tfx_convoy.data.sources.tfrecord import keeping, read_records
+from tfx_convoy.data.sources import made_up
+from tfx_convoy.data.sources.tf_example import keeping
+from tfx_convoy.data.sources.tfrecord import read_records
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.run import rundir
 from tfx_convoy.run.training_record import (
@@ -60,6 +62,7 @@ class _Inspection:
         self._logs: list[Any] = []
         self._record: TrainingRecord | None = None
         self._tolerance = 0.0
+        self._is_repeatable = False
 
     def run(self) -> None:
         with _refusing("it cannot be read"):
@@ -146,10 +149,8 @@ class _Inspection:
         )
 
         repeatable = not self._differ(self._ask(model, batches[0], "a batch"), first)
-        for batch in (examples[:1], examples[:_WARMUP_BATCH]):
-            inputs = requests.inputs_for(model.signature(self._signature), batch)
-            outputs = model.run(inputs, self._signature) if repeatable else None
-            self._logs.append(requests.prediction_log(self._signature, inputs, outputs))
+        self._is_repeatable = repeatable
+        self._note_warmups(model, examples[:_WARMUP_BATCH])
         if not repeatable:
             self.verdict.skipped.append("comparing answers: the same request gets different ones")
             return
@@ -166,19 +167,30 @@ class _Inspection:
             problems.append(f"its answers depend on the rest of the batch: in one, {found}")
         self._judge(problems, "its answers depend neither on the label nor on the batch")
 
+    def _note_warmups(self, model: SessionModel, real: list[bytes]) -> None:
+        """They are pushed with the model, so they hold no real values."""
+        layout = self._record.layout_features if self._record else []
+        examples = made_up.answered(real, layout, lambda some: model.predict(some, self._signature))
+        if not examples:
+            self.verdict.skipped.append("writing warm-up requests: it answers no made-up example")
+        for batch in (examples[:1], examples) if examples else ():
+            inputs = requests.inputs_for(model.signature(self._signature), batch)
+            outputs = model.run(inputs, self._signature) if self._is_repeatable else None
+            self._logs.append(requests.prediction_log(self._signature, inputs, outputs))
+
     def _differ(self, actual: Arrays, expected: Arrays) -> str | None:
         return requests.difference(actual, expected, self._tolerance)
 
     def _check_named(self, model: SessionModel, examples: list[bytes]) -> None:
         if (
-            not (self._record and self._record.outputs)
+            not (self._record and self._is_repeatable)
             or NAMED_SIGNATURE not in model.meta_graph.signature_def
         ):
             return
         for one in examples:
             try:
                 inputs = requests.inputs_for(model.signature(NAMED_SIGNATURE), [one])
-            except InputError:  # it leans on a default value, which only a tf.Example can
+            except InputError:  # only a tf.Example can say what it holds
                 continue
             with _refusing(f"{NAMED_SIGNATURE} fails"):
                 found = self._differ(model.run(inputs, NAMED_SIGNATURE), model.predict([one]))

@@ -12,7 +12,7 @@ from tensorflow_serving.apis import predict_pb2, prediction_log_pb2
 
 from tfx_convoy.data.sources.tfrecord import read_records
 from tfx_convoy.errors import ConvoyError, InputError, graph_error_cause
-from tfx_convoy.run.training_record import DEFAULT_SIGNATURE, TrainingRecord
+from tfx_convoy.run.training_record import DEFAULT_SIGNATURE, NO_VALUE, TrainingRecord
 from tfx_convoy.serving.graph import shape_of
 from tfx_convoy.serving.registry import WARMUP
 from tfx_convoy.storage import Store
@@ -20,20 +20,25 @@ from tfx_convoy.storage import Store
 Arrays = dict[str, NDArray[Any]]
 
 
-def values_in(record: bytes) -> dict[str, list[Any]]:
-    """The features that have a value. Those of a feature list follow one another."""
+def _steps_in(record: bytes) -> dict[str, list[list[Any]] | tuple[list[Any]]]:
+    """The features that have a value. A plain one is a tuple of one step."""
     try:
         message = tf.train.SequenceExample.FromString(record)
     except DecodeError:
         raise InputError("a record is not a tf.Example; give TFRecords of those") from None
-    steps = {name: [feature] for name, feature in message.context.feature.items()}
-    steps |= {name: each.feature for name, each in message.feature_lists.feature_list.items()}
-    found: dict[str, list[Any]] = {}
-    for name, features in steps.items():
-        for feature in features:
-            if kind := feature.WhichOneof("kind"):
-                found.setdefault(name, []).extend(getattr(feature, kind).value)
-    return found
+
+    def values(feature: Any) -> list[Any]:
+        return list(getattr(feature, kind).value) if (kind := feature.WhichOneof("kind")) else []
+
+    plain, lists = message.context.feature, message.feature_lists.feature_list
+    return {n: (values(f),) for n, f in plain.items() if f.WhichOneof("kind")} | {
+        name: [*map(values, each.feature)] for name, each in lists.items() if each.feature
+    }
+
+
+def values_in(record: bytes) -> dict[str, list[Any]]:
+    """The features that have a value. Those of a feature list follow one another."""
+    return {name: [v for step in steps for v in step] for name, steps in _steps_in(record).items()}
 
 
 def takes_examples(signature: Any, features: Sequence[str]) -> bool:
@@ -56,8 +61,36 @@ def inputs_for(signature: Any, examples: Sequence[bytes]) -> Arrays:
     for name, info in signature.inputs.items():
         # Keras makes up the name of an input that was given none.
         feature = features[0] if len(features) == len(signature.inputs) == 1 else name
-        inputs[name] = _column(name, info, [row.get(feature, []) for row in rows], features)
+        values = [row.get(feature, []) for row in rows]
+        if name in signature.defaults and shape_of(info).rank is None:
+            inputs[name] = _padded(
+                name, info, [_steps_in(one).get(feature, ()) for one in examples]
+            )
+            continue
+        if name in signature.defaults and (default := defaults_of(signature)[name]).size:
+            values = [row or default.ravel().tolist() for row in values]
+        inputs[name] = _column(name, info, values, features)
     return inputs
+
+
+def defaults_of(signature: Any) -> Arrays:
+    """What TF Serving feeds for an input that a gRPC request leaves out."""
+    return to_arrays(signature.defaults)
+
+
+def _padded(name: str, info: Any, rows: list[Any]) -> NDArray[Any]:
+    """Shaped (rows, values), or for a feature list (rows, steps, values)."""
+    dtype = tf.as_dtype(info.dtype)
+    steps, width = max(map(len, rows)), max((len(step) for row in rows for step in row), default=0)
+    shape = len(rows), max(1, steps), max(1, width)
+    array = np.full(shape, NO_VALUE[dtype.name], dtype.as_numpy_dtype)
+    try:
+        for place, row in enumerate(rows):
+            for number, step in enumerate(row):
+                array[place, number, : len(step)] = step
+    except ValueError as error:
+        raise InputError(f"the input {name} takes {dtype.name}: {error}") from None
+    return array if any(isinstance(row, list) for row in rows) else array[:, 0]
 
 
 def _column(name: str, info: Any, values: list[list[Any]], features: list[str]) -> NDArray[Any]:

@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 
 from tfx_convoy.errors import InputError
 
+HOW_TO_SEND_NONE = (
+    "; TF Serving's REST API needs every input and takes no null, so for a missing value send "
+    '"", NaN or the default, or use gRPC or tfx-convoy predict'
+)
 _JSON_TYPES = {"f": (float, int), "i": (int,), "u": (int,), "b": (bool,)}
 
 
@@ -49,7 +53,7 @@ def from_json(name: str, value: Any, dtype_enum: int) -> NDArray[Any]:
         if isinstance(item, list):
             raise ValueError("its lists differ in length")
         if type(item) not in allowed:
-            raise ValueError(f"{item!r:.60} is not {dtype.name}")
+            raise ValueError(f"{item!r:.60} is not {dtype.name}{HOW_TO_SEND_NONE * (item is None)}")
         return item
 
     try:

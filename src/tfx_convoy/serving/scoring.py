@@ -3,23 +3,25 @@
 import contextlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfx_convoy.data.csv.reading import key_of, kind_of, number_in
+from tfx_convoy.data.tables.cells import is_gap, key_of, kind_of, number_in
 from tfx_convoy.errors import InputError, listed
 from tfx_convoy.run.training_record import NAMED_SIGNATURE
 from tfx_convoy.serving import graph, requests, rest_json
 from tfx_convoy.serving.client import Client, Target
-from tfx_convoy.serving.rows import CsvCell, Row
+from tfx_convoy.serving.rows import CsvCell, ParquetCell, Row
 
 _BATCH = 64
 
 
-def score(client: Client, target: Target, signature: str, rows: list[Row]) -> Iterator[Any]:
+def score(
+    client: Client, target: Target, signature: str, rows: list[Row], warn: Callable[[str], None]
+) -> Iterator[Any]:
     """Yield each row's outputs, by name."""
     version, signatures = client.metadata(target)
     target = Target(target.name, version)  # a label may move between two batches
@@ -34,17 +36,23 @@ def score(client: Client, target: Target, signature: str, rows: list[Row]) -> It
         kinds = {name: _likely_kind([row.cells.get(name) for row in rows]) for name in columns}
     spellings = {key_of(column): column for column in columns}
     sources = {name: name if name in columns else spellings.get(key_of(name)) for name in kinds}
-    if missing := [name for name, column in sources.items() if column is None]:
+    absent = {name for name, column in sources.items() if column is None}
+    optional = absent & set(typed.defaults) if typed and absent != sources.keys() else set()
+    if absent - optional:
         raise InputError(
-            f"the model needs {listed(missing)}, but the rows have {listed(columns)}; "
+            f"the model needs {listed(absent - optional)}, but the rows have {listed(columns)}; "
             "add or rename the columns"
         )
+    if optional:
+        warn(f"no row has {listed(optional)}, which the model takes as missing")
+    # Only a named input can tell a list of lists from one list.
+    stepped = {n for n, i in definition.inputs.items() if graph.shape_of(i).rank is None}
 
     def ask(batch: list[bytes]) -> requests.Arrays:
         return client.predict(target, signature, requests.inputs_for(definition, batch))
 
     rows = [Row(place, {n: cells.get(c or n) for n, c in sources.items()}) for place, cells in rows]
-    examples = [_example(row, kinds) for row in rows]
+    examples = [_example(row, kinds, stepped) for row in rows]
     for start in range(0, len(examples), _BATCH):
         batch = examples[start : start + _BATCH]
         try:
@@ -81,38 +89,54 @@ def _likely_kind(cells: list[Any]) -> type:
 def _items(cell: Any, kind: type) -> list[Any]:
     if cell is None or cell == "":
         return []
+    if isinstance(cell, ParquetCell):
+        is_empty = cell.texts in ([b""], [b"nan"]) and cell.numbers != ["nan"]
+        return [] if is_empty else cell.texts if kind is str else list(map(_plain, cell.numbers))
     if not isinstance(cell, CsvCell):
         return list(np.array(cell, object).ravel())
     if kind is str:
         return [cell.text]
+    if is_gap(cell.text):
+        return []
     if cell.text.startswith("["):
         return _items(json.loads(cell.text), kind)
-    if kind_of(*cell) == "text" or not math.isfinite(number_in(*cell)):
+    if kind_of(*cell) not in ("integer", "number") or not math.isfinite(number_in(*cell)):
         raise ValueError
     with contextlib.suppress(ValueError):
         return [int(cell.text)]
     return [number_in(*cell)]
 
 
-def _example(row: Row, kinds: dict[str, type]) -> bytes:
-    example = tf.train.Example()
+def _plain(number: Any) -> Any:
+    """As training reads it: a null in a list is NaN, and an unsigned hash keeps its bits."""
+    if isinstance(number, str | bytes):
+        return number
+    if number is None or not isinstance(number, int):
+        return math.nan if number is None else float(number)
+    return number - (1 << 64) if number >= 1 << 63 else number
+
+
+def _fill(feature: Any, items: list[Any], kind: type) -> None:
+    for item in items:
+        if isinstance(item, str | bytes) != (kind is str) or (kind is int and int(item) != item):
+            raise ValueError
+    if kind is str:
+        feature.bytes_list.value.extend(i.encode() if isinstance(i, str) else i for i in items)
+    else:
+        (feature.int64_list if kind is int else feature.float_list).value.extend(map(kind, items))
+
+
+def _example(row: Row, kinds: dict[str, type], stepped: set[str]) -> bytes:
+    example = tf.train.SequenceExample()
     for name, kind in kinds.items():
         cell = row.cells.get(name)
         try:
-            items = _items(cell, kind)
-            if not all(
-                isinstance(i, str) == (kind is str) and (kind is float or kind(i) == i)
-                for i in items
-            ):
-                raise ValueError
-            if items:
-                feature = example.features.feature[name]
-                lists = {
-                    str: feature.bytes_list,
-                    float: feature.float_list,
-                    int: feature.int64_list,
-                }
-                lists[kind].value.extend(i.encode() if kind is str else kind(i) for i in items)
+            if name in stepped and isinstance(cell, list) and cell and isinstance(cell[0], list):
+                steps = example.feature_lists.feature_list[name].feature
+                for step in cell:
+                    _fill(steps.add(), _items(step, kind), kind)
+            elif items := _items(cell, kind):
+                _fill(example.context.feature[name], items, kind)
         except (ValueError, TypeError, OverflowError):
             wanted = {str: "text", float: "a number", int: "a whole number"}[kind]
             wanted += ", or give --decimal or --missing" if isinstance(cell, CsvCell) else ""

@@ -43,6 +43,7 @@ class SessionModel:
 
     def run(self, inputs: Mapping[str, Any], signature: str = DEFAULT_SIGNATURE) -> Arrays:
         definition = self.signature(signature)
+        inputs = requests.defaults_of(definition) | dict(inputs)
         if inputs.keys() != definition.inputs.keys():
             raise InputError(
                 f"{signature} takes {', '.join(sorted(definition.inputs))}, "

@@ -10,8 +10,8 @@ from tfx.types import artifact_utils
 from tfx.utils import path_utils
 
 from tfx_convoy.components.shared import Artifacts, LookingDriver, options_in
+from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.config.options import Name
-from tfx_convoy.config.spec import find_data_files
 from tfx_convoy.documents import Document, Settings
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import rundir

@@ -112,7 +112,7 @@ def _predict(servable: Servable, body: bytes) -> Any:
     by_row = "instances" in request
     columns = _columns(request["instances"], infos) if by_row else _named(request["inputs"], infos)
     if missing := sorted(infos.keys() - columns.keys()):
-        raise RequestError(f"the request lacks {', '.join(missing)}")
+        raise RequestError(f"the request lacks {', '.join(missing)}{rest_json.HOW_TO_SEND_NONE}")
     inputs = {key: rest_json.from_json(key, columns[key], infos[key].dtype) for key in infos}
     return _answer(servable.run(inputs, name), by_row=by_row)
 
@@ -133,7 +133,7 @@ def _columns(instances: Any, infos: Mapping[str, Any]) -> dict[str, Any]:
         if row.keys() != infos.keys():
             raise RequestError(
                 f"instance {number} has {', '.join(sorted(row)):.500}, "
-                f"but the signature takes {', '.join(sorted(infos))}"
+                f"but the signature takes {', '.join(sorted(infos))}{rest_json.HOW_TO_SEND_NONE}"
             )
     return {key: [row[key] for row in rows] for key in infos}
 

@@ -3,17 +3,21 @@
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2
 
 from tfx_convoy.config.spec import JobSpec
-from tfx_convoy.data.sources.registry import first_records
+from tfx_convoy.data.sources import made_up
+from tfx_convoy.data.sources.tf_example import keeping
 from tfx_convoy.run import rundir
 from tfx_convoy.run.rundir import Metrics, Result, RunDirectory
 from tfx_convoy.run.training_record import (
     DEFAULT_SIGNATURE,
+    NAMED_SIGNATURE,
     TRAINING_RECORD,
     TRANSFORMED_SIGNATURE,
     TrainingRecord,
@@ -22,7 +26,7 @@ from tfx_convoy.run.training_record import (
 from tfx_convoy.storage import Store, reporting
 from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.export.signatures import Signatures
-from tfx_convoy.training.model.features import keys_read_by
+from tfx_convoy.training.model.features import keys_read_by, layout_keys
 from tfx_convoy.training.model.module import blaming_module
 from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.model.vocabularies import lookup_digests
@@ -69,7 +73,7 @@ def _write(
         keras_internals.without_default_signatures(),
         keras_internals.without_gpu_kernels(),
     ):
-        signatures = Signatures(user_model)
+        signatures = Signatures(user_model, _inputs_of_base(job))
         archive = _archive(user_model, signatures, notice)
         try:
             archive.write_out(f"{staging}/{rundir.MODEL}", verbose=False)
@@ -77,11 +81,19 @@ def _write(
             with reporting("write", staging):
                 raise
         saved = Store(f"{staging}/{rundir.MODEL}")
-        signatures.restore_names(saved)
+        signatures.named.finish(saved)
         if signatures.has_own_default:
             survey = user_model.survey
             with graphs.unchanged([*survey.written_in_layers, *survey.generators]):
-                saved.write(TRAINING_RECORD, _record(user_model, signatures, job, saved).to_bytes())
+                saved.write(TRAINING_RECORD, _record(user_model, signatures, saved).to_bytes())
+
+
+def _inputs_of_base(job: JobSpec) -> set[str]:
+    """Its clients send these, and TF Serving refuses an input that a signature lacks."""
+    if not (job.base_model and (base := Store(job.base_model.url)).exists(rundir.SAVED_MODEL)):
+        return set()
+    model = saved_model_pb2.SavedModel.FromString(base.read(rundir.SAVED_MODEL))
+    return set(model.meta_graphs[0].signature_def[NAMED_SIGNATURE].inputs)
 
 
 @contextlib.contextmanager
@@ -119,22 +131,25 @@ def _archive(
     return archive
 
 
-def _record(
-    user_model: UserModel, signatures: Signatures, job: JobSpec, saved: Store
-) -> TrainingRecord:
+def _record(user_model: UserModel, signatures: Signatures, saved: Store) -> TrainingRecord:
     """The answers come from the model in memory, so they can show a fault in the export."""
-    source, keys = user_model.features.source, keys_read_by(user_model.features.input_spec)
-    records = first_records(source, job.train_files)[0][:_RECORDED_EXAMPLES]
-    examples = [source.as_example(record, keys) for record in records]
-    with tf.device("CPU:0"):
-        first, second = (signatures.from_training_records(tf.constant(examples)) for _ in range(2))
+    keys = keys_read_by(user_model.features.input_spec)
+    real = [keeping(one, keys.__contains__) for one in user_model.sample[:_RECORDED_EXAMPLES]]
+
+    def ask(examples: list[bytes]) -> dict[str, Any]:
+        with tf.device("CPU:0"):
+            return signatures.from_training_records(tf.constant(examples))
+
+    examples = made_up.answered(real, layout_keys(user_model.features.input_spec), ask)
+    first, second = ask(examples or real), ask(examples or real)
     floats = {name: t.numpy() for name, t in first.items() if t.dtype.is_floating}
-    repeatable = all(np.array_equal(array, second[name], True) for name, array in floats.items())
+    repeatable = examples and all(np.array_equal(a, second[n], True) for n, a in floats.items())
     return TrainingRecord(
         signature=TRANSFORMED_SIGNATURE if signatures.transform else DEFAULT_SIGNATURE,
         examples=examples,
         outputs={name: array.tolist() for name, array in floats.items()} if repeatable else None,
         features=sorted(keys_read_by(signatures.request_spec)),
+        layout_features=sorted(layout_keys(signatures.request_spec)),
         assets=asset_digests(saved),
         lookups=lookup_digests(user_model.model),
     )

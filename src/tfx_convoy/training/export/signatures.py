@@ -1,61 +1,46 @@
 """The functions that an exported model offers."""
 
 import inspect
-import keyword
-import math
-import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
 
 from tfx_convoy.data.sources import feature_lists
 from tfx_convoy.data.sources.base import FeatureSpec
 from tfx_convoy.errors import InputError
-from tfx_convoy.run import rundir
 from tfx_convoy.run import training_record as names
-from tfx_convoy.storage import Store
 from tfx_convoy.training import graphs, keras_internals
+from tfx_convoy.training.export.named_inputs import NamedInputs
 from tfx_convoy.training.model.features import output_names
+from tfx_convoy.training.model.pruning import Pruned
 from tfx_convoy.training.model.survey import overrides
 from tfx_convoy.training.model.user_model import UserModel
 
 _EXAMPLES = [tf.TensorSpec([None], tf.string, name="examples")]
-_ARGUMENT_NAME = re.compile(r"(?!self$|feature__)[a-z][a-z0-9_]*")
-_PLAIN = tf.io.FixedLenFeature | tf.io.FixedLenSequenceFeature | tf.io.VarLenFeature
 
 
 class Signatures:
-    def __init__(self, user_model: UserModel) -> None:
+    def __init__(self, user_model: UserModel, accepted: Collection[str] = ()) -> None:
+        """A request may name the `accepted` features even if the model does not use them."""
         self._user_model = user_model
         self.has_own_default = False
         """Whether the default signature is ours, which is known after `endpoints`."""
         self.transform: Any = None
-        self.request_spec = user_model.features.input_spec
+        features, on_offer = user_model.features, user_model.context.feature_spec
+        self._predict: Callable[[dict[str, Any]], dict[str, Any]] = self._call_model
+        self.request_spec = features.input_spec
+        if features.gives_all:
+            self._predict = pruned = Pruned(self._call_model, features.input_spec)
+            self.request_spec = pruned.spec
         if output := user_model.transform_output:
-            self.transform = output.graph
+            self.transform, on_offer = output.graph, output.raw_feature_spec()
             # Requests need not carry the label, or any other raw feature that the model never sees.
             self.request_spec = self.transform.raw_spec_for(self.request_spec)
-        # TensorFlow takes only names that a Python argument could have, and none with a capital.
-        self._stand_ins = {
-            key: f"feature__{place}"
-            for place, key in enumerate(self.request_spec)
-            if not _ARGUMENT_NAME.fullmatch(key) or keyword.iskeyword(key)
-        }
-
-    def restore_names(self, saved: Store) -> None:
-        """Give the written signature its features' own names, which TF Serving accepts."""
-        model = saved_model_pb2.SavedModel.FromString(saved.read(rundir.SAVED_MODEL))
-        signatures = model.meta_graphs[0].signature_def
-        if self._stand_ins and names.NAMED_SIGNATURE in signatures:
-            inputs = signatures[names.NAMED_SIGNATURE].inputs
-            for key, stand_in in self._stand_ins.items():
-                inputs[key].CopyFrom(inputs[stand_in])
-                del inputs[stand_in]
-            saved.write(rundir.SAVED_MODEL, model.SerializeToString(deterministic=True))
+        unused = (on_offer.keys() & accepted) - self.request_spec.keys()
+        self.named = NamedInputs(self.request_spec, {key: on_offer[key] for key in sorted(unused)})
 
     def endpoints(self, notice: Callable[[str], None]) -> dict[str, tuple[Any, list[Any]]]:
         """Each signature's function, with its input specs."""
@@ -67,7 +52,7 @@ class Signatures:
                 notice(f"{reason}, so it has a signature for each of: {', '.join(given)}.")
             return given
         self.has_own_default = names.DEFAULT_SIGNATURE not in given
-        return self._predictions(notice) | given
+        return self._predictions(notice, given) | given
 
     def _why_no_prediction(self) -> str | None:
         """A model with its own `train_step` need not be callable on its data."""
@@ -83,16 +68,17 @@ class Signatures:
             return f"The model cannot be called on its features ({type(error).__name__})"
         return None
 
-    def _predictions(self, notice: Callable[[str], None]) -> dict[str, tuple[Any, list[Any]]]:
+    def _predictions(
+        self, notice: Callable[[str], None], given: Collection[str]
+    ) -> dict[str, tuple[Any, list[Any]]]:
         spec = self.request_spec
 
         def serve(examples: Any) -> dict[str, Any]:
             return self._from_raw(feature_lists.parse(examples, spec))
 
         def serve_features(*tensors: Any) -> dict[str, Any]:
-            return self._from_raw(
-                dict(zip(spec, map(_parsed, spec.values(), tensors), strict=True))
-            )
+            parsed = self.named.parse(tensors)
+            return self._from_raw({key: parsed[key] for key in spec})
 
         def serve_transformed(examples: Any) -> dict[str, Any]:
             return self.from_training_records(examples)
@@ -102,10 +88,10 @@ class Signatures:
             return self.transform(feature_lists.parse(examples, raw_spec))
 
         found: dict[str, tuple[Any, list[Any]]] = {names.DEFAULT_SIGNATURE: (serve, _EXAMPLES)}
-        if other := [key for key, item in spec.items() if not _is_plain(item)]:
+        if other := self.named.misfits:
             notice(f"There is no {names.NAMED_SIGNATURE} signature: {other[0]} is no plain tensor.")
-        else:
-            found[names.NAMED_SIGNATURE] = serve_features, [self._plain_spec(key) for key in spec]
+        elif names.NAMED_SIGNATURE not in given:
+            found[names.NAMED_SIGNATURE] = serve_features, self.named.tensor_specs()
         if self.transform:
             found[names.TRANSFORM_SIGNATURE] = transform_features, _EXAMPLES
             found[names.TRANSFORMED_SIGNATURE] = serve_transformed, _EXAMPLES
@@ -117,38 +103,9 @@ class Signatures:
     def _from_raw(self, features: FeatureSpec) -> dict[str, Any]:
         return self._predict(self.transform(features) if self.transform else features)
 
-    def _predict(self, features: FeatureSpec) -> dict[str, Any]:
+    def _call_model(self, features: FeatureSpec) -> dict[str, Any]:
         model, inputs = self._user_model.model, self._user_model.features.inputs(features)
         return _named(model, keras_internals.call_model(model, inputs, training=False))
-
-    def _plain_spec(self, key: str) -> tf.TensorSpec:
-        """A feature with one value is a plain number or text in a request, not a list of one."""
-        item, name = self.request_spec[key], self._stand_ins.get(key, key)
-        # A schema does not tell a list from a CSV column with gaps, so either form is taken.
-        if isinstance(item, tf.io.VarLenFeature):
-            return tf.TensorSpec(None, item.dtype, name)
-        if isinstance(item, tf.io.FixedLenSequenceFeature):
-            return tf.TensorSpec([None, None, *item.shape], item.dtype, name)
-        shape = [] if math.prod(item.shape) == 1 else item.shape
-        return tf.TensorSpec([None, *shape], item.dtype, name)
-
-
-def _is_plain(item: Any) -> bool:
-    if feature_lists.is_list(item):
-        return isinstance(item, tf.io.FixedLenSequenceFeature)
-    return isinstance(item, _PLAIN)
-
-
-def _parsed(item: Any, tensor: Any) -> Any:
-    """What parsing gives for these values. In a list of any length, "" and NaN stand for none."""
-    if isinstance(item, tf.io.FixedLenFeature):
-        return tf.reshape(tensor, [-1, *item.shape])
-    if isinstance(item, tf.io.FixedLenSequenceFeature):
-        return tensor
-    shape = tf.shape(tensor)
-    rows = tf.reshape(tensor, [shape[0], tf.reduce_prod(shape[1:])])
-    present = tf.not_equal(rows, "") if rows.dtype == tf.string else tf.equal(rows, rows)
-    return tf.ragged.boolean_mask(rows, present).to_sparse()
 
 
 def _given_by(built: UserModel) -> dict[str, tuple[Any, list[Any]]]:
