@@ -126,10 +126,11 @@ def hand_written(arguments):
 
 def lone_step(arguments):
     """Our own step with nobody to exchange with, on one batch that is already parsed."""
+    from tfx_convoy.config.data_files import find_data_files
     from tfx_convoy.config.module_sources import read_module_file
     from tfx_convoy.config.options import Recipe
     from tfx_convoy.config.placement import Placement
-    from tfx_convoy.config.spec import JobSpec, find_data_files
+    from tfx_convoy.config.spec import JobSpec
     from tfx_convoy.run.rundir import RunDirectory
     from tfx_convoy.training.backends.tensorflow.backend import TensorFlowBackend
     from tfx_convoy.training.reduce.reducer import Alone

@@ -7,6 +7,7 @@ from typing import Any
 from tfx_convoy.config.clusters import AnyCluster
 from tfx_convoy.config.jobs import Given, field_flags, training_job
 from tfx_convoy.errors import InputError
+from tfx_convoy.run.inputs import files_for
 from tfx_convoy.run.status import Status
 from tfx_convoy.supervisor.supervise import supervise
 
@@ -37,8 +38,7 @@ def train(
     job = training_job(
         _grouped(options),
         module=os.fspath(module),
-        train=_patterns(train),
-        evaluate=_patterns(eval),
+        files=files_for(os.fspath(run_dir), {"train": _patterns(train), "eval": _patterns(eval)}),
         run_dir=os.fspath(run_dir),
         steps=steps,
         epochs=epochs,

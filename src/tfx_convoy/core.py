@@ -3,6 +3,8 @@
 import importlib
 import sys
 
+from tfx_convoy.config.data_files import find_data_files
+
 _MOVED = {
     "errors": "errors",
     "records": "documents",
@@ -22,3 +24,5 @@ for _package, _names in {
 for _old, _new in _MOVED.items():
     _module = importlib.import_module(f"tfx_convoy.{_new}")
     globals()[_old] = sys.modules[f"{__name__}.{_old}"] = _module
+
+globals()["spec"].find_data_files = find_data_files

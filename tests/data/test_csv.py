@@ -1,13 +1,16 @@
+import datetime
 import gzip
 
 import pytest
 
 from tests.support.data import customers
-from tfx_convoy.data.csv.drift import check_drift
-from tfx_convoy.data.csv.options import CsvFormat, Spans
-from tfx_convoy.data.csv.spans import find_window
-from tfx_convoy.data.csv.survey import columns_of, sample_of, survey_file
+from tfx_convoy.data.tables.dates import format_of
+from tfx_convoy.data.tables.drift import check_drift
+from tfx_convoy.data.tables.options import CsvFormat, Spans
+from tfx_convoy.data.tables.spans import find_window
+from tfx_convoy.data.tables.survey import columns_of, open_table, sample_of, survey_file
 from tfx_convoy.errors import InputError
+from tfx_convoy.serving.requests import values_in
 
 CLEAN = customers()
 HEADER, BODY = CLEAN.split("\n", 1)
@@ -22,9 +25,11 @@ def read(folder, *texts, spans=None, **settings):
         )
         surveys.append(survey_file(str(file), layout))
     columns = columns_of(surveys, layout)
-    samples = {str(number): sample_of([survey]) for number, survey in enumerate(surveys, 1)}
+    samples = {
+        str(number): sample_of([survey], columns) for number, survey in enumerate(surveys, 1)
+    }
     check_drift(samples, columns, Spans(pattern="{SPAN}.csv", **spans or {}), layout.decimal)
-    return columns, sample_of(surveys[-1:])
+    return columns, sample_of(surveys[-1:], columns)
 
 
 def with_column(name, change, text=CLEAN):
@@ -45,8 +50,10 @@ def with_column(name, change, text=CLEAN):
         CLEAN.replace("\n", ",\n"),
         f"{CLEAN}{HEADER}\n",
         "\n".join(",".join(line.split(",")[::-1]) for line in CLEAN.splitlines()),
+        *(CLEAN.replace(",", separator) for separator in ";\t|"),
+        "\n".join(";".join(f'"{c}"' for c in line.split(",")) for line in CLEAN.splitlines()),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_what_gives_the_clean_files_result(tmp_path, text):
     assert read(tmp_path, CLEAN, text) == read(tmp_path, CLEAN, CLEAN)
@@ -55,8 +62,6 @@ def test_what_gives_the_clean_files_result(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.replace(",", ";"), r"2\.csv is separated by semicolons.*separator=';'"),
-        (CLEAN.replace(",", "\t"), r"2\.csv is separated by tabs"),
         (f"Customers in May\n{CLEAN}", r"2\.csv, line 2.* if 'Customers in May' is a title"),
         (f"Customers,,,,\n{CLEAN}", r"2\.csv has a column with no name in line 1.* title"),
         (CLEAN.encode("utf-16"), r"2\.csv is not UTF-8"),
@@ -65,7 +70,7 @@ def test_what_gives_the_clean_files_result(tmp_path, text):
             r"fee .*2\.csv, line 2.* decimal comma",
         ),
         (CLEAN.replace(".", ","), r"2\.csv, line 2, has 6 cells"),
-        (f"{CLEAN}c,n/a,pro,1,no", r"Age \(years\) holds numbers, but 'n/a' in .*2\.csv, line 602"),
+        (f"{CLEAN}c,old,pro,1,no", r"Age \(years\) holds numbers, but 'old' in .*2\.csv, line 602"),
         (CLEAN.replace("plan", "tariff"), r"2\.csv lacks plan, and has tariff"),
         (CLEAN.replace("plan", "FEE"), "names the column fee twice"),
         (f"{CLEAN}Total,,,99.5,", r"2\.csv, line 602, looks like a row of totals"),
@@ -81,7 +86,7 @@ def test_what_gives_the_clean_files_result(tmp_path, text):
         ),
         (with_column("fee", lambda cell: ""), "fee: empty in 0% of the rows, now 100%"),
     ],
-    ids=range(16),
+    ids=range(14),
 )
 def test_what_is_refused_with_its_file_and_cause(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
@@ -91,8 +96,8 @@ def test_what_is_refused_with_its_file_and_cause(tmp_path, text, message):
 def test_each_remedy_works(tmp_path):
     kinds = {key: column.kind for key, column in read(tmp_path, CLEAN)[0].items()}
     assert (kinds["age (years)"], kinds["fee"], kinds["plan"]) == ("integer", "number", "text")
-    german = f"{CLEAN}c,n/a,pro,1,no".replace(",", ";").replace(".", ",")
-    columns, _ = read(tmp_path, german, separator=";", decimal=",", missing=["n/a"])
+    german = f"{CLEAN}c,old,pro,1,no".replace(",", ";").replace(".", ",")
+    columns, _ = read(tmp_path, german, separator=";", decimal=",", missing=["old"])
     assert {key: column.kind for key, column in columns.items()} == kinds
     columns, _ = read(tmp_path, CLEAN, CLEAN.replace("plan", "tariff"), columns={"FEE": "text"})
     assert [(column.name, column.kind) for column in columns.values()] == [("FEE", "text")]
@@ -104,6 +109,57 @@ def test_each_remedy_works(tmp_path):
 def test_chance_and_a_few_new_values_are_no_drift(tmp_path, rows):
     spans = [customers(rows, seed, ["free", "pro"] * 10 + [f"trial {seed}"]) for seed in range(8)]
     assert read(tmp_path, *spans)
+
+
+def examples_in(folder, text, **settings):
+    columns, _ = read(folder, text, **settings)
+    table = open_table(str(folder / "1.csv"), CsvFormat(**settings))
+    return [(digest, values_in(record)) for digest, record in table.examples(columns)]
+
+
+@pytest.mark.parametrize(
+    "word", ["NA", "N/A", "#N/A", "null", "NULL", "NaN", "None", "?", "-", "\\N"]
+)
+def test_a_word_for_no_number_is_an_empty_cell_and_among_texts_a_text(tmp_path, word):
+    text = "region,fee\nEU,1.5\n{0},{1}\nEU,{1}\n"
+    found = examples_in(tmp_path, text.format(word, word))
+    assert found == examples_in(tmp_path, text.format(word, ""))
+    assert found[1][1] == {"region": [word.encode()], "fee": []}
+    with pytest.raises(InputError, match="fee is empty in 2 rows"):
+        read(tmp_path, text.format(word, word), required=["fee"])
+
+
+def test_a_separator_that_is_given_is_not_overruled(tmp_path):
+    with pytest.raises(InputError, match=r"separated by semicolons.*separator=';'"):
+        read(tmp_path, CLEAN.replace(",", ";"), separator=",")
+
+
+@pytest.mark.parametrize("form", ["%d.%m.%Y", "%m/%d/%y", "%d/%m/%Y", "%Y/%m/%d", "%d-%b-%Y"])
+def test_dates_in_a_usual_form_give_what_iso_dates_do(tmp_path, form):
+    days = [datetime.date(2026, 1, 5), datetime.date(2024, 2, 29)]
+    cells = [day.strftime(form) for day in days]
+    assert format_of("day", cells) == form
+    written = examples_in(tmp_path, "\n".join(["day", *cells]), date_formats={"Day": form})
+    assert written == examples_in(tmp_path, "day\n2026-01-05\n2024-02-29")
+    with pytest.raises(InputError, match="line 2: 'soon' is no date of the form"):
+        read(tmp_path, "day\nsoon", date_formats={"day": form})
+
+
+def test_dates_that_can_be_read_two_ways_are_not_guessed():
+    with pytest.raises(InputError, match="'day=%d/%m/%Y' or 'day=%m/%d/%Y'"):
+        format_of("day", ["01/02/2026", "03/04/2026"])
+    assert format_of("version", ["1.2.3", "1.10"]) is None
+
+
+def test_dates_do_not_count_as_drift(tmp_path):
+    columns, _ = read(tmp_path, *("day\n" + f"2026-01-0{day}\n" * 500 for day in (1, 2)))
+    assert columns["day"].kind == "date"
+
+
+def test_a_long_integer_stays_one_wherever_it_stands_in_its_column(tmp_path):
+    (tmp_path / "a.csv").write_text("n\n1\n16777217\n")
+    columns = columns_of([survey_file(f"{tmp_path}/a.csv", CsvFormat())], CsvFormat(), lasting=True)
+    assert columns["n"].kind == "integer"
 
 
 def test_a_gzipped_file(tmp_path):
@@ -120,6 +176,8 @@ def test_a_gzipped_file(tmp_path):
             ["2", "9", "10"],
         ),
         ("s1/a s2/a s2/.a s3/_SUCCESS", {"pattern": "s{SPAN}"}, [None, "1", "2"]),
+        ("1/c=x/a 1/done 2/c=x/a", {"pattern": "{SPAN}", "marker": "done"}, [None, "1"]),
+        ("day=1/c=x/a day=2/c=x/a", {"pattern": "day={SPAN}"}, [None, "1", "2"]),
         ("1/a 1/done 2/a", {"pattern": "{SPAN}/*", "marker": "done"}, [None, "1"]),
         ("1/a 2/a 3/a", {"pattern": "{SPAN}/a", "skipped": ["3"]}, [None, "1", "2"]),
         (

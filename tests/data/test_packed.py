@@ -6,15 +6,17 @@ import pytest
 import tensorflow as tf
 
 from tests.support.data import write_records
+from tests.support.packing import order_for
+from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.config.options import split_evenly
-from tfx_convoy.config.spec import find_data_files
 from tfx_convoy.data.feed import Feed
 from tfx_convoy.data.order import DataOrder
-from tfx_convoy.data.packed import PackedSplit, pack_file
-from tfx_convoy.data.sources.tf_example import TfExamples
+from tfx_convoy.data.packed import PackedSplit
+from tfx_convoy.data.packing.orders import carry_out
 from tfx_convoy.data.sources.tfrecord import read_records
-from tfx_convoy.errors import InputError
+from tfx_convoy.errors import InputError, StorageError
 from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.storage import Store
 
 RECORDS = [b"", b"\0", b"ends with zeros\0\0", bytes(range(256)) * 9]
 
@@ -22,8 +24,8 @@ RECORDS = [b"", b"\0", b"ends with zeros\0\0", bytes(range(256)) * 9]
 def packed(folder, records):
     run = RunDirectory(str(folder / "run"))
     files = find_data_files("train", [str(write_records(folder / "source", records))])
-    pack_file(run, "train", 0, files[0], TfExamples(), check=lambda *_: None)
-    return run, PackedSplit(run, "train", files)
+    manifest = carry_out(order_for(files[0].url, run.root)).result()
+    return run, PackedSplit(run, "train", files, [manifest])
 
 
 @pytest.mark.parametrize("compression", ["GZIP", ""])
@@ -66,26 +68,26 @@ def test_records_reach_the_graph_byte_for_byte(tmp_path):
     _, data = packed(tmp_path, RECORDS)
     order = DataOrder.for_data(data.records, data.record_bytes, 4, seed=0)
     spec = {"text": tf.io.FixedLenFeature([], tf.string)}
-    features = SimpleNamespace(source=None, spec=spec, parse_for_training=lambda x: (x, x))
+    features = SimpleNamespace(spec=spec, parse_for_training=lambda x: (x, x))
     iterator = Feed(features, range(4)).start(data, order, 0)
     for _ in range(3):
         assert sorted(next(iterator)[1].numpy()) == sorted(RECORDS)
 
 
 @pytest.mark.parametrize("count", [600, 30_000])
-def test_each_worker_reads_its_share_of_one_file(tmp_path, count):
+def test_each_worker_reads_its_share_of_one_file(tmp_path, count, monkeypatch):
     records = [number.to_bytes(4) * 250 for number in range(count)]
-    run, data = packed(tmp_path, records)
+    _, data = packed(tmp_path, records)
     order = DataOrder.for_data(data.records, data.record_bytes, 30, seed=0)
-    read_ranges, seen = run.read_ranges, []
+    read_ranges, seen = Store.read_ranges, []
     for slots in split_evenly(30, 3):
         sizes = []
 
-        def counting(ranges, sizes=sizes):
+        def counting(store, ranges, sizes=sizes):
             sizes.append(sum(stop - start for _, start, stop in ranges))
-            return read_ranges(ranges)
+            return read_ranges(store, ranges)
 
-        run.read_ranges = counting
+        monkeypatch.setattr(Store, "read_ranges", counting)
         stream, own = order.record_ids(0, slots), []
         while len(own) < count // 3:
             own += list(data.read(next(stream)))
@@ -105,8 +107,9 @@ def test_each_worker_reads_its_share_of_one_file(tmp_path, count):
     ],
 )
 def test_damage_to_the_packed_copy_is_caught(tmp_path, spoil):
-    _, data = packed(tmp_path, [b"first", b"second", b"third"])
+    run, data = packed(tmp_path, [b"first", b"second", b"third"])
     (part,) = tmp_path.glob("run/data/train/*/part-*")
     part.write_bytes(spoil(part.read_bytes()))
-    with pytest.raises(InputError, match=r"is damaged; delete .*run/data"):
+    with pytest.raises(StorageError, match=r"run/data.* is damaged; the next start packs it"):
         data.read(np.arange(3))
+    assert not run.pack_manifest("train", 0).is_whole

@@ -7,8 +7,9 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from tests.support.data import example, write_records
 from tests.support.modules import build, make_job, write_module
 from tests.support.runs import Run, cli
-from tfx_convoy.config.spec import find_data_files
+from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.data.sources import feature_lists
+from tfx_convoy.data.sources.tf_example import keeping
 from tfx_convoy.errors import InputError
 from tfx_convoy.run.training_record import TRAINING_RECORD, TrainingRecord
 from tfx_convoy.serving.session import SessionModel
@@ -87,9 +88,9 @@ def test_a_schemas_feature_lists_parse_as_tfx_decodes_them():
         assert parsed[name].to_list() == [[[1, 2], [3]], [[5]]]
 
 
-def test_a_label_in_a_feature_list_stays_out_of_requests(tmp_path, data):
+def test_a_label_in_a_feature_list_stays_out_of_requests():
     record = sequence({"x": 1.0}, clicks=[1], label=[0])
-    kept = build(make_job(tmp_path, data)).features.source.as_example(record, {"x", "clicks"})
+    kept = keeping(record, {"x", "clicks"}.__contains__)
     assert tf.train.SequenceExample.FromString(kept) == tf.train.SequenceExample.FromString(
         sequence({"x": 1.0}, clicks=[1])
     )
@@ -124,7 +125,9 @@ def test_a_feature_that_no_sampled_record_has_is_pointed_out(tmp_path, data):
     changes = """
         SPEC["tags"] = tf.io.RaggedFeature(tf.int64, "tagz")
         SPEC["weight"] = tf.io.FixedLenFeature([], tf.float32, 1.0)
-        inputs_fn = lambda features: features["x"]
+        def inputs_fn(f):
+            tags = tf.cast(tf.reduce_sum(f["tags"], 1), tf.float32)
+            return f["x"] * (f["weight"] + tags)[:, None]
     """
     lacking = write_records(tmp_path / "eval", [example(x=np.ones(4), label=1)])
     job, notices = make_job(tmp_path, data, changes), []

@@ -8,27 +8,18 @@ from tests.support.runs import Run
 JSON_LINES = """
     import json
     from tfx_convoy import storage
-    from tfx_convoy.data.sources import registry
+    from tfx_convoy.data.sources import base, registry
 
-    class JsonLines:
-        record_name = "a line of JSON"
+    class JsonLines(base.RecordSource):
+        name = "jsonl"
         def claims(self, url):
             return url.endswith(".jsonl")
-        def read(self, url, tap=lambda _: None):
+        def read(self, url, wanted, tap):
             tap(content := storage.Store(url).read(""))
-            return iter(content.splitlines())
-        def keys_in(self, record):
-            return set(json.loads(record))
-        def parse(self, records, spec):
-            def columns(lines):
-                rows = [json.loads(line) for line in lines]
-                return [tf.constant([r[key] for r in rows], f.dtype) for key, f in spec.items()]
-            parsed = tf.numpy_function(columns, [records], [f.dtype for f in spec.values()])
-            pairs = zip(spec.items(), tf.nest.flatten(parsed))
-            return {key: tf.reshape(t, [-1, *f.shape]) for (key, f), t in pairs}
-        def as_example(self, record, keys):
-            x = {"float_list": {"value": json.loads(record)["x"]}}
-            return tf.train.Example(features={"feature": {"x": x}}).SerializeToString()
+            for row in map(json.loads, content.splitlines()):
+                x, label = {"value": row["x"]}, {"value": [row["label"]]}
+                feature = {"x": {"float_list": x}, "label": {"int64_list": label}}
+                yield tf.train.Example(features={"feature": feature}).SerializeToString()
 
     registry.SOURCES.insert(0, JsonLines())
 """

@@ -1,14 +1,19 @@
 """From `tfx-convoy init` on a table of one's own to a prediction."""
 
+import datetime
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import tensorflow as tf
 
 from tests.support.data import customers
 from tests.support.pipelines import artifacts
@@ -62,10 +67,69 @@ def test_init_says_what_a_prediction_is(tmp_path, label, flags, meaning):
     assert f"A prediction is {meaning}." in init(tmp_path, label, None, *flags)
 
 
+def warehouse(rows=900):
+    """A table in which only the weekday tells who has churned."""
+    days = [
+        datetime.date(2023, 12, 1) + datetime.timedelta(7 * n % 200 + n % 3) for n in range(rows)
+    ]
+    return {
+        "account": [10**18 + n % 5 for n in range(rows)],
+        "zip": [f"0{n % 7}100" for n in range(rows)],
+        "counter": [16777216 + n % 2 for n in range(rows)],
+        "calls": [None if n % 9 == 0 else n % 4 for n in range(rows)],
+        "day": days,
+        "churned": [int(day.weekday() >= 5) for day in days],
+    }
+
+
+def as_german_csv(table):
+    table = table | {"day": [day.strftime("%d.%m.%Y") for day in table["day"]]}
+    rows = [table, *zip(*table.values(), strict=True)]
+    return "\n".join(";".join(str(cell).replace("None", "NA") for cell in row) for row in rows)
+
+
+def test_init_tells_codes_from_numbers_and_makes_features_of_dates(tmp_path):
+    table = warehouse()
+    output = init(tmp_path, text=as_german_csv(table))
+    assert "Numbers: counter, calls\nCategories: account, zip\nDates: day\n" in output
+    assert "--date-format day=%d.%m.%Y" in output
+    assert '"counter": "integer"' in (tmp_path / "churn/pipeline.py").read_text()
+    days = [*table["day"], datetime.date(1900, 3, 1), datetime.date(2000, 2, 29)]
+    texts = tf.constant([f"{day} 18:30" for day in days] + ["2026-01-31"])
+    module = runpy.run_path(str(tmp_path / "churn/model.py"))
+    parts = {key: value.numpy() for key, value in module["date_parts"]({"day": texts}).items()}
+    assert parts["day: day"][:-1].tolist() == [
+        (day - datetime.date(1970, 1, 1)).days for day in days
+    ]
+    assert list(map(int, parts["day: weekday"][:-1])) == [day.weekday() for day in days]
+    assert parts["day: hour"][-2:].tolist() == [b"18", b"0"]
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"1\.2\.26 is no date of the form"):
+        module["date_parts"]({"day": tf.constant(["1.2.26"])})
+
+
+@pytest.mark.soak
+def test_from_parquet_to_a_second_night_with_a_columns_first_gap(tmp_path):
+    table = warehouse() | {"seen": [[1, 2][: n % 3] for n in range(900)]}
+    pq.write_to_dataset(pa.table(table), tmp_path / "data", ["zip"])
+    output = cli("init", "churn", "--data", "data", "--label", "churned", cwd=tmp_path)
+    assert "Dates: day\nLeft out: seen, since it holds lists" in output
+    assert "The model is blessed." in cli("run", "churn/pipeline.py", cwd=tmp_path)
+    (version,) = tmp_path.glob("churn/runs/serving/[0-9]*")
+    row = {"account": ["1"] * 2, "zip": ["01100"] * 2, "counter": [16777217] * 2}
+    with SessionModel(version) as model:
+        answers = model.run(row | {"day": ["2024-03-02", "2024-03-04"]}, "serving_features")
+    assert answers["outputs"][:, 0].tolist() == pytest.approx([1, 0], abs=0.2)
+
+    table["counter"] = [None if n % 10 == 0 else value for n, value in enumerate(table["counter"])]
+    pq.write_to_dataset(pa.table(table), tmp_path / "data", ["zip"])
+    output = cli("run", "churn/pipeline.py", cwd=tmp_path)
+    assert "so the two models are compared on those" in output
+    assert "The model is blessed." in output
+
+
 def test_init_names_its_own_flags_and_loses_no_file(tmp_path):
     german = customers().replace(",", ";").replace(".", ",")
-    assert "give --separator ';'" in init(tmp_path, "churned", german, expect=2)
-    assert "give --decimal ','" in init(tmp_path, "churned", german, "--separator", ";", expect=2)
+    assert "give --decimal ','" in init(tmp_path, "churned", german, expect=2)
     assert "no column left; it has: Age (years), Customer ID" in init(tmp_path, "left", expect=2)
     assert "churned is empty in 1 rows of" in init(tmp_path, text=f"{customers()}c,1,,1,", expect=2)
     assert not (tmp_path / "churn").exists()

@@ -96,7 +96,7 @@ def test_a_lock_copes_with_one_write_a_second_to_an_object(bucket, proxy):
 def test_a_hierarchical_bucket_is_left_with_no_empty_folders(monkeypatch):
     """Like such a bucket, fsspec's store in memory keeps a folder that has lost its files."""
     memory = fsspec.filesystem("memory")
-    monkeypatch.setattr(storage.store, "_file_system", lambda url: (memory, f"/{url[5:]}"))
+    monkeypatch.setattr(storage.store, "file_system", lambda url: (memory, f"/{url[5:]}"))
     memory.mkdir("/hierarchical/serving/7/variables")
     store = Store("gs://hierarchical/serving")
     memory.pipe_file("/hierarchical/serving/7/variables/data", b"weights")

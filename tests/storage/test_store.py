@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tfx_convoy.config.spec import find_data_files
+from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.errors import InputError, StorageError
 from tfx_convoy.run.rundir import Result
 from tfx_convoy.storage import Store

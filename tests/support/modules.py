@@ -9,10 +9,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.config.module_sources import read_module_file
 from tfx_convoy.config.options import Recipe
 from tfx_convoy.config.placement import Placement
-from tfx_convoy.config.spec import JobSpec, find_data_files
+from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.training.backends.tensorflow.backend import TensorFlowBackend
 from tfx_convoy.training.model.module import blaming_module
@@ -99,6 +100,9 @@ class Stepper:
         state, run = self._backend.build_state(self.user_model), RunDirectory(job.run_dir)
         self.program = self._backend.build_program(self.user_model, state, run, None)
         self.program.push_state()
+        self.feed(records)
+
+    def feed(self, records):
         self.iterators = []
         for feed in self.program.feeds:
             own = feed.columns_of(np.array(records[feed.slots.start : feed.slots.stop], object))

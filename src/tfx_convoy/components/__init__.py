@@ -13,8 +13,8 @@ from tfx_convoy.components.serving_check.component import ServingCheck  # noqa: 
 from tfx_convoy.components.trainer.component import Trainer  # noqa: E402
 from tfx_convoy.components.trainer.options import RunStorage  # noqa: E402
 from tfx_convoy.config.clusters import Kubernetes, Manual, Ray, Resources, Slurm, Vertex  # noqa: E402
-from tfx_convoy.config.options import Checkpoints, Diagnostics, Distribution, Recovery  # noqa: E402
-from tfx_convoy.data.csv.options import CsvFormat, Spans  # noqa: E402
+from tfx_convoy.config.options import Checkpoints, Diagnostics, Distribution, Packing, Recovery  # noqa: E402
+from tfx_convoy.data.tables.options import CsvFormat, Spans  # noqa: E402
 from tfx_convoy.serving.options import Demands, Promotion, Server  # noqa: E402
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "Evaluator",
     "Kubernetes",
     "Manual",
+    "Packing",
     "Promotion",
     "Pusher",
     "Ray",

@@ -9,11 +9,12 @@ from pydantic.fields import FieldInfo
 
 from tfx_convoy import storage
 from tfx_convoy.config.clusters import AnyCluster
+from tfx_convoy.config.data_files import DataFile, Split
 from tfx_convoy.config.flags import Flag
 from tfx_convoy.config.module_sources import read_module_file
 from tfx_convoy.config.options import OPTION_GROUPS, Recipe
 from tfx_convoy.config.run_fn import RunFn, changed_settings, recipe_for
-from tfx_convoy.config.spec import JobSpec, PinnedInput, find_data_files
+from tfx_convoy.config.spec import JobSpec, PinnedInput
 from tfx_convoy.errors import InputError, require_extra
 
 Given = dict[str, dict[str, Any]]
@@ -47,7 +48,7 @@ def common_fields(run_dir: str, given: Given, cluster: AnyCluster | None) -> dic
     """Those that every kind of job has."""
     if not run_dir:
         raise InputError("--run-dir is empty; name a folder")
-    groups = {name: group(**given[name]) for name, group in OPTION_GROUPS.items()}
+    groups = {name: group(**given.get(name, {})) for name, group in OPTION_GROUPS.items()}
     return {"run_dir": storage.absolute(run_dir), "cluster": cluster, **groups}
 
 
@@ -55,8 +56,7 @@ def training_job(
     given: Given,
     *,
     module: str | Path,
-    train: list[str],
-    evaluate: list[str],
+    files: dict[Split, list[DataFile]],
     run_dir: str,
     steps: int | None,
     epochs: int | None,
@@ -79,8 +79,8 @@ def training_job(
         )
     return JobSpec(
         module=sources,
-        train_files=find_data_files("train", train),
-        eval_files=find_data_files("eval", evaluate),
+        train_files=files["train"],
+        eval_files=files["eval"],
         schema_file=PinnedInput.of("schema", schema),
         transform_graph=PinnedInput.of("transform graph", transform_graph),
         base_model=PinnedInput.of("base model", base_model),

@@ -6,8 +6,9 @@ A field's flag, its Trainer argument and its row in docs/options.md follow from 
 import math
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
+from tfx_convoy import storage
 from tfx_convoy.config.flags import Flag, json_like, parse_axes, parse_keys, parse_step_range
 from tfx_convoy.config.strategies import STRATEGIES, Strategy, StrategyName
 from tfx_convoy.documents import Settings
@@ -16,6 +17,7 @@ from tfx_convoy.errors import InputError
 MAX_WORKERS = 256  # the agent holds a socket for each, and waits on them with select
 MAX_DEVICES = 64  # each has a thread and an input pipeline in its worker
 BATCH_AXIS = "batch"
+CACHE_SIZE_GB = 50
 
 Count = Annotated[int, Field(ge=1, strict=True)]
 Seconds = Annotated[float, Field(gt=0)]
@@ -180,6 +182,20 @@ class Diagnostics(Settings):
         return self
 
 
+class Packing(Settings):
+    """Where the seekable copy of the data is kept, and who makes it. Neither changes the model."""
+
+    cache_dir: Annotated[
+        Annotated[Name, AfterValidator(storage.absolute)] | None, Flag(metavar="DIR")
+    ] = Field(None, description="Keep packed data here, for other runs too.")
+    cache_size_gb: Annotated[float, Field(gt=0)] | None = Field(
+        None, description=f"The cache's limit. By default {CACHE_SIZE_GB}."
+    )
+    beam_args: Annotated[
+        list[str] | None, Flag("beam_arg", "ARG", lambda _, given: given, repeatable=True)
+    ] = Field(None, description="Pack on Beam, as in --beam-arg=--runner=FlinkRunner. Repeatable.")
+
+
 _Keys = Annotated[
     Name | Annotated[dict[Name, Name], Field(min_length=1)] | None,
     Flag(metavar="KEY", parse=parse_keys, repeatable=True),
@@ -247,6 +263,7 @@ OPTION_GROUPS: dict[str, type[Settings]] = {
     "checkpoints": Checkpoints,
     "recovery": Recovery,
     "diagnostics": Diagnostics,
+    "packing": Packing,
 }
 """By their names in the job spec and among the Trainer's arguments."""
 

@@ -2,18 +2,20 @@
 
 import hashlib
 import json
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
 from tfx_convoy import storage
 from tfx_convoy.config.clusters import AnyCluster
+from tfx_convoy.config.data_files import DataFile, Split
 from tfx_convoy.config.module_sources import ModuleSources
 from tfx_convoy.config.options import (
     Checkpoints,
     Count,
     Diagnostics,
     Distribution,
+    Packing,
     Recipe,
     Recovery,
     check_batch_split,
@@ -25,20 +27,6 @@ from tfx_convoy.config.script import Script
 from tfx_convoy.documents import Document, Record, Settings, unchanged
 from tfx_convoy.errors import InputError
 from tfx_convoy.system import mpi_launch
-
-Split = Literal["train", "eval"]
-
-
-class DataFile(Record):
-    url: str
-    size: int
-    stamp: str
-    """Changes when the file is written again."""
-
-    @classmethod
-    def matching(cls, pattern: str) -> list[Self]:
-        found = sorted(storage.find_files(pattern))
-        return [cls(url=url, size=size, stamp=stamp) for url, size, stamp in found]
 
 
 class PinnedInput(Record):
@@ -62,7 +50,8 @@ class JobSpec(Settings, Document):
     # 2: the first release would take this run's checkpoints for damaged, and so must keep away.
     # The label is optional from then on, and each output may have a sample weight.
     # A job may be a script, and has a node timeout and on Kubernetes a TPU topology.
-    migrations = (unchanged,)
+    # 3: there are packing options, and a new run's order no longer depends on a file's place.
+    migrations = (unchanged, lambda fields: fields | {"mixes_by_place": True})
 
     run_dir: str
     module: ModuleSources
@@ -82,6 +71,9 @@ class JobSpec(Settings, Document):
     checkpoints: Checkpoints = Field(default_factory=Checkpoints)
     recovery: Recovery = Field(default_factory=Recovery)
     diagnostics: Diagnostics = Field(default_factory=Diagnostics)
+    packing: Packing = Field(default_factory=Packing)
+    mixes_by_place: bool = False
+    """In a run that was begun before version 3, a file's place in its split keys its shuffle."""
     cluster: AnyCluster | None = None
 
     @model_validator(mode="after")
@@ -92,6 +84,10 @@ class JobSpec(Settings, Document):
             raise InputError("there are no train files; give --train")
         if self.recipe and not self.distribution.share_fit:
             raise InputError("share_fit is for a script or a run_fn; leave out --no-share-fit")
+        if not self.recipe and self.packing != Packing():
+            raise InputError("a run_fn reads its data by itself; leave out the packing options")
+        if self.packing.cache_size_gb and not self.packing.cache_dir:
+            raise InputError("a cache size is set, but there is no cache; give --cache-dir too")
         if self.eval_steps and not self.eval_files:
             raise InputError("eval steps are set, but there is no eval data; give --eval too")
         if self.recipe:
@@ -175,18 +171,5 @@ class JobSpec(Settings, Document):
     def is_local(self) -> bool:
         pinned = [item.url for item in self.pinned_inputs.values() if item]
         files = [file.url for file in self.train_files + self.eval_files]
-        return all(map(storage.is_local, [self.run_dir, *pinned, *files]))
-
-
-def find_data_files(split: Split, patterns: list[str]) -> list[DataFile]:
-    """The files that the patterns match, each once, in the order of their names."""
-    found: dict[str, DataFile] = {}
-    for pattern in patterns:
-        matches = DataFile.matching(pattern)
-        if not matches:
-            raise InputError(
-                f"no {split} files match {pattern}; give TFRecord files, their folder, "
-                "or a quoted pattern such as 'data/train-*'"
-            )
-        found |= {file.url: file for file in matches}
-    return [found[url] for url in sorted(found)]
+        places = [self.run_dir, self.packing.cache_dir or "", *pinned, *files]
+        return all(map(storage.is_local, places)) and not self.packing.beam_args

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from tfx_convoy.data.order import DataOrder
 from tfx_convoy.data.packed import PackedSplit, Records
-from tfx_convoy.data.sources.base import FeatureSpec, RecordSource
+from tfx_convoy.data.sources import feature_lists
+from tfx_convoy.data.sources.base import FeatureSpec
 from tfx_convoy.errors import InputError
 
 _HANDOVER_RECORDS = 8192  # each handover from Python to tf.data has a fixed cost
@@ -27,7 +28,6 @@ Read = Callable[[NDArray[np.int64]], Columns]
 class Batching(Protocol):
     """How records become the batch of a step."""
 
-    source: RecordSource
     spec: FeatureSpec
 
     @property
@@ -104,7 +104,6 @@ class Feed:
         self.error: Exception | None = None
         """What the reader raised, which tf.data passes on only as text."""
         self._streams: list[Iterator[Columns]] = []
-        self._source = features.source
         self._spec = spec = features.spec
         self._is_dense = all(
             isinstance(item, tf.io.FixedLenFeature) and item.dtype != tf.string
@@ -158,7 +157,7 @@ class Feed:
         if not self._is_dense:
             return [records]
         with tf.device("CPU:0"):
-            parsed = self._source.parse(tf.constant(records, tf.string), self._spec)
+            parsed = feature_lists.parse(tf.constant(records, tf.string), self._spec)
         return [parsed[key].numpy() for key in self._spec]
 
     def start(self, data: PackedSplit, order: DataOrder, first_step: int) -> Any:

@@ -1,93 +1,55 @@
-"""A seekable copy of the data, made once for each run, because GZIP cannot seek.
+"""Reads the packed copy of the data, in which any record can be found by its number."""
 
-Each source file becomes parts of a few megabytes. A part is a table with a row for each record
-(offset, length, CRC-32), followed by the records.
-"""
-
-import hashlib
+import contextlib
 import itertools
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tfx_convoy.config.spec import DataFile, Split
-from tfx_convoy.data.order import scramble
-from tfx_convoy.data.sources.base import RecordSource
-from tfx_convoy.errors import InputError
+from tfx_convoy.config.data_files import DataFile, Split
+from tfx_convoy.data.packing import parts
+from tfx_convoy.errors import ConvoyError, InputError, StorageError
 from tfx_convoy.run import rundir
 from tfx_convoy.run.rundir import PackManifest, RunDirectory
-from tfx_convoy.storage import DamagedFileError, MissingFileError
-
-_PART_BYTES = 4 << 20
-_PART_RECORDS = 1 << 15
-_ROW = np.dtype([("offset", "<u4"), ("length", "<u4"), ("crc", "<u4")])
-_CRC_START = 1  # from 0, a row of zeros would pass as an empty record
+from tfx_convoy.storage import DamagedFileError, MissingFileError, Store
 
 Records = NDArray[np.object_]
-CheckRecords = Callable[[list[bytes], str, int], None]
-"""Given records, their file and the number of records before them, raises if one is unfit."""
 
 
-def _part_name(split: Split, file_index: int, part: int) -> str:
-    return f"{rundir.pack_folder(split, file_index)}/part-{part:05d}"
+class PackedFile:
+    def __init__(self, run: RunDirectory, split: Split, index: int, manifest: PackManifest) -> None:
+        self.manifest = manifest
+        self.folder = manifest.cached_at or run.url(rundir.pack_folder(split, index))
+        self._mix_key = index if manifest.mix_key is None else manifest.mix_key
 
+    def places(self, part: int) -> NDArray[np.intp]:
+        """For each of a part's records, the place that it had among them in the source."""
+        return parts.mixed(self._mix_key, part, self.manifest.part_records[part])
 
-def _mixed(file_index: int, part: int, records: int) -> NDArray[np.intp]:
-    """Neighbours in a source are often alike, and an epoch moves neighbours together."""
-    return np.argsort(scramble(file_index, part, np.arange(records)), stable=True)
+    def parts_in_order(self) -> Iterator[list[bytes]]:
+        """The records as the source has them."""
+        for part, count in enumerate(self.manifest.part_records):
+            data, size = b"", count * parts.ROW.itemsize
+            with contextlib.suppress(MissingFileError):
+                data = Store(self.folder).read(parts.name_of(part))
+            if len(data) < size:
+                raise self.damaged()
+            table = np.frombuffer(data, parts.ROW, count)[np.argsort(self.places(part))]
+            if (records := parts.decode(table.tolist(), data, 0)) is None:
+                raise self.damaged()
+            yield records
 
-
-def pack_file(
-    run: RunDirectory,
-    split: Split,
-    file_index: int,
-    file: DataFile,
-    source: RecordSource,
-    check: CheckRecords,
-) -> PackManifest:
-    folder = rundir.pack_folder(split, file_index)
-    run.delete_folder(folder)
-    digest = hashlib.sha256()
-    counts: list[int] = []
-    record_bytes = 0
-    for records in _cut_into_parts(source.read(file.url, digest.update)):
-        check(records, file.url, sum(counts))
-        mixed = _mixed(file_index, len(counts), len(records))
-        run.write(_part_name(split, file_index, len(counts)), _encode([records[i] for i in mixed]))
-        counts.append(len(records))
-        record_bytes += sum(map(len, records))
-    manifest = PackManifest(
-        source_url=file.url,
-        source_stamp=file.stamp,
-        source_sha256=digest.hexdigest(),
-        part_records=counts,
-        record_bytes=record_bytes,
-    )
-    run.write(f"{folder}/{rundir.MANIFEST}", manifest.to_bytes())
-    return manifest
-
-
-def _cut_into_parts(records: Iterable[bytes]) -> Iterator[list[bytes]]:
-    part: list[bytes] = []
-    size = 0
-    for record in records:
-        part.append(record)
-        size += len(record)
-        if size >= _PART_BYTES or len(part) >= _PART_RECORDS:
-            yield part
-            part, size = [], 0
-    if part:
-        yield part
-
-
-def _encode(records: list[bytes]) -> bytes:
-    table = np.empty(len(records), _ROW)
-    table["length"] = [len(record) for record in records]
-    table["offset"] = table.nbytes + np.cumsum(table["length"]) - table["length"]
-    table["crc"] = [zlib.crc32(record, _CRC_START) for record in records]
-    return b"".join([table.tobytes(), *records])
+    def damaged(self) -> StorageError:
+        """Marks the copy, so that the restart which follows packs it again."""
+        marked = self.manifest.model_copy(update={"is_whole": False, "cached_at": None})
+        with contextlib.suppress(ConvoyError):
+            Store(self.folder).write(rundir.MANIFEST, marked.to_bytes())
+        return StorageError(
+            f"{self.folder}, the packed copy of {self.manifest.source_url}, is damaged; "
+            "the next start packs it again"
+        )
 
 
 class PackedSplit:
@@ -98,16 +60,17 @@ class PackedSplit:
         run: RunDirectory,
         split: Split,
         files: list[DataFile],
-        manifests: list[PackManifest | None] | None = None,
+        manifests: Sequence[PackManifest | None] | None = None,
     ) -> None:
-        self._run = run
-        self._split = split
+        self._files: list[PackedFile] = []
         self._parts: list[tuple[int, int]] = []
         self.record_bytes = 0
         counts = [0]
         for index, manifest in enumerate(manifests or run.pack_manifests(split, len(files))):
             if manifest is None:
-                raise self._damaged(rundir.pack_folder(split, index))
+                folder = run.url(rundir.pack_folder(split, index))
+                raise DamagedFileError(f"{folder} has lost its manifest; run again, which resumes")
+            self._files.append(PackedFile(run, split, index, manifest))
             self._parts += [(index, part) for part in range(len(manifest.part_records))]
             counts += manifest.part_records
             self.record_bytes += manifest.record_bytes
@@ -115,27 +78,28 @@ class PackedSplit:
         self.records = int(self._first_ids[-1])
         if not self.records:
             raise empty_split(split, files)
+        # One request can then hold ranges of many files.
+        self._roots = [file.folder.rsplit("/", 1)[0] for file in self._files]
+        self._stores = {root: Store(root) for root in set(self._roots)}
 
     def read(self, ids: NDArray[np.int64]) -> Records:
         """Consecutive ids, in whatever order they are given, are fetched together."""
         result = np.empty(len(ids), object)
         if len(ids):
             order = np.argsort(ids)
-            try:
-                result[order] = np.array(self._read_sorted(ids[order]), object)
-            except MissingFileError:
-                raise self._damaged(f"{rundir.DATA}/{self._split}") from None
+            result[order] = np.array(self._read_sorted(ids[order]), object)
         return result
+
+    def _places(self, number: int) -> NDArray[np.intp]:
+        file, part = self._parts[number]
+        return self._files[file].places(part)
 
     def in_file_order(self, places: range) -> NDArray[np.int64]:
         """The numbers of the records that have these places in the source files."""
-        first, last = np.searchsorted(self._first_ids, [places[0], places[-1]], side="right") - 1
         edges = self._first_ids
+        first, last = np.searchsorted(edges, [places[0], places[-1]], side="right") - 1
         ids = np.concatenate(
-            [
-                edges[n] + np.argsort(_mixed(*self._parts[n], edges[n + 1] - edges[n]))
-                for n in range(first, last + 1)
-            ]
+            [edges[n] + np.argsort(self._places(n)) for n in range(first, last + 1)]
         )
         return ids[places.start - edges[first] : places.stop - edges[first]]
 
@@ -143,46 +107,54 @@ class PackedSplit:
         """For each record, its source file's index and its own in that file."""
         for one in ids:
             index = int(np.searchsorted(self._first_ids, one, side="right")) - 1
-            (file, part), (first, after) = self._parts[index], self._first_ids[index : index + 2]
-            in_part = _mixed(file, part, after - first)[one - first]
+            (file, part), first = self._parts[index], self._first_ids[index]
+            in_part = self._places(index)[one - first]
             yield file, int(first - self._first_ids[index - part] + in_part)
 
     def _read_sorted(self, ids: NDArray[np.int64]) -> list[bytes]:
-        parts = np.searchsorted(self._first_ids, ids, side="right") - 1
-        rows = ids - self._first_ids[parts]
-        breaks = np.flatnonzero((np.diff(ids) != 1) | (np.diff(parts) != 0)) + 1
+        numbers = np.searchsorted(self._first_ids, ids, side="right") - 1
+        rows, size = ids - self._first_ids[numbers], parts.ROW.itemsize
+        breaks = np.flatnonzero((np.diff(ids) != 1) | (np.diff(numbers) != 0)) + 1
         table_ranges = []
         for first, after in itertools.pairwise([0, *breaks.tolist(), len(ids)]):
-            name = _part_name(self._split, *self._parts[parts[first]])
-            start = int(rows[first]) * _ROW.itemsize
-            table_ranges.append((name, start, start + (after - first) * _ROW.itemsize))
+            file, part = self._parts[numbers[first]]
+            start = int(rows[first]) * size
+            table_ranges.append((file, part, start, start + (after - first) * size))
 
         tables, data_ranges = [], []
-        for (name, start, stop), raw in zip(
-            table_ranges, self._run.read_ranges(table_ranges), strict=True
+        for (file, part, start, stop), raw in zip(
+            table_ranges, self._fetch(table_ranges), strict=True
         ):
             if len(raw) != stop - start:
-                raise self._damaged(name)
-            table = np.frombuffer(raw, _ROW).tolist()
-            tables.append(table)
-            data_ranges.append((name, table[0][0], max(table[0][0], table[-1][0] + table[-1][1])))
+                raise self._files[file].damaged()
+            tables.append(table := np.frombuffer(raw, parts.ROW).tolist())
+            start, stop = table[0][0], table[-1][0] + table[-1][1]
+            data_ranges.append((file, part, start, max(start, stop)))
 
         records = []
-        for (name, start, _), table, data in zip(
-            data_ranges, tables, self._run.read_ranges(data_ranges), strict=True
+        for (file, _, start, _), table, data in zip(
+            data_ranges, tables, self._fetch(data_ranges), strict=True
         ):
-            for offset, length, crc in table:
-                record = data[offset - start : offset - start + length]
-                if zlib.crc32(record, _CRC_START) != crc:
-                    raise self._damaged(name)
-                records.append(record)
+            if (found := parts.decode(table, data, start)) is None:
+                raise self._files[file].damaged()
+            records += found
         return records
 
-    def _damaged(self, name: str) -> DamagedFileError:
-        return DamagedFileError(
-            f"{self._run.url(name)}, part of the run's copy of the data, is damaged; "
-            f"delete {self._run.url(rundir.DATA)} and run again, which resumes"
-        )
+    def _fetch(self, ranges: list[tuple[int, int, int, int]]) -> Iterator[bytes]:
+        """Each is of a file and a part, from a start to a stop."""
+        for root, group in itertools.groupby(ranges, lambda item: self._roots[item[0]]):
+            store, some = self._stores[root], list(group)
+            named = [
+                (f"{os.path.basename(self._files[file].folder)}/{parts.name_of(part)}", a, b)
+                for file, part, a, b in some
+            ]
+            try:
+                yield from store.read_ranges(named)
+            except MissingFileError:
+                files = {name: file for (name, *_), (file, *_) in zip(named, some, strict=True)}
+                lost = {file for name, file in files.items() if not store.exists(name)}
+                errors = [self._files[file].damaged() for file in lost or {some[0][0]}]
+                raise errors[0] from None
 
 
 def empty_split(split: Split, files: list[DataFile]) -> InputError:

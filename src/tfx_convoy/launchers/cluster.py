@@ -268,7 +268,7 @@ class ClusterLauncher:
             return earlier
         for _ in earlier.follow() if earlier else ():
             pass
-        previous, is_done, _ = admission.review(run, job)
+        previous, is_done, *_ = admission.review(run, job)
         if is_done:
             return _FinishedJob(previous)
         submitted = ClusterJob(Launch.following(job))

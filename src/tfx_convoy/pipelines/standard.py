@@ -1,4 +1,4 @@
-"""The standard pipeline: from a folder of CSV files to a pushed model."""
+"""The standard pipeline: from a folder of CSV or Parquet files to a pushed model."""
 
 import hashlib
 import re
@@ -82,7 +82,7 @@ def standard_pipeline(
     serving_dir = storage.absolute(serving_dir or f"{root}/serving")
     distribution = distribution or Distribution()
     input_base = RuntimeParameter(
-        "data_dir", str, storage.absolute(data_dir), "Holds the CSV files."
+        "data_dir", str, storage.absolute(data_dir), "Holds the CSV or Parquet files."
     )
     length = steps and RuntimeParameter("steps", int, steps, "The step to train to.")
 
@@ -108,6 +108,10 @@ def standard_pipeline(
         distribution=distribution,
         **trainer_options,
     )
+    has_runner = any(argument.split("=")[0] == "--runner" for argument in beam_pipeline_args)
+    # A cluster's nodes need not have Beam.
+    if has_runner and not {"launcher", "packing"} & {k for k, v in trainer_options.items() if v}:
+        trainer.with_beam_pipeline_args(beam_pipeline_args)
     check = ServingCheck(
         model=trainer.outputs["model"], examples=examples, serving_dir=serving_dir, demands=demands
     )
@@ -136,7 +140,6 @@ def standard_pipeline(
         inputs = {"examples": examples, "pushed_model": pusher.outputs["pushed_model"]}
         components.append(Logbook(options, input_base=input_base, steps=length, **inputs))
 
-    has_runner = any(argument.split("=")[0] == "--runner" for argument in beam_pipeline_args)
     if metadata_connection_config is None and not remote:
         sqlite = tfx.orchestration.metadata.sqlite_metadata_connection_config
         metadata_connection_config = sqlite(f"{root}/metadata.db")

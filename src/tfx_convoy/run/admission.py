@@ -29,6 +29,7 @@ class Review(NamedTuple):
     """With the checkpoints to resume from."""
     is_done: bool
     has_changed: bool
+    mixes_by_place: bool = False
 
 
 def review(run: RunDirectory, job: JobSpec) -> Review:
@@ -52,7 +53,8 @@ def review(run: RunDirectory, job: JobSpec) -> Review:
     last_step = schedule.known_last_step(job, run) if saved and job.recipe else None
     if last_step and saved[-1].step > last_step:
         raise InputError(schedule.overshoot(run, saved[-1].step, last_step))
-    return Review(previous, is_done=False, has_changed=bool(changes))
+    mixes_by_place = old_job.mixes_by_place if old_job and not changes else job.mixes_by_place
+    return Review(previous, False, bool(changes), mixes_by_place)
 
 
 def admit(
@@ -67,7 +69,7 @@ def admit(
     """
     run = RunDirectory(job.run_dir)
     last_term = _wait_until_free(run, tell, raise_if_stopped, launch_name)
-    previous, is_done, has_changed = review(run, job)
+    previous, is_done, has_changed, mixes_by_place = review(run, job)
     if is_done:
         return None, previous
     status = _carry_over(previous, job, launch_name)
@@ -76,7 +78,7 @@ def admit(
         claimed.delete_folder(rundir.DATA)
         claimed.delete_folder(rundir.SPLIT_CHECKS)
         claimed.delete_folder(rundir.FITS)
-    claimed.write(rundir.JOB, job.to_bytes())
+    claimed.write(rundir.JOB, job.model_copy(update={"mixes_by_place": mixes_by_place}).to_bytes())
     return claimed, status
 
 

@@ -6,8 +6,9 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 from tfx_convoy import storage
+from tfx_convoy.config.data_files import DataFile, Split, partition_of
 from tfx_convoy.config.module_sources import ModuleSources
-from tfx_convoy.config.spec import DataFile, JobSpec, Split
+from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run.rundir import RunDirectory
 
 _DIFF_LINES = 20
@@ -66,10 +67,12 @@ def _data_difference(
         packed, file = run.pack_manifest(split, index), new[index]
         if packed is None and not packs and file != old[index]:
             return f"was {old[index].url} as of then, now {file.url} as written since"
-        if packed is None or (packed.source_url, packed.source_stamp) == (file.url, file.stamp):
+        if packed is None or file == old[index]:
             return None
+        if packed.source_ranges and partition_of(file.url) != partition_of(old[index].url):
+            return f"was {old[index].url}, now {file.url}, which is in another partition"
         # A moved or copied file has a new stamp, and is still the same data.
-        digest = storage.file_digest(file.url)
+        digest = storage.file_digest(file.url, packed.source_ranges)
         if digest == packed.source_sha256:
             return None
         was = f"{packed.source_url} (sha256 {packed.source_sha256[:12]})"

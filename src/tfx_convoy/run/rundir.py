@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tfx_convoy.config.spec import JobSpec, Split
-from tfx_convoy.documents import Document, Record
+from tfx_convoy.config.data_files import Split
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.documents import Document, Record, unchanged
 from tfx_convoy.errors import SupersededError
 from tfx_convoy.storage import MissingFileError, Store
 
@@ -17,6 +18,7 @@ RESULT = "result.json"
 TERMS = "terms"
 LAUNCHES = "launches"
 DATA = "data"
+PREVIEW = f"{DATA}/preview.json"
 SPLIT_CHECKS = "split-checks"
 CHECKPOINTS = "checkpoints"
 FITS = "fits"
@@ -67,11 +69,22 @@ def oldest_first(checkpoints: Iterable[CheckpointId]) -> list[CheckpointId]:
 class PackManifest(Document):
     """Commits the repacked copy of one data file."""
 
+    # 2: the parts may be in a cache, and may be of some of the source's columns.
+    migrations = (unchanged,)
+
     source_url: str
     source_stamp: str
     source_sha256: str
+    source_ranges: list[tuple[int, int]] | None = None
+    """The bytes that the digest is of, if not all."""
     part_records: list[int]
     record_bytes: int
+    mix_key: int | None = None
+    """Of the shuffle within each part. None stands for the file's place in its split."""
+    cached_at: str | None = None
+    """The folder of the parts, unless they are beside this file."""
+    is_whole: bool = True
+    """False once a reader has found a part damaged."""
 
 
 class Result(Document):

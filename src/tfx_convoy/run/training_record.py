@@ -1,11 +1,12 @@
 """What the trained model answered before it was exported. It travels inside the SavedModel."""
 
+import math
 from typing import Any
 
 import pydantic
 
 from tfx_convoy import storage
-from tfx_convoy.documents import Document
+from tfx_convoy.documents import Document, unchanged
 from tfx_convoy.storage import Store
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -13,18 +14,26 @@ NAMED_SIGNATURE = "serving_features"
 TRANSFORM_SIGNATURE = "transform_features"
 TRANSFORMED_SIGNATURE = "serving_transformed"
 
+NO_VALUE: dict[str, Any] = {"string": b"", "float32": math.nan, "int64": -(1 << 63)}
+"""What stands for none in a named input that has any number of values for each row."""
+
 TRAINING_RECORD = "assets.extra/tfx_convoy_training.json"
 
 
 class TrainingRecord(Document):
+    # 2: the examples are made up. Before, they were rows of the training data.
+    migrations = (unchanged,)
     model_config = pydantic.ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     signature: str
     examples: list[bytes]
     outputs: dict[str, Any] | None
-    """Those that are floats, as nested lists. None if the model answers at random."""
+    """Those that are floats, as nested lists. None if the model answers at random, or
+    to no made-up example."""
     features: list[str]
     """Those that a request to the default signature may need. A label is not among them."""
+    layout_features: list[str] = pydantic.Field(default_factory=list)
+    """Those of them that are indices or lengths, and so cannot be made up."""
     assets: dict[str, str]
     lookups: dict[str, str] = pydantic.Field(default_factory=dict)
     """A digest of each Keras lookup layer's vocabulary, for a later warm start."""

@@ -1,27 +1,29 @@
 """Files on a local disk, `s3://` or `gs://`, and locks on them."""
 
 from tfx_convoy.storage.failures import DamagedFileError, MissingFileError, outlasting, reporting
-from tfx_convoy.storage.store import (
-    HIDDEN,
-    DocumentT,
-    Store,
+from tfx_convoy.storage.files import (
+    ByteRanges,
     absolute,
     file_digest,
+    find_entries,
     find_files,
     is_local,
     is_on_disk,
-    local_copy,
     open_input,
+    write_mark,
 )
+from tfx_convoy.storage.store import HIDDEN, DocumentT, Store, local_copy
 
 __all__ = [
     "HIDDEN",
+    "ByteRanges",
     "DamagedFileError",
     "DocumentT",
     "MissingFileError",
     "Store",
     "absolute",
     "file_digest",
+    "find_entries",
     "find_files",
     "is_local",
     "is_on_disk",
@@ -29,4 +31,5 @@ __all__ = [
     "open_input",
     "outlasting",
     "reporting",
+    "write_mark",
 ]

@@ -1,7 +1,6 @@
 """Files on a local disk, `s3://` or `gs://`, with writes that appear whole or not at all."""
 
 import contextlib
-import hashlib
 import itertools
 import os
 import posixpath
@@ -12,15 +11,21 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
 from tfx_convoy.documents import Document
-from tfx_convoy.errors import InputError, LastingStorageError, StorageError, require_extra
-from tfx_convoy.storage import mounts
+from tfx_convoy.errors import LastingStorageError, StorageError
+from tfx_convoy.storage import gcs
 from tfx_convoy.storage.failures import DamagedFileError, MissingFileError, reopening, reporting
+from tfx_convoy.storage.files import (
+    BUFFER_BYTES,
+    absolute,
+    file_system,
+    is_local,
+    is_on_disk,
+    open_input,
+)
 
-_OBJECT_STORES = {"s3": ("s3", "s3fs"), "gs": ("gcs", "gcsfs")}  # scheme: (extra, module)
-_BUFFER_BYTES = 8 << 20
 _CHEAPER_THAN_A_REQUEST = 16 << 10  # bytes of a gap between two ranges
 _PARTIAL = ".partial-"
 _REQUESTS_AT_ONCE = 16
@@ -30,75 +35,6 @@ HIDDEN = ".tfx-convoy"  # our own files, inside a folder that other programs rea
 DocumentT = TypeVar("DocumentT", bound=Document)
 T = TypeVar("T")
 ResultT = TypeVar("ResultT")
-
-
-def is_local(url: str) -> bool:
-    return "://" not in url or url.startswith("file://")
-
-
-def is_on_disk(url: str) -> bool:
-    """Whether appends, renames and frequent writes are cheap. In a mounted bucket they are not."""
-    return is_local(url) and not mounts.is_in_bucket(absolute(url))
-
-
-def absolute(url: str | Path) -> str:
-    text = str(url)
-    if is_local(text):
-        return os.path.abspath(os.path.expanduser(text.removeprefix("file://")))
-    return text.rstrip("/")
-
-
-def _file_system(url: str) -> tuple[Any, str]:
-    import fsspec
-
-    if is_local(url):
-        return fsspec.filesystem("file"), absolute(url)
-    scheme, _, path = absolute(url).partition("://")
-    if scheme not in _OBJECT_STORES:
-        raise InputError(f"{url} is on an unknown kind of store; use a path, s3:// or gs://")
-    require_extra(*_OBJECT_STORES[scheme], purpose=f"{scheme}://")
-    # Or s3fs would ask for an object's size before each read, to see whether to divide it.
-    options = {"max_concurrency": 1} if scheme == "s3" else {}
-    # Other processes write to the same folders, so a cached listing would be wrong.
-    return fsspec.filesystem(scheme, use_listings_cache=False, **options), path
-
-
-def find_files(pattern: str) -> list[tuple[str, int, str]]:
-    """The URL, size and write stamp of each file that a path, folder or pattern names."""
-    fs, path = _file_system(pattern)
-    prefix = "" if is_local(pattern) else pattern.partition("://")[0] + "://"
-    with reporting("list", pattern):
-        if fs.isfile(path):
-            names = [path]
-        else:
-            names = fs.ls(path, detail=False) if fs.isdir(path) else fs.glob(path)
-        # As in a shell, a pattern passes over hidden files.
-        names = [n for n in names if n == path or not posixpath.basename(n).startswith(".")]
-        entries = [(n, fs.info(os.path.realpath(n) if not prefix else n)) for n in names]
-    return [
-        (
-            prefix + name,
-            int(info["size"]),
-            str(info.get("ETag") or info.get("etag") or info["mtime"]),
-        )
-        for name, info in entries
-        if info["type"] == "file"
-    ]
-
-
-@contextlib.contextmanager
-def open_input(url: str) -> Iterator[BinaryIO]:
-    fs, path = _file_system(url)
-    with reporting("read", url), fs.open(path, "rb", block_size=_BUFFER_BYTES) as stream:
-        yield stream
-
-
-def file_digest(url: str) -> str:
-    digest = hashlib.sha256()
-    with open_input(url) as stream:
-        while chunk := stream.read(_BUFFER_BYTES):
-            digest.update(chunk)
-    return digest.hexdigest()
 
 
 @contextlib.contextmanager
@@ -136,7 +72,7 @@ class Store:
         self.root = absolute(url)
         self.is_local = is_local(url)
         self._guard = guard
-        self._fs, self._root_path = _file_system(url)
+        self._fs, self._root_path = file_system(url)
 
     @property
     def is_on_disk(self) -> bool:
@@ -268,7 +204,7 @@ class Store:
 
     @contextlib.contextmanager
     def _write_object(self, path: str) -> Iterator[BinaryIO]:
-        stream = self._fs.open(path, "wb", block_size=_BUFFER_BYTES)
+        stream = self._fs.open(path, "wb", block_size=BUFFER_BYTES)
         try:
             yield stream
             self._guard()
@@ -303,7 +239,7 @@ class Store:
         a request whose answer was lost is refused by its own first try.
         """
         if self._is_gcs:
-            self._check_not_zonal()
+            gcs.check_not_zonal(self._fs, self._root_path)
         token, pauses = uuid.uuid4().hex.encode(), iter(_CONFLICT_PAUSES)
         while True:
             try:
@@ -319,16 +255,6 @@ class Store:
                     raise
                 time.sleep(pause)
 
-    def _check_not_zonal(self) -> None:
-        bucket, kind = self._root_path.partition("/")[0], None
-        with contextlib.suppress(Exception):  # many accounts may write objects, and not ask this
-            kind = self._fs.call("GET", "b/{}", bucket, json_out=True)["locationType"]
-        if kind == "zone":
-            raise InputError(
-                f"gs://{bucket} is a zonal bucket, which shows an object before it is whole; "
-                "use a regional or multi-region bucket"
-            )
-
     @property
     def _is_gcs(self) -> bool:
         return self.root.startswith("gs://")
@@ -337,7 +263,7 @@ class Store:
         with open_input(source.url(source_name)) as data, self.writer(name) as stream:
             while True:
                 with reporting("read", source.url(source_name)):
-                    chunk = data.read(_BUFFER_BYTES)
+                    chunk = data.read(BUFFER_BYTES)
                 if not chunk:
                     return
                 stream.write(chunk)
@@ -347,6 +273,12 @@ class Store:
         with reporting("delete", self.url(name)), contextlib.suppress(FileNotFoundError):
             self._fs.rm_file(self._path(name))
 
+    def delete_unfinished(self) -> None:
+        """What killed writers have left directly in this folder, where none may now be at work."""
+        for name in self.children("") if self.is_local else ():
+            if name.startswith(_PARTIAL):
+                self.delete_file(name)
+
     def delete_folder(self, folder: str) -> None:
         names = [posixpath.join(folder, name) for name in self.files(folder)]
         self.at_once(self.delete_file, names)
@@ -354,14 +286,4 @@ class Store:
             self._guard()
             shutil.rmtree(self._path(folder), ignore_errors=True)
         elif self._is_gcs:
-            self._delete_empty_folders(self._path(folder))
-
-    def _delete_empty_folders(self, path: str) -> None:
-        """A hierarchical bucket keeps them, and TF Serving would take one for a version."""
-        with contextlib.suppress(Exception):  # nothing of ours reads an empty folder
-            found = self._fs.find(path, withdirs=True, detail=True)
-            folders = {name for name, info in found.items() if info["type"] == "directory"}
-            for name in sorted(folders, reverse=True):
-                if "/" in name.strip("/"):  # or it would be the bucket itself
-                    self._guard()
-                    self._fs.rmdir(name)
+            gcs.delete_empty_folders(self._fs, self._path(folder), self._guard)

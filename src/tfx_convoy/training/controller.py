@@ -2,7 +2,7 @@
 
 The way of one step:
 
-1. `pack_share` copies the files' records, once, to where any of them can be read by its number.
+1. `Packing` copies the files' records, once, to where any of them can be read by its number.
 2. `DataOrder` says which numbers make up the step's batch. It follows from the seed and the step.
 3. A `Feed` reads and parses the rows of one replica.
 4. The `StepProgram` takes their gradients, sums those through a `Reducer`, and applies the sums.
@@ -35,7 +35,7 @@ from tfx_convoy.training.diagnostics.summaries import Summaries
 from tfx_convoy.training.epochs import Epochs
 from tfx_convoy.training.model.module import CANNOT_TRAIN, blaming_module
 from tfx_convoy.training.model.warm_start import warm_start
-from tfx_convoy.training.packing import open_splits, pack_share
+from tfx_convoy.training.packing import Packing
 from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.step.evaluation import plain
 from tfx_convoy.training.step.program import BatchHook, StepsResult
@@ -218,13 +218,11 @@ class Controller:
         self._iterators, self._call_length = [], 0
 
     def _prepare_data(self) -> None:
-        job, run = self._job, self._run
-        self._agent.enter("packing")
-        pack_share(job, run, self._user_model.features, self._workers.rank, self._agent.send)
-        self._wait_for_peers()
-        self._agent.enter("restoring")
-        self._data = open_splits(job, run, self._workers)
-        self._schedule = Schedule.of(job, self._data["train"].records)
+        built = self._user_model
+        self._data = Packing(self._assignment, built.features, self._workers, self._agent).splits()
+        if self._workers.rank == 0:
+            built.preview.store(self._run)
+        self._schedule = Schedule.of(self._job, self._data["train"].records)
 
     def _resume(self) -> int:
         """Return the step that the state is at."""

@@ -120,21 +120,34 @@ def unrepeatable(ops: set[str]) -> str | None:
     return None
 
 
-def inputs_behind(function: Any) -> dict[str, frozenset[str]]:
-    """For a function from one dict to another, the input keys that each output depends on."""
+def _keyed(structure: dict[str, Any], tensors: list[Any]) -> Iterable[tuple[str, str]]:
+    keys = [key for key in sorted(structure) for _ in tf.nest.flatten(structure[key], True)]
+    return zip(keys, (tensor.op.name for tensor in tensors), strict=False)
 
-    def keyed(structure: dict[str, Any], tensors: list[Any]) -> Iterable[tuple[str, str]]:
-        keys = [key for key in sorted(structure) for _ in tf.nest.flatten(structure[key], True)]
-        return zip(keys, (tensor.op.name for tensor in tensors), strict=False)
 
+def _inputs_behind_ops(function: Any) -> dict[str, frozenset[str]]:
     graph = function.graph
     (specs,), _ = function.structured_input_signature
-    behind = {name: frozenset([key]) for key, name in keyed(specs, graph.inputs)}
+    behind = {name: frozenset([key]) for key, name in _keyed(specs, graph.inputs)}
     # Control inputs are left out: they order side effects, and carry no values.
     feeds = {op.name: [tensor.op.name for tensor in op.inputs] for op in graph.get_operations()}
     for name in graphlib.TopologicalSorter(feeds).static_order():
         behind.setdefault(name, frozenset().union(*(behind[other] for other in feeds[name])))
+    return behind
+
+
+def inputs_behind(function: Any) -> dict[str, frozenset[str]]:
+    """For a function from one dict to another, the input keys that each output depends on."""
+    graph, behind = function.graph, _inputs_behind_ops(function)
     found = dict.fromkeys(graph.structured_outputs, frozenset[str]())
-    for key, name in keyed(graph.structured_outputs, graph.outputs):
+    for key, name in _keyed(graph.structured_outputs, graph.outputs):
         found[key] |= behind[name]
     return found
+
+
+def inputs_used(function: Any) -> set[str]:
+    """For a function of a dict, the keys behind its result or a side effect, such as a check."""
+    graph, behind = function.graph, _inputs_behind_ops(function)
+    effects = [op for op in graph.get_operations() if op.op_def.is_stateful]
+    ends = [*(tensor.op for tensor in graph.outputs), *effects]
+    return set().union(*(behind[op.name] for op in ends))

@@ -1,6 +1,7 @@
 """`tfx-convoy predict`."""
 
 import json
+import sys
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -8,7 +9,7 @@ from typer import Argument, Option
 from tfx_convoy.cli.flags.csv import csv_format
 from tfx_convoy.cli.flags.groups import first_from
 from tfx_convoy.cli.flags.server import ADDRESS_HELP, connection, quietly
-from tfx_convoy.data.csv.options import CsvFormat
+from tfx_convoy.data.tables.options import CsvFormat
 from tfx_convoy.errors import InputError
 from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
 from tfx_convoy.serving.options import Server
@@ -22,7 +23,9 @@ def predict(
     layout: CsvFormat,
     settings: dict[str, Any],
     model: Annotated[str, Argument(metavar="MODEL", help="Its name on the server.")],
-    rows_file: Annotated[str, Argument(metavar="ROWS", help="A CSV, .json or .jsonl file.")],
+    rows_file: Annotated[
+        str, Argument(metavar="ROWS", help="A CSV, Parquet, .json or .jsonl file.")
+    ],
     *,
     server: Annotated[str, Option(metavar="ADDRESS", help=ADDRESS_HELP)] = "127.0.0.1:8500",
     label: Annotated[str | None, Option(help="Such as stable or canary.")] = None,
@@ -35,10 +38,14 @@ def predict(
     if label and version is not None:
         raise InputError("give either --label or --version, not both")
     address, rows = Server(address=server, **settings), read_rows(rows_file, layout)
+    warnings: list[str] = []
     with quietly() as say:
         with imports.uncollected():
             from tfx_convoy.serving.client import Target, connect
             from tfx_convoy.serving.scoring import score
 
-        for outputs in score(connect(address), Target(model, version, label), signature, rows):
+        target = Target(model, version, label)
+        for outputs in score(connect(address), target, signature, rows, warnings.append):
             say(json.dumps(outputs))
+    for text in warnings:
+        print(f"tfx-convoy: {text}", file=sys.stderr)

@@ -7,18 +7,27 @@ import re
 import string
 from typing import Any
 
-from tfx_convoy.data.csv.options import CsvFormat, Spans
-from tfx_convoy.data.csv.profile import Profile
+from tfx_convoy.data.tables.options import CsvFormat, Spans
+from tfx_convoy.data.tables.profile import Profile
 
 _BATCH = 64
 _PASSES, _STEPS = 10, (500, 5000)
 
 
 def pipeline_file(
-    found: Profile, name: str, data_dir: str, layout: CsvFormat, spans: Spans | None, rows: int
+    found: Profile,
+    name: str,
+    data_dir: str,
+    layout: CsvFormat,
+    spans: Spans | None,
+    rows: int,
+    whole: list[str],
 ) -> str:
+    """`whole` are the columns of integers that a float32 would round."""
     kinds = dict.fromkeys(found.numeric, "number") | dict.fromkeys(found.categorical, "text")
+    kinds |= dict.fromkeys(found.dates, "date")
     kinds[found.label.name] = found.label.kind if found.classes else "number"
+    kinds |= {column: "integer" for column in whole if column in kinds}
     settings = layout.model_dump(exclude_defaults=True) | {"columns": kinds}
     arguments = [f"\n    {key}={_python(value, 1)}," for key, value in settings.items()]
     return _filled(
@@ -36,10 +45,12 @@ def pipeline_file(
 
 def model_file(found: Profile) -> str:
     return _filled(
-        ["model", found.task],
+        ["model", *(["dates"] if found.dates else []), found.task],
+        dates=_python(found.dates),
+        prepare="    columns = columns | date_parts(columns)\n" if found.dates else "",
         label=_python(found.label.name),
         classes=_python(found.classes),
-        mean=f"{found.mean:.4g}",
+        mean=repr(round(found.mean, 3 - math.floor(math.log10(found.spread or 1)))),
         spread=f"{found.spread or 1:.4g}",
         numeric=_python(found.numeric),
         categorical=_python(found.categorical),

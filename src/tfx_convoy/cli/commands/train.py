@@ -10,9 +10,10 @@ from tfx_convoy.cli.flags.launcher import Submission, submission_flags
 from tfx_convoy.cli.flags.options import run_options
 from tfx_convoy.config.jobs import Given, training_job
 from tfx_convoy.errors import InputError
+from tfx_convoy.run.inputs import files_for
 from tfx_convoy.system import mpi_launch
 
-_FILES = "TFRecord files, GZIP or plain: a file, a folder or a quoted pattern. Repeatable."
+_FILES = "TFRecord or Parquet files: a file, a folder or a quoted pattern. Repeatable."
 
 
 @first_from(submission_flags)
@@ -62,8 +63,7 @@ def train(
     job = training_job(
         given,
         module=module,
-        train=train_files,
-        evaluate=eval_files or [],
+        files=files_for(run_dir, {"train": train_files, "eval": eval_files or []}),
         run_dir=run_dir,
         steps=steps,
         epochs=epochs,

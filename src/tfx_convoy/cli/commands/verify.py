@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tfx_convoy import storage
-from tfx_convoy.config.spec import find_data_files
+from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.errors import InputError, NotBlessedError
 from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
 from tfx_convoy.serving.options import Demands

@@ -5,7 +5,8 @@ from typing import Annotated, ClassVar, Literal
 
 from typer import Option
 
-from tfx_convoy.data.csv.options import CsvFormat
+from tfx_convoy.data.tables.options import CsvFormat
+from tfx_convoy.errors import InputError
 
 
 class _FromFlags(CsvFormat):
@@ -13,26 +14,41 @@ class _FromFlags(CsvFormat):
         "separator": "give --separator {!r}",
         "decimal": "give --decimal {!r}",
         "text": "give --missing {!r} or --text COLUMN",
+        "date": "mend it, or give --date-format",
         "columns": "move it out of the folder",
     }
 
 
 def csv_format(
     *,
-    separator: Annotated[str, Option(help="Between CSV cells. Write a tab as \\t.")] = ",",
+    separator: Annotated[
+        str | None, Option(help="Between CSV cells. Default: as in the header. A tab is \\t.")
+    ] = None,
     decimal: Annotated[Literal[".", ","], Option(help="The decimal mark in CSV files.")] = ".",
     missing: Annotated[
         list[str] | None,
         Option(metavar="TEXT", help="A CSV cell that counts as empty. Repeatable."),
     ] = None,
+    date_format: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN=FORMAT", help="As in 'day=%d.%m.%Y'. Repeatable."),
+    ] = None,
 ) -> CsvFormat:
-    tabbed = separator.replace("\\t", "\t")
-    return _FromFlags(separator=tabbed, decimal=decimal, missing=missing or [])
+    pairs = [text.rpartition("=") for text in date_format or []]
+    if wrong := [form for column, _, form in pairs if not column]:
+        raise InputError(f"--date-format is {wrong[0]!r}; name its column, as in 'day={wrong[0]}'")
+    return _FromFlags(
+        separator=separator and separator.replace("\\t", "\t"),
+        decimal=decimal,
+        missing=missing or [],
+        date_formats={column: form for column, _, form in pairs},
+    )
 
 
 def as_flags(layout: CsvFormat) -> str:
     """With a space before each, and none for a default."""
     given = layout.model_dump(include={"separator", "decimal"}, exclude_defaults=True)
     pairs = [*given.items(), *(("missing", cell) for cell in layout.missing)]
+    pairs += [("date-format", "=".join(pair)) for pair in layout.date_formats.items()]
     typed = ((name, value.replace("\t", "\\t")) for name, value in pairs)
     return "".join(f" --{name} {shlex.quote(value)}" for name, value in typed)

@@ -10,6 +10,8 @@ from typer import Option
 from tfx_convoy.cli.flags.groups import Command, with_parameters
 from tfx_convoy.config.jobs import FieldFlag, Given, field_flags
 
+_FOR_MODEL_FN = ("recipe", "packing")
+
 
 def _parameter(flag: FieldFlag) -> inspect.Parameter:
     form, field = flag.form, flag.field
@@ -33,7 +35,7 @@ def _bare(kind: Any) -> Any:
 
 def run_options(*, with_recipe: bool = True) -> Command:
     """For `first_from`: a function with a parameter for each flag, which returns `Given`."""
-    flags = [flag for flag in field_flags() if with_recipe or flag.group != "recipe"]
+    flags = [flag for flag in field_flags() if with_recipe or flag.group not in _FOR_MODEL_FN]
 
     def collect(**values: Any) -> Given:
         given: Given = {flag.group: {} for flag in flags}

@@ -1,4 +1,4 @@
-"""An ExampleGen for CSV files that checks them, and reads the newest spans as one data set."""
+"""An ExampleGen for CSV and Parquet files that checks them, and reads the newest spans as one."""
 
 import os
 from typing import Any, ClassVar
@@ -9,7 +9,7 @@ from tfx.types import component_spec, standard_artifacts
 
 from tfx_convoy.components.csv_spans.executor import DataOptions, Driver, Executor
 from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER
-from tfx_convoy.data.csv.options import CsvFormat, Spans
+from tfx_convoy.data.tables.options import CsvFormat, Spans
 
 
 class CsvSpansSpec(types.ComponentSpec):  # type: ignore[misc]

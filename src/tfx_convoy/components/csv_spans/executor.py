@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import apache_beam as beam
-import tensorflow as tf
 from tfx.components.util import examples_utils
 from tfx.dsl.components.base import base_beam_executor
 from tfx.proto import example_gen_pb2
@@ -17,12 +16,12 @@ from tfx_convoy.components.shared import (
     LookingDriver,
     options_in,
 )
-from tfx_convoy.data.csv.drift import check_drift
-from tfx_convoy.data.csv.options import CsvFormat, Spans
-from tfx_convoy.data.csv.reading import CsvFile, number_in, row_hash
-from tfx_convoy.data.csv.spans import Window, find_window
-from tfx_convoy.data.csv.survey import Column, Survey, columns_of, sample_of, survey_file
-from tfx_convoy.documents import Document, Settings
+from tfx_convoy.data.tables.cells import Column
+from tfx_convoy.data.tables.drift import check_drift
+from tfx_convoy.data.tables.options import CsvFormat, Spans
+from tfx_convoy.data.tables.spans import Window, find_window
+from tfx_convoy.data.tables.survey import Survey, columns_of, open_table, sample_of, survey_file
+from tfx_convoy.documents import Document, Settings, unchanged
 from tfx_convoy.errors import InputError
 from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import terminal
@@ -33,6 +32,8 @@ _SURVEYS = "surveys"
 
 
 class DataOptions(Settings, Document):
+    migrations = (unchanged,)  # 2 has dates, and may leave the separator open
+
     spans: Spans | None
     csv_format: CsvFormat
 
@@ -79,7 +80,7 @@ class Executor(base_beam_executor.BaseBeamExecutor):  # type: ignore[misc]
         columns = columns_of(alike, options.csv_format, lasting=bool(options.spans))
         if options.spans:
             compared = window.spans if starts_anew else window.compared
-            samples = {span.name: sample_of(by_span[span.name]) for span in compared}
+            samples = {span.name: sample_of(by_span[span.name], columns) for span in compared}
             check_drift(samples, columns, options.spans, options.csv_format.decimal)
             names = ", ".join(span.name for span in window.spans)
             examples.set_string_custom_property("spans", names)
@@ -124,21 +125,8 @@ def _finding(url: str, layout: str) -> str:
     return finding.model_dump_json()
 
 
-def _examples(url: str, columns: dict[str, dict[str, str]], layout_text: str) -> Iterator[Any]:
+def _examples(url: str, columns: dict[str, dict[str, Any]], layout_text: str) -> Iterator[Any]:
     layout = CsvFormat.model_validate_json(layout_text)
-    for _, whole in CsvFile(url, layout).rows():
-        row = {key: cell for key, cell in whole.items() if key in columns}
-        example = tf.train.Example()
-        for key, column in columns.items():
-            feature, cells = (
-                example.features.feature[column["name"]],
-                [row[key]] if key in row else [],
-            )
-            if column["kind"] == "integer":
-                feature.int64_list.value[:] = map(int, cells)
-            elif column["kind"] == "number":
-                feature.float_list.value[:] = [number_in(cell, layout.decimal) for cell in cells]
-            else:
-                feature.bytes_list.value[:] = [cell.encode() for cell in cells]
-        split = _SPLITS[row_hash(row) % len(_SPLITS)]
-        yield beam.pvalue.TaggedOutput(split, example.SerializeToString(deterministic=True))
+    parsed = {key: Column(**column) for key, column in columns.items()}
+    for digest, example in open_table(url, layout).examples(parsed):
+        yield beam.pvalue.TaggedOutput(_SPLITS[digest % len(_SPLITS)], example)

@@ -8,8 +8,8 @@ from tfx.types import artifact_utils
 from tfx_convoy.components.csv_spans.executor import FINGERPRINT, fingerprint
 from tfx_convoy.components.shared import Artifacts, options_in
 from tfx_convoy.config.options import Name
-from tfx_convoy.data.csv.options import Spans
-from tfx_convoy.data.csv.spans import find_window
+from tfx_convoy.data.tables.options import Spans
+from tfx_convoy.data.tables.spans import find_window
 from tfx_convoy.documents import Document, Settings
 from tfx_convoy.storage import Store
 

@@ -67,7 +67,7 @@ def _warmup(model: Store, input_dict: Artifacts) -> bytes | None:
         if stamped.exists(WARMUP):
             return stamped.read(WARMUP)
     record = model.read_document(TRAINING_RECORD, TrainingRecord)
-    if record is None or model.exists(WARMUP):
+    if not (record and record.examples) or model.exists(WARMUP):
         return None
     inputs = {"examples": np.array(record.examples, object)}
     with tempfile.TemporaryDirectory(prefix="tfx-convoy-") as scratch:

@@ -19,13 +19,10 @@ _RUN, _TOKEN = "run_dir", "run_token"
 
 
 def delete_once_recorded(job: JobSpec, model: Any) -> None:
-    """The packed data goes at once, since it is large and can be made again."""
     run, token = Store(job.run_dir), secrets.token_hex(8)
     run.write(rundir.PUBLISHED, token.encode())
     model.set_string_custom_property(_RUN, run.root)
     model.set_string_custom_property(_TOKEN, token)
-    if not job.diagnostics.audit_steps:  # whose report is made from the packed data
-        run.delete_folder(rundir.DATA)
     _follow_publishing()
 
 

@@ -1,6 +1,7 @@
 """TFX's Trainer, with workers and recovery."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from tfx import types
@@ -13,11 +14,12 @@ from tfx.types import component_spec, standard_artifacts, standard_component_spe
 from tfx.utils import json_utils
 
 from tfx_convoy import storage
-from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER
+from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER, options_in
 from tfx_convoy.components.trainer.executor import Executor
 from tfx_convoy.components.trainer.options import TrainerOptions, listing_keywords
 from tfx_convoy.config.module_sources import read_module_file
 from tfx_convoy.config.options import (
+    Packing,
     Recipe,
     check_batch_split,
     check_length,
@@ -121,6 +123,14 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
         base_component.BaseComponent.__init__(self, spec=spec)
         if udf_utils.should_package_user_modules():
             udf_utils.add_user_module_dependency(self, "module_file", "module_path")
+
+    def with_beam_pipeline_args(self, beam_pipeline_args: Iterable[str]) -> "Trainer":
+        """Pack the data on Beam, as `Packing(beam_args=...)` does."""
+        options = options_in(self.exec_properties, TrainerOptions)
+        packing = Packing(**dict(options.packing) | {"beam_args": list(beam_pipeline_args)})
+        changed = options.model_copy(update={"packing": packing})
+        self.exec_properties[OPTIONS_KEY] = changed.model_dump_json()
+        return self
 
 
 def _check_one_of(**arguments: Any) -> None:

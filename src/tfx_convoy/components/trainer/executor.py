@@ -21,21 +21,24 @@ from tfx_convoy.components.shared import (
 )
 from tfx_convoy.components.trainer import cleanup
 from tfx_convoy.components.trainer.options import TrainerOptions
+from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.config.module_sources import (
     ModuleSources,
     read_importable_module,
     read_module_file,
     read_module_wheel,
 )
-from tfx_convoy.config.options import OPTION_GROUPS, Distribution
+from tfx_convoy.config.options import OPTION_GROUPS, Distribution, Packing
 from tfx_convoy.config.run_fn import RunFn, changed_settings, recipe_for
-from tfx_convoy.config.spec import JobSpec, PinnedInput, find_data_files
+from tfx_convoy.config.spec import JobSpec, PinnedInput
 from tfx_convoy.run import identity, rundir
 from tfx_convoy.run.status import Status
 from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import report
 from tfx_convoy.supervisor.supervise import supervise
 from tfx_convoy.training.diagnostics import audit
+
+_CACHE = "cache"
 
 
 class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
@@ -121,6 +124,8 @@ def _job(
     groups = {name: getattr(options, name) for name in OPTION_GROUPS}
     if (workers := exec_properties.get("workers")) is not None:
         groups["distribution"] = Distribution(**dict(options.distribution) | {"workers": workers})
+    if recipe and not options.packing.cache_dir:
+        groups["packing"] = Packing(**dict(options.packing) | {"cache_dir": f"{root}/{_CACHE}"})
     steps = exec_properties.get("steps")
     return JobSpec(
         run_dir=storage.absolute(root),

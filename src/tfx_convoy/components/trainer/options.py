@@ -11,10 +11,11 @@ from tfx_convoy.config.options import (
     Diagnostics,
     Distribution,
     Name,
+    Packing,
     Recipe,
     Recovery,
 )
-from tfx_convoy.documents import Document, Settings
+from tfx_convoy.documents import Document, Settings, unchanged
 from tfx_convoy.errors import InputError
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
@@ -29,6 +30,8 @@ class RunStorage(Settings):
 
 
 class TrainerOptions(Settings, Document):
+    migrations = (unchanged,)  # 2 has the packing options
+
     recipe: dict[str, Any]
     """Recipe's settings. Whether they are needed is known only once the module is."""
     legacy_keras: bool | None = None
@@ -38,6 +41,7 @@ class TrainerOptions(Settings, Document):
     recovery: Recovery = Recovery()
     run_storage: RunStorage = RunStorage()
     diagnostics: Diagnostics = Diagnostics()
+    packing: Packing = Packing()
     launcher: AnyCluster | None = None
 
     @classmethod

@@ -1,32 +1,55 @@
 """What training needs from a kind of data file."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, Protocol
+
+from tfx_convoy.documents import Record
 
 FeatureSpec = dict[str, Any]
 """As `tf.io.parse_example` takes it."""
+ValueType = Literal["int64", "float32", "string"]
+Wanted = Mapping[str, ValueType]
+"""The features in use, by their names in the data."""
+Tap = Callable[[bytes], Any]
+
+
+class Column(Record):
+    value_type: ValueType
+    shape: list[int] | None
+    """Of each row's values. None for lists that differ in length."""
+    has_gaps: bool
+
+
+class Selection(Record):
+    """What decides the records of a file of which only some columns are read."""
+
+    byte_ranges: list[tuple[int, int]]
+    settings: str
+    """All but those bytes."""
 
 
 class RecordSource(Protocol):
-    """Turns files into records, which are bytes, and records into features.
+    """Turns files into serialized tf.Examples or tf.SequenceExamples, without TensorFlow.
 
-    Counting, shuffling and seeking are not its job: `data.packed` does those for every source.
+    Counting, shuffling and seeking are not its job: packing does those for every source.
     """
 
-    record_name: str
-    """For messages, as in "a tf.Example"."""
+    name: str
 
     def claims(self, url: str) -> bool:
         """Whether the file is of this kind."""
 
-    def read(self, url: str, tap: Callable[[bytes], Any] = ...) -> Iterator[bytes]:
-        """Yield the file's records in order, and show `tap` all of its raw bytes on the way."""
+    def read(self, url: str, wanted: Wanted, tap: Tap) -> Iterator[bytes]:
+        """Yield the records in order. With no `selection`, show `tap` the file's raw bytes."""
 
-    def keys_in(self, record: bytes) -> set[str] | None:
-        """The features that a record holds; None if it is not of this kind."""
+    # The rest is for files that have a schema.
 
-    def parse(self, records: Any, spec: FeatureSpec) -> dict[str, Any]:
-        """From a tensor of records to one for each feature. It must work in a graph."""
+    def selection(self, url: str, wanted: Wanted) -> Selection | None:
+        return None
 
-    def as_example(self, record: bytes, keys: set[str]) -> bytes:
-        """A tf.Example of those features, as a request to the exported model would hold."""
+    def column_names(self, url: str) -> list[str] | None:
+        return None
+
+    def columns(self, urls: list[str]) -> dict[str, Column] | None:
+        """As they are over all the files."""
+        return None

@@ -3,21 +3,35 @@
 TensorFlow's own reader knows neither s3:// nor which record it failed on.
 """
 
+import functools
 import gzip
+import io
 import struct
 import zlib
-from collections.abc import Callable, Iterator
-from typing import IO, Any, cast
+from collections.abc import Iterator
+from typing import IO, Any
 
 import google_crc32c
-from tensorflow.core.example.example_pb2 import SequenceExample
 
 from tfx_convoy import storage
+from tfx_convoy.data.sources.base import RecordSource, Tap, Wanted
 from tfx_convoy.errors import InputError
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
 _GZIP_MAGIC = b"\x1f\x8b"
+_BUFFER_BYTES = 1 << 18
+
+
+class TfRecords(RecordSource):
+    name = "tfrecord"
+
+    def claims(self, url: str) -> bool:
+        """TFRecords have no magic number, and `read` says what is wrong with any other file."""
+        return True
+
+    def read(self, url: str, wanted: Wanted, tap: Tap) -> Iterator[bytes]:
+        return read_records(url, tap)
 
 
 def _checksum(data: bytes) -> int:
@@ -25,30 +39,34 @@ def _checksum(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
+@functools.lru_cache(4096)  # lengths repeat
 def _is_header(header: bytes) -> bool:
     return len(header) == _HEADER.size and _HEADER.unpack(header)[1] == _checksum(header[:8])
 
 
-class _Tapped:
-    def __init__(self, stream: IO[bytes], tap: Callable[[bytes], Any]) -> None:
+class _Tapped(io.RawIOBase):
+    def __init__(self, stream: IO[bytes], tap: Tap) -> None:
         self._stream = stream
         self._tap = tap
 
-    def read(self, size: int = -1) -> bytes:
-        data = self._stream.read(size)
-        self._tap(data)
-        return data
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._tap(data := self._stream.read(len(buffer)))
+        buffer[: len(data)] = data
+        return len(data)
 
 
-def read_records(url: str, tap: Callable[[bytes], Any] = lambda _: None) -> Iterator[bytes]:
+def read_records(url: str, tap: Tap = lambda _: None) -> Iterator[bytes]:
     """Yield each record. `tap` sees the file's raw bytes on the way."""
     with storage.open_input(url) as raw:
         start = raw.read(_HEADER.size)
         raw.seek(0)
-        stream = cast("IO[bytes]", _Tapped(raw, tap))
+        stream: Any = io.BufferedReader(_Tapped(raw, tap), _BUFFER_BYTES)
         # A plain file's first length can spell GZIP's magic number, so its checksum decides.
         if start.startswith(_GZIP_MAGIC) and not _is_header(start):
-            stream = cast("IO[bytes]", gzip.GzipFile(fileobj=stream, mode="rb"))
+            stream = io.BufferedReader(gzip.GzipFile(fileobj=stream, mode="rb"), _BUFFER_BYTES)
         count = 0
         try:
             while header := stream.read(_HEADER.size):
@@ -75,14 +93,5 @@ def _damaged(url: str, count: int, cause: str) -> InputError:
 def _foreign(url: str, start: bytes) -> InputError:
     return InputError(
         f"{url} is not a TFRecord file, or is damaged at record 1 (it begins {start!r}); "
-        "give GZIP or plain TFRecords, and a pattern that matches only those"
+        "give TFRecords or Parquet, and a pattern that matches only those"
     )
-
-
-def keeping(record: bytes, wanted: Callable[[str], bool]) -> bytes:
-    """A tf.Example or tf.SequenceExample, with only the features whose names are wanted."""
-    message = SequenceExample.FromString(record)
-    for features in (message.context.feature, message.feature_lists.feature_list):
-        for name in [name for name in features if not wanted(name)]:
-            del features[name]
-    return bytes(message.SerializeToString(deterministic=True))

@@ -158,6 +158,7 @@ def _properties(node: Any, deployment: Deployment) -> dict[str, Any]:
             update={"run_storage": lasting}
         ).model_dump_json()
         places.append(("RunStorage.root", root))
+        places.append(("Packing.cache_dir", options.packing.cache_dir or root))
     for name, place in places:
         if not deployment.reaches(place):
             parameter = node.exec_properties.get(name)

@@ -7,20 +7,25 @@ import keras
 import tensorflow as tf
 
 from tfx_convoy.config.options import Recipe
-from tfx_convoy.data.sources import feature_lists
-from tfx_convoy.data.sources.base import FeatureSpec, RecordSource
-from tfx_convoy.data.sources.tf_example import TfExamples
+from tfx_convoy.data.sources import feature_lists, tf_example
+from tfx_convoy.data.sources.base import FeatureSpec, ValueType
 from tfx_convoy.errors import InputError, listed
+from tfx_convoy.training.model.pruning import Pruned
 
 
-def keys_read_by(spec: FeatureSpec) -> set[str]:
-    """A sparse or ragged feature may be made of several that have other names."""
+def layout_keys(spec: FeatureSpec) -> set[str]:
+    """The indices and lengths that sparse and ragged features are made with."""
     keys = set()
-    for name, item in spec.items():
-        keys.add(feature_lists.key_of(name, item))
+    for item in spec.values():
         keys.update(tf.nest.flatten(getattr(item, "index_key", [])))
         keys.update(part.key for part in getattr(item, "partitions", ()) if hasattr(part, "key"))
     return keys
+
+
+def keys_read_by(spec: FeatureSpec) -> dict[str, ValueType]:
+    """By their names in the records, which may not be the spec's."""
+    values = {feature_lists.key_of(name, item): item.dtype.name for name, item in spec.items()}
+    return {**dict.fromkeys(layout_keys(spec), "int64"), **values}
 
 
 def check_targets(spec: FeatureSpec, recipe: Recipe, in_data: set[str]) -> None:
@@ -52,20 +57,22 @@ class Features:
 
     def __init__(
         self,
-        source: RecordSource,
         spec: FeatureSpec,
         recipe: Recipe,
         model: keras.Model,
         inputs_fn: Callable[[dict[str, Any]], Any] | None,
     ) -> None:
-        self.source = source
         self._recipe = recipe
-        self._inputs_fn = inputs_fn
         available = {key: spec[key] for key in spec if key not in recipe.target_keys}
+        self._inputs_fn = inputs_fn and Pruned(inputs_fn, available)
         self._input_keys = None if inputs_fn else _match_inputs(model, available, recipe)
-        used = available if self._input_keys is None else keras.tree.flatten(self._input_keys)
-        self.input_spec = {key: spec[key] for key in used}
+        self.gives_all = not inputs_fn and self._input_keys is None
+        """Whether the model gets every feature, and only a trace of it can tell which it uses."""
+        if self._input_keys is not None:
+            available = {key: spec[key] for key in keras.tree.flatten(self._input_keys)}
+        self.input_spec = self._inputs_fn.spec if self._inputs_fn else available
         self.spec = self.input_spec | {key: spec[key] for key in recipe.target_keys}
+        self.wanted = keys_read_by(self.spec)
         self._label_keys = _match_labels(model, recipe)
         self._weight_keys = _match_weights(model, recipe)
 
@@ -80,8 +87,8 @@ class Features:
         return not (self._inputs_fn or self._recipe.class_weight)
 
     def read(self, serialized: Any) -> dict[str, Any]:
-        """A source need not tell its tensors their number of rows."""
-        features = self.source.parse(serialized, self.spec)
+        """Not every kind of parsing tells its tensors their number of rows."""
+        features = feature_lists.parse(serialized, self.spec)
         for tensor in features.values():
             if isinstance(tensor, tf.Tensor) and tensor.shape.rank:
                 tensor.set_shape([serialized.shape[0], *tensor.shape[1:]])
@@ -115,17 +122,27 @@ class Features:
 
     def absent_from(self, in_data: set[str]) -> set[str]:
         """Features that would parse to their defaults; refuses a label among them."""
-        absent = keys_read_by(self.spec) - in_data
+        absent = self.wanted.keys() - in_data
         for key in keras.tree.flatten(self._label_keys):
             if key in absent:
                 raise _not_in_data("label", key, in_data)
         return absent
 
+    def check_columns(self, columns: set[str]) -> None:
+        for key, item in self.spec.items():
+            if _is_required(item) and key not in columns:
+                raise _not_in_data("feature", key, columns)
+
+    @property
+    def demands(self) -> list[Any]:
+        """All that `check_records` goes by."""
+        return sorted((key, feature_lists.is_list(i), repr(i)) for key, i in self.spec.items())
+
     def check_records(self, records: list[bytes], url: str, records_before: int) -> None:
         """Parse now, while the file and the record's place in it are still known."""
         try:
-            self.source.parse(tensor := tf.constant(records), self.spec)
-            if isinstance(self.source, TfExamples) and (key := self._overlooked(tensor)):
+            feature_lists.parse(tensor := tf.constant(records), self.spec)
+            if key := self._overlooked(tensor):
                 raise InputError(
                     f"{url} has {key} as a feature list of a tf.SequenceExample, and the first "
                     "training records do not; write all records alike, or have feature_spec_fn "
@@ -145,11 +162,9 @@ class Features:
         return feature_lists.overlooked(records, optional)
 
     def _unfit(self, record: bytes, place: str, error: Any) -> InputError:
-        present = self.source.keys_in(record)
+        present = tf_example.keys_in(record)
         if present is None:
-            return InputError(
-                f"{place} is not {self.source.record_name}; write the file again, or leave it out"
-            )
+            return InputError(f"{place} is not a tf.Example; write the file again, or leave it out")
         for key, item in self.spec.items():
             if _is_required(item) and key not in present:
                 return InputError(

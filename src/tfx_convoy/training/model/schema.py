@@ -1,14 +1,19 @@
-"""How records parse, by a TFX schema. The rules are tf.Transform's, which a node may not have."""
+"""How records parse, by a TFX schema or by the columns of the files.
+
+The rules for a TFX schema are tf.Transform's, which a node may not have.
+"""
 
 import math
 import re
 from typing import Any
 
+import keras
 import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-from tfx_convoy.data.sources.base import FeatureSpec
+from tfx_convoy.config.options import Recipe
+from tfx_convoy.data.sources.base import Column, FeatureSpec
 from tfx_convoy.data.sources.feature_lists import as_list
 from tfx_convoy.errors import InputError
 from tfx_convoy.storage import Store
@@ -112,3 +117,36 @@ def _represented(form: Any, columns: dict[str, Any]) -> tuple[Any, list[str]]:
         value, count = getattr(form.default_value, field), math.prod(shape)
         default = value if count == 1 else [value] * count
     return tf.io.FixedLenFeature(shape, dtype, default), [form.column_name]
+
+
+def spec_of_columns(columns: dict[str, Column], recipe: Recipe) -> FeatureSpec:
+    """No number stands in for a gap unasked, since a model would take it for a real one."""
+    spec = {}
+    for name, column in columns.items():
+        dtype = tf.as_dtype(column.value_type)
+        if column.shape is None:
+            spec[name] = tf.io.RaggedFeature(dtype, row_splits_dtype=tf.int64)
+        elif not column.has_gaps or name in recipe.target_keys:  # packing names the first gap
+            spec[name] = tf.io.FixedLenFeature(column.shape, dtype)
+        elif dtype == tf.string:
+            spec[name] = tf.io.FixedLenFeature([], dtype, "")
+        else:
+            spec[name] = tf.io.VarLenFeature(dtype)
+    return spec
+
+
+def check_dense_inputs(model: keras.Model, spec: FeatureSpec) -> None:
+    """For a spec that the user has not written, and so may not expect."""
+    for tensor in getattr(model, "inputs", None) or ():
+        item = spec.get(tensor.name)
+        if isinstance(item, tf.io.VarLenFeature) and not tensor.sparse:
+            problem = "has nulls", f"FixedLenFeature([], tf.{item.dtype.name}, default_value=0)"
+        elif isinstance(item, tf.io.RaggedFeature) and not tensor.ragged:
+            padded = f"FixedLenSequenceFeature([], tf.{item.dtype.name}, allow_missing=True)"
+            problem = "has lists that differ in length", padded
+        else:
+            continue
+        raise InputError(
+            f"the column {tensor.name} {problem[0]}, and the model's input is dense; fill it in "
+            f"inputs_fn, or have feature_spec_fn give it as tf.io.{problem[1]}"
+        )

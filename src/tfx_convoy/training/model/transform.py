@@ -18,6 +18,7 @@ from tfx_convoy.data.sources.base import FeatureSpec
 from tfx_convoy.errors import InputError, require_extra
 from tfx_convoy.storage import Store
 from tfx_convoy.training import graphs
+from tfx_convoy.training.model.pruning import with_blanks
 from tfx_convoy.training.model.schema import feature_spec, read_schema
 
 _LIBRARY = "tensorflow_transform"
@@ -135,25 +136,6 @@ class TransformGraph:
     def __call__(self, raw: dict[str, Any]) -> dict[str, Any]:
         """Gives what can be computed from the features that are there."""
         (specs,), _ = self._function.structured_input_signature
-        first = next(iter(raw.values()))
-        rows = first.nrows() if isinstance(first, tf.RaggedTensor) else tf.shape(first, tf.int64)[0]
-        filled = {
-            key: raw[key] if key in raw else _blank(spec, rows) for key, spec in specs.items()
-        }
+        filled = with_blanks({key: raw[key] for key in specs if key in raw}, specs)
         outputs = self._function(*tf.nest.flatten(filled, expand_composites=True))
         return {key: outputs[key] for key in outputs if self._inputs_behind[key] <= raw.keys()}
-
-
-def _blank(spec: Any, rows: Any) -> Any:
-    """A zero or an empty text in each row, for an input on which no wanted output depends."""
-    values = tf.zeros([rows, *(size or 1 for size in spec.shape[1:])], spec.dtype)
-    if isinstance(spec, tf.RaggedTensorSpec):
-        return tf.RaggedTensor.from_tensor(
-            values, ragged_rank=spec.ragged_rank, row_splits_dtype=spec.row_splits_dtype
-        )
-    if isinstance(spec, tf.SparseTensorSpec):
-        first_places = tf.pad(tf.range(rows)[:, None], [[0, 0], [0, spec.shape.rank - 1]])
-        return tf.SparseTensor(
-            first_places, tf.zeros([rows], spec.dtype), tf.shape(values, tf.int64)
-        )
-    return values

@@ -10,11 +10,11 @@ from typing import Any
 
 import keras
 
+from tfx_convoy.config.data_files import Split
 from tfx_convoy.config.spec import JobSpec
-from tfx_convoy.data.sources import feature_lists
-from tfx_convoy.data.sources.base import FeatureSpec, RecordSource
-from tfx_convoy.data.sources.registry import first_records, source_of
-from tfx_convoy.data.sources.tf_example import TfExamples
+from tfx_convoy.data.preview import Preview
+from tfx_convoy.data.sources import feature_lists, tf_example
+from tfx_convoy.data.sources.base import FeatureSpec
 from tfx_convoy.errors import InputError, listed
 from tfx_convoy.run.status import WARNING
 from tfx_convoy.training import keras_internals
@@ -48,12 +48,16 @@ class UserModel:
     context: ModelContext
     model: keras.Model
     features: Features
-    sample: list[bytes]
-    """The first few training records."""
+    preview: Preview
     callbacks: Callbacks
     vocabulary_rows: dict[str, str]
     survey: Survey
     _own_seeds: dict[int, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def sample(self) -> list[bytes]:
+        """The first few training records."""
+        return self.preview.sample("train", self.features.wanted).records
 
     @property
     def transform_output(self) -> Any:
@@ -99,13 +103,17 @@ def build_user_model(
         transform.defer_library()
         transform_output = transform.TransformOutput(job.transform_graph.url)
     module = import_model_module(job.module)
-    spec = _feature_spec(job, module, transform_output, notice)
-    source = source_of(job.train_files)
-    sample, sample_url = first_records(source, job.train_files)
-    in_data = _keys_in(source, sample)
-    if isinstance(source, TfExamples) and not any(map(feature_lists.is_list, spec.values())):
-        spec = feature_lists.marking(spec, source.lists_in(sample))
-    features.check_targets(spec, recipe, in_data)
+    preview = Preview(job)
+    stated = _stated_spec(job, module, transform_output, notice)
+    if stated is None and not preview.has_schema:
+        raise InputError(
+            "nothing says how to parse the records; "
+            "define feature_spec_fn() in the model module, or give a schema"
+        )
+    spec = schema.spec_of_columns(preview.columns(), recipe) if stated is None else stated
+    if not any(map(feature_lists.is_list, spec.values())):
+        spec = feature_lists.marking(spec, preview.lists())
+    features.check_targets(spec, recipe, preview.keys())
 
     context = ModelContext(
         custom_config=copy.deepcopy(recipe.custom_config),
@@ -124,16 +132,19 @@ def build_user_model(
         random.setstate(random_state)
         whole = {"replica_batch_size": recipe.global_batch_size, "replica_count": 1}
         model = builder.model(module, context := dataclasses.replace(context, **whole), notice)  # type: ignore[arg-type]
-    matched = Features(source, spec, recipe, model, getattr(module, "inputs_fn", None))
-    matched.check_records(sample, sample_url, 0)
-    if absent := matched.absent_from(in_data):
+    matched = Features(spec, recipe, model, getattr(module, "inputs_fn", None))
+    if stated is None and not hasattr(module, "inputs_fn"):
+        schema.check_dense_inputs(model, matched.input_spec)
+    if preview.has_schema:
+        matched.check_columns(preview.keys())
+    if absent := _absent_from_sample(preview, "train", matched):
         notice(f"The first records have no {listed(absent)}; defaults stand in for them.")
-    if job.eval_files and (absent := _absent_in_evaluation(job, matched) - absent):
+    if job.eval_files and (absent := _absent_from_sample(preview, "eval", matched) - absent):
         notice(
             f"{WARNING}The first eval records have no {listed(absent)}, unlike those of training."
         )
 
-    survey = builder.survey(job, model, matched, sample)
+    survey = builder.survey(job, model, matched, preview.sample("train", matched.wanted).records)
     if names := [layer.name for layer in survey.layers if getattr(layer, "stateful", False)]:
         notice(
             f"{WARNING}The records are shuffled, so the stateful layer {names[0]} carries its "
@@ -145,18 +156,13 @@ def build_user_model(
         raise InputError("--eval-every-steps is set, but there is no eval data; give --eval too")
     rows_of = module.vocabulary_rows_fn(context) if hasattr(module, "vocabulary_rows_fn") else {}
     checked = Callbacks(given_by_module(callbacks, notice), model, module)
-    return UserModel(module, context, model, matched, sample, checked, dict(rows_of), survey)
+    return UserModel(module, context, model, matched, preview, checked, dict(rows_of), survey)
 
 
-def _keys_in(source: RecordSource, sample: list[bytes]) -> set[str]:
-    return set().union(*(source.keys_in(record) or () for record in sample))
-
-
-def _absent_in_evaluation(job: JobSpec, matched: Features) -> set[str]:
-    source = matched.source
-    sample, url = first_records(source, job.eval_files, "eval")
-    matched.check_records(sample, url, 0)
-    return matched.absent_from(_keys_in(source, sample))
+def _absent_from_sample(preview: Preview, split: Split, matched: Features) -> set[str]:
+    sample = preview.sample(split, matched.wanted)
+    matched.check_records(sample.records, sample.url, 0)
+    return matched.absent_from(tf_example.keys_in_any(sample.records))
 
 
 def _has_state_for(model: keras.Model, rows: int) -> bool:
@@ -165,9 +171,9 @@ def _has_state_for(model: keras.Model, rows: int) -> bool:
     return any(state is not None and state.shape[0] == rows for state in states)
 
 
-def _feature_spec(
+def _stated_spec(
     job: JobSpec, module: ModuleType, transform_output: Any, notice: Callable[[str], None]
-) -> FeatureSpec:
+) -> FeatureSpec | None:
     if hasattr(module, "feature_spec_fn"):
         spec = module.feature_spec_fn()
         if isinstance(spec, tuple) and [*map(type, spec)] == [dict, dict]:
@@ -184,10 +190,7 @@ def _feature_spec(
         return dict(transform_output.transformed_feature_spec())
     if job.schema_file:
         return schema.feature_spec(schema.read_schema(job.schema_file.url))
-    raise InputError(
-        "nothing says how to parse the records; "
-        "define feature_spec_fn() in the model module, or give a schema"
-    )
+    return None
 
 
 def _joined(context: FeatureSpec, lists: FeatureSpec) -> FeatureSpec:

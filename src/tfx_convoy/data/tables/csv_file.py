@@ -1,62 +1,60 @@
 """The rows of one CSV file. What could be misread is refused, with the file and the cause."""
 
+import contextlib
 import csv
 import gzip
-import hashlib
 import io
-import json
-import re
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from tfx_convoy import storage
-from tfx_convoy.data.csv.options import CsvFormat, Kind
+from tfx_convoy.data.tables import dates
+from tfx_convoy.data.tables.cells import (
+    CellKind,
+    Column,
+    Row,
+    Table,
+    is_gap,
+    key_of,
+    kind_of,
+    number_in,
+    row_hash,
+    without_gaps,
+)
+from tfx_convoy.data.tables.options import CsvFormat
+from tfx_convoy.data.tables.parquet_file import examples_of
 from tfx_convoy.errors import InputError
-
-Row = dict[str, str]
-"""Cells that are not empty, by `key_of` their column."""
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _TOTALS = ("total", "totals", "grand total", "sum")
-_INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_SNIFFED_LINES = 20
+_BATCH_ROWS = 4096
 
 
-def key_of(column: str) -> str:
-    return " ".join(column.split()).casefold()
+class CsvFile(Table):
+    place_name = "line"
+    has_types = False
 
-
-def row_hash(row: Row) -> int:
-    """From the cells alone, so that a row stays in its split from one run to the next."""
-    return int.from_bytes(hashlib.sha256(json.dumps(sorted(row.items())).encode()).digest()[:6])
-
-
-def kind_of(cell: str, decimal: str) -> Kind:
-    if _INTEGER.fullmatch(cell):
-        return "integer"
-    is_number = (decimal == "." or "." not in cell) and _NUMBER.fullmatch(
-        cell.replace(decimal, ".")
-    )
-    return "number" if is_number else "text"
-
-
-def number_in(cell: str, decimal: str) -> float:
-    return float(cell.replace(decimal, "."))
-
-
-class CsvFile:
     def __init__(self, url: str, layout: CsvFormat) -> None:
         self.url = url
+        self.header = []
+        self.lists = set()
         self._layout = layout
-        self.header: list[str] = []
-        """Known once the rows have been asked for."""
+        self._separator = layout.separator or ","
+
+    def kind_in(self, key: str, cell: str) -> CellKind:
+        return kind_of(cell, self._layout.decimal)
 
     def rows(self) -> Iterator[tuple[int, Row]]:
-        """Each with its line number."""
         lines = self._lines()
         first, self.header = next(lines, (0, []))
         if not self.header:
             raise InputError(f"{self.url} is empty; remove it, or give it a header line and rows")
         keys, empty = self._keys(first), {"", *self._layout.missing}
+        forms = {key_of(name): form for name, form in self._layout.date_formats.items()}
+        if unknown := forms.keys() - keys:
+            raise InputError(f"a date format is given for {min(unknown)}, which {self.url} lacks")
         for number, cells in lines:
             if any(cells[len(keys) :]) or len(cells) < len(keys):
                 raise InputError(self._misfit(first, number, len(cells)))
@@ -69,15 +67,45 @@ class CsvFile:
                 raise InputError(
                     f"{self.url}, line {number}, looks like a row of totals; remove it"
                 )
+            for key in forms.keys() & row.keys():
+                row[key] = self._as_iso(row[key], forms[key], number)
             yield number, row
+
+    def _as_iso(self, cell: str, form: str, line: int) -> str:
+        if date := dates.as_iso(cell, form):
+            return date
+        if is_gap(cell) or self.kind_in("", cell) == "date":
+            return cell
+        raise InputError(
+            f"{self.url}, line {line}: {cell!r} is no date of the form {form}; mend it"
+        )
+
+    def examples(self, columns: Mapping[str, Column]) -> Iterator[tuple[int, bytes]]:
+        decimal = self._layout.decimal
+        readers: dict[str, Callable[[str], Any]] = {
+            "integer": int,
+            "number": lambda cell: number_in(cell, decimal),
+        }
+        rows = (without_gaps(row, columns) for _, row in self.rows())
+        while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+            values = {}
+            for key, column in columns.items():
+                read = readers.get(column.kind, str)
+                values[key] = [read(row[key]) if key in row else None for row in batch]
+            yield from zip(map(row_hash, batch), examples_of(values, columns), strict=True)
 
     def _lines(self) -> Iterator[tuple[int, list[str]]]:
         with storage.open_input(self.url) as raw:
             stream = gzip.GzipFile(fileobj=raw) if self.url.endswith(".gz") else raw
             text = io.TextIOWrapper(stream, encoding="utf-8-sig", newline="")
-            separator = self._layout.separator
-            reader = csv.reader(text, delimiter=separator, skipinitialspace=separator != " ")
             try:
+                start = list(itertools.islice(text, _SNIFFED_LINES))
+                self._separator = separator = self._layout.separator or _separator_in(start)
+                reader = csv.reader(
+                    itertools.chain(start, text),
+                    delimiter=separator,
+                    skipinitialspace=separator != " ",
+                )
                 for cells in reader:
                     if any(cells := [cell.strip() for cell in cells]):
                         yield reader.line_num, cells
@@ -91,7 +119,7 @@ class CsvFile:
             if len(self.header) == 1 and separator in self.header[0]:
                 raise InputError(
                     f"{self.url} is separated by {name}; save it with "
-                    f"{_SEPARATORS.get(self._layout.separator, self._layout.separator)}, "
+                    f"{_SEPARATORS.get(self._separator, self._separator)}, "
                     f"or {self._layout.remedies['separator'].format(separator)}"
                 )
         keys = [key_of(name) for name in self.header]
@@ -115,3 +143,13 @@ class CsvFile:
             f"{self.url} has a column with no name in line {line}; "
             f"name it, or if that line is a title, remove it"
         )
+
+
+def _separator_in(lines: list[str]) -> str:
+    """Where that fails, as for one column or under a title, reading with commas says why."""
+    header = next(filter(str.strip, lines), "")
+    for sample in ("".join(lines), header):  # one odd row would spoil the first
+        with contextlib.suppress(csv.Error):
+            if (found := csv.Sniffer().sniff(sample, "".join(_SEPARATORS)).delimiter) in header:
+                return found
+    return ","

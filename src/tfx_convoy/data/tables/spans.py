@@ -5,8 +5,8 @@ import posixpath
 import re
 
 from tfx_convoy import storage
-from tfx_convoy.config.spec import DataFile
-from tfx_convoy.data.csv.options import Spans
+from tfx_convoy.config.data_files import DataFile, folders_around, is_note
+from tfx_convoy.data.tables.options import Spans
 from tfx_convoy.documents import Record
 from tfx_convoy.errors import InputError
 
@@ -37,16 +37,12 @@ class Window(Record):
         return [self.before, *self.spans] if self.before else self.spans
 
 
-def _is_data(url: str) -> bool:
-    return not posixpath.basename(url).startswith("_")  # as Spark's _SUCCESS does
-
-
 def find_window(data_dir: str, spans: Spans | None) -> Window:
     data_dir = storage.absolute(data_dir)
     if spans is None:
-        if not (files := [file for file in DataFile.matching(data_dir) if _is_data(file.url)]):
+        if not (files := [file for file in DataFile.matching(data_dir) if not is_note(file.url)]):
             raise InputError(
-                f"{data_dir} is not a folder with files in it; give the CSV files' folder"
+                f"{data_dir} is not a folder with files in it; give the tables' folder"
             )
         return Window(spans=[Span(name="", files=files)])
     found = _all_spans(data_dir, spans)
@@ -59,16 +55,18 @@ def find_window(data_dir: str, spans: Spans | None) -> Window:
 
 def _all_spans(data_dir: str, spans: Spans) -> list[Span]:
     pieces = _TOKEN.split(spans.pattern.strip("/"))
-    # A pattern that names folders stands for the files in them.
-    shape = re.compile("".join(_PARTS.get(p) or re.escape(p) for p in pieces) + "(/[^/]+)?")
+    # A pattern that names folders stands for the files in them, and in their partitions.
+    shape = re.compile(
+        "".join(_PARTS.get(p) or re.escape(p) for p in pieces) + "((/[^/]+=[^/]*)*/[^/]+)?"
+    )
     store = storage.Store(data_dir)
     names = [n for n in store.files("") if not posixpath.basename(n).startswith(".")]
     marked = {posixpath.dirname(n) for n in names if posixpath.basename(n) == spans.marker}
     by_span: dict[int | datetime.date, list[str]] = {}
     for name in names:
-        is_whole = not spans.marker or posixpath.dirname(name) in marked
+        is_whole = not spans.marker or any(folder in marked for folder in folders_around(name))
         is_marker = posixpath.basename(name) == spans.marker
-        if (match := shape.fullmatch(name)) and is_whole and _is_data(name) and not is_marker:
+        if (match := shape.fullmatch(name)) and is_whole and not is_note(name) and not is_marker:
             by_span.setdefault(_order(match, store.url(name)), []).append(store.url(name))
     kept = [key for key in sorted(by_span) if str(key) not in spans.skipped][-spans.newest - 1 :]
     return [

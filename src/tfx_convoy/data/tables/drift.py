@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfx_convoy.data.csv.options import Spans
-from tfx_convoy.data.csv.reading import Row, key_of, number_in
-from tfx_convoy.data.csv.survey import Column
+from tfx_convoy.data.tables.cells import Column, Row, key_of, number_in
+from tfx_convoy.data.tables.options import Spans
 from tfx_convoy.errors import InputError
 
 _CHANCE = 2.3  # standard units, past which 1 in 20,000 equal columns would lie
@@ -68,6 +67,8 @@ def _changes(
         return Change(rows, counts[0] / sizes[0], counts[1] / sizes[1])
 
     yield change("empty", [side.count(None) for side in cells])
+    if column.kind == "date" or column.is_list:  # dates always move on
+        return
     if column.kind == "text":
         old, new = (collections.Counter(filter(None, side)) for side in cells)
         yield from (change(repr(value), [old[value], new[value]]) for value in old | new)

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tfx_convoy.config.options import Problem
-from tfx_convoy.data.csv.reading import Row, key_of, number_in
-from tfx_convoy.data.csv.survey import Column
+from tfx_convoy.data.tables.cells import Column, Row, key_of, number_in
 from tfx_convoy.errors import InputError
 
 _MOST_CLASSES = 200
@@ -25,6 +24,7 @@ class Profile(NamedTuple):
     commonest_share: float
     numeric: list[str]
     categorical: list[str]
+    dates: list[str]
     left_out: dict[str, str]
     """With the reason."""
 
@@ -47,6 +47,9 @@ def profile(
 ) -> Profile:
     key = key_of(label)
     column, cells = columns[key], [row[key] for row in rows if key in row]
+    if column.is_list or column.kind == "date":
+        held = "lists" if column.is_list else "dates"
+        raise InputError(f"{column.name} holds {held}; name a --label with numbers or categories")
     numbers = [] if column.kind == "text" else [number_in(cell, decimal) for cell in cells]
     counts = collections.Counter(numbers or cells)
     task = task or _likeliest_task(column, len(counts))
@@ -73,8 +76,9 @@ def profile(
         mean=statistics.fmean(numbers or [0]),
         spread=statistics.pstdev(numbers or [0]),
         commonest_share=max(counts.values()) / len(cells),
-        numeric=[each.name for each in kept if each.kind != "text"],
+        numeric=[each.name for each in kept if each.kind in ("integer", "number")],
         categorical=[each.name for each in kept if each.kind == "text"],
+        dates=[each.name for each in kept if each.kind == "date"],
         left_out=left_out,
     )
 
@@ -88,6 +92,8 @@ def _likeliest_task(column: Column, distinct: int) -> Problem:
 
 def _flaw(rows: Sequence[Row], key: str, column: Column) -> str | None:
     cells = [row[key] for row in rows if key in row]
+    if column.is_list:
+        return "it holds lists"
     if len({row.get(key) for row in rows}) < 2:
         return "it never changes"
     is_key = column.kind == "text" or (column.kind == "integer" and key.endswith("id"))

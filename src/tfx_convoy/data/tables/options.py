@@ -8,7 +8,7 @@ from tfx_convoy.config.options import Count, Name
 from tfx_convoy.documents import Settings
 from tfx_convoy.errors import InputError
 
-Kind = Literal["integer", "number", "text"]
+Kind = Literal["integer", "number", "date", "text"]
 DATE_TOKENS = ("{YYYY}", "{MM}", "{DD}")
 
 
@@ -17,14 +17,18 @@ class CsvFormat(Settings):
         "separator": "give CsvFormat(separator={!r})",
         "decimal": "give CsvFormat(decimal={!r})",
         "text": "give CsvFormat(missing=[{!r}]) or the column's kind",
+        "date": "mend it, or give CsvFormat(date_formats=…)",
         "columns": "choose the columns with CsvFormat(columns=…)",
     }
     """For messages. The command line has its own."""
 
-    separator: Annotated[str, Field(min_length=1, max_length=1)] = ","
+    separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """By default, whichever of comma, semicolon, tab and bar a file's header has."""
     decimal: Literal[".", ","] = "."
     missing: list[str] = Field(default_factory=list)
-    """Cells that count as empty, such as NA."""
+    """Cells that count as empty in any column. Among numbers and dates, NA and the like do."""
+    date_formats: dict[Name, Name] = Field(default_factory=dict)
+    """By column, as `strptime` takes them. Dates that begin as 2026-01-31 does need none."""
     required: list[Name] = Field(default_factory=list)
     """Columns that may have no empty cell, such as the label."""
     columns: dict[Name, Kind] | None = None

@@ -1,1 +1,0 @@
-"""Reads and checks CSV files, for pipelines and for `predict`."""

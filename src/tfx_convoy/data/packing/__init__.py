@@ -1,0 +1,1 @@
+"""Makes the seekable copy of each data file, without TensorFlow."""

@@ -1,0 +1,133 @@
+"""Packs one file. An order says all that it takes, so any process or machine can carry it out."""
+
+import hashlib
+from collections.abc import Callable
+
+from tfx_convoy import storage
+from tfx_convoy.config.data_files import DataFile
+from tfx_convoy.data.packing import parts
+from tfx_convoy.data.packing.cache import Cache, Entry, key_for
+from tfx_convoy.data.sources.base import ValueType
+from tfx_convoy.data.sources.registry import source_of
+from tfx_convoy.documents import Document
+from tfx_convoy.errors import ConvoyError, InputError, error_named
+from tfx_convoy.run.rundir import PackManifest, RunDirectory
+from tfx_convoy.storage import Store
+
+
+class Order(Document):
+    file: DataFile
+    wanted: dict[str, ValueType]
+    mix_key: int
+    run_dir: str
+    term: int | None
+    folder: str
+    """In the run directory. The parts go there unless there is a cache."""
+    cache_dir: str | None
+
+
+class Outcome(Document):
+    """An error travels as data, since Beam would retry it and bury it in its own."""
+
+    folder: str
+    manifest: PackManifest | None = None
+    is_reused: bool = False
+    error: tuple[str, str] | None = None
+
+    def result(self) -> PackManifest:
+        if self.error:
+            raise error_named(*self.error)
+        assert self.manifest
+        return self.manifest
+
+
+def look_up(order: Order) -> Outcome | None:
+    """The cache's copy, if that can be told without reading the file's data."""
+    if not order.cache_dir:
+        return None
+    packer = _Packer(order)
+    entry = packer.entry(may_read=False)
+    manifest = entry and entry.manifest()
+    return packer.outcome(manifest, entry, is_reused=True) if manifest else None
+
+
+def carry_out(order: Order) -> Outcome:
+    try:
+        packer = _Packer(order)
+        if not (order.cache_dir and (entry := packer.entry(may_read=True))):
+            run = RunDirectory(order.run_dir, order.term)
+            return packer.outcome(packer.pack(Store(run.url(order.folder), run.check_term)))
+        manifest, is_reused = entry.filled_by(packer.pack)
+        return packer.outcome(manifest, entry, is_reused=is_reused)
+    except ConvoyError as error:
+        return Outcome(folder=order.folder, error=(type(error).__name__, str(error)))
+
+
+def carry_out_json(order: str) -> str:
+    return carry_out(Order.model_validate_json(order)).model_dump_json()
+
+
+def carry_out_into(order: str, folder: str) -> None:
+    """For Beam, whose own sinks do not know the stores as we do."""
+    Store(folder).write(key_for(order), carry_out_json(order).encode())
+
+
+class _Packer:
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self._url = url = order.file.url
+        self._mark = storage.write_mark(url)
+        self._source = source_of(url)
+        self._selection = self._source.selection(url, order.wanted)
+        self._ranges = self._selection.byte_ranges if self._selection else None
+        self._digest: str | None = None
+
+    def entry(self, *, may_read: bool) -> Entry | None:
+        order, settings = self._order, self._selection and self._selection.settings
+        assert order.cache_dir
+        cache, form = Cache(order.cache_dir), [self._source.name, settings, order.mix_key]
+        memo = cache.memo_for([self._url, self._mark, form])
+        self._digest = cache.recall(memo)
+        if not self._digest and may_read:
+            self._digest = storage.file_digest(self._url, self._ranges)
+            self._check_unchanged()
+            cache.remember(memo, self._digest)
+        if not self._digest:
+            return None
+        return cache.enter([self._digest, form], order.run_dir, self._url, memo)
+
+    def pack(self, folder: Store) -> PackManifest:
+        order, digest = self._order, hashlib.sha256()
+        tap: Callable[[bytes], None] = (lambda _: None) if self._digest else digest.update
+        folder.delete_unfinished()
+        counts: list[int] = []
+        record_bytes = 0
+        for records in parts.cut(self._source.read(self._url, order.wanted, tap)):
+            mixed = parts.mixed(order.mix_key, len(counts), len(records)).tolist()
+            folder.write(parts.name_of(len(counts)), parts.encode([records[i] for i in mixed]))
+            counts.append(len(records))
+            record_bytes += sum(map(len, records))
+        if self._ranges and not self._digest:
+            self._digest = storage.file_digest(self._url, self._ranges)
+        self._check_unchanged()
+        return PackManifest(
+            source_url=self._url,
+            source_stamp=order.file.stamp,
+            source_sha256=self._digest or digest.hexdigest(),
+            source_ranges=self._ranges,
+            part_records=counts,
+            record_bytes=record_bytes,
+            mix_key=order.mix_key,
+        )
+
+    def _check_unchanged(self) -> None:
+        if storage.write_mark(self._url) != self._mark:
+            raise InputError(f"{self._url} changed while it was read; run again once it is whole")
+
+    def outcome(
+        self, manifest: PackManifest, entry: Entry | None = None, *, is_reused: bool = False
+    ) -> Outcome:
+        """The cache's manifest may name a copy of the file that another run has read."""
+        own = {"source_url": self._url, "source_stamp": self._order.file.stamp}
+        manifest = manifest.model_copy(update=own | {"cached_at": entry and entry.url})
+        return Outcome(folder=self._order.folder, manifest=manifest, is_reused=is_reused)

@@ -1,0 +1,1 @@
+"""Reads Parquet files as features, without TensorFlow."""

@@ -1,0 +1,51 @@
+"""Examples with the form of real ones and none of their values, to travel with a model."""
+
+import random
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+_LONGEST_FORM = 40  # bytes of a text whose punctuation is kept, so that a date stays a date
+
+
+def answered(
+    records: Sequence[bytes],
+    layout_keys: Collection[str],
+    ask: Callable[[list[bytes]], Mapping[str, Any]],
+) -> list[bytes]:
+    """Those of the first kind to which `ask` gives finite numbers if there is such a kind."""
+    chance = random.Random(0)
+    for number in (lambda: 2 * chance.random(), lambda: 1.0, lambda: 0.0):
+        examples = [_made_up(record, layout_keys, number) for record in records]
+        try:
+            arrays = [np.asarray(output) for output in ask(examples).values()]
+        except (tf.errors.OpError, UnicodeDecodeError):
+            continue
+        if all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f"):
+            return examples
+    return []
+
+
+def _made_up(record: bytes, layout_keys: Collection[str], number: Callable[[], float]) -> bytes:
+    message = tf.train.SequenceExample.FromString(record)
+    features = {name: [each] for name, each in message.context.feature.items()}
+    for name, steps in message.feature_lists.feature_list.items():
+        features.setdefault(name, []).extend(steps.feature)
+    for feature in (f for name in sorted(features.keys() - layout_keys) for f in features[name]):
+        if kind := feature.WhichOneof("kind"):
+            values = getattr(feature, kind).value
+            if kind == "bytes_list":
+                values[:] = [_masked(text) for text in values]
+            else:
+                values[:] = [int(number()) if kind == "int64_list" else number() for _ in values]
+    return bytes(message.SerializeToString(deterministic=True))
+
+
+def _masked(text: bytes) -> bytes:
+    if len(text) > _LONGEST_FORM or not re.fullmatch(rb"[ -~]*", text):
+        return b"a" * len(text)
+    letters = rb"(?!(?<=\d)T\d)[A-Za-z]"  # but for the T between a date and its time
+    return re.sub(rb"\d", b"1", re.sub(letters, b"a", text))

@@ -1,0 +1,103 @@
+"""Single files, by their path or URL."""
+
+import contextlib
+import hashlib
+import os
+import posixpath
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tfx_convoy.errors import InputError, require_extra
+from tfx_convoy.storage import mounts
+from tfx_convoy.storage.failures import reporting
+
+BUFFER_BYTES = 8 << 20
+_OBJECT_STORES = {"s3": ("s3", "s3fs"), "gs": ("gcs", "gcsfs")}  # scheme: (extra, module)
+
+ByteRanges = Sequence[tuple[int, int]]
+
+
+def is_local(url: str) -> bool:
+    return "://" not in url or url.startswith("file://")
+
+
+def is_on_disk(url: str) -> bool:
+    """Whether appends, renames and frequent writes are cheap. In a mounted bucket they are not."""
+    return is_local(url) and not mounts.is_in_bucket(absolute(url))
+
+
+def absolute(url: str | Path) -> str:
+    text = str(url)
+    if is_local(text):
+        return os.path.abspath(os.path.expanduser(text.removeprefix("file://")))
+    return text.rstrip("/")
+
+
+def file_system(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    if is_local(url):
+        return fsspec.filesystem("file"), absolute(url)
+    scheme, _, path = absolute(url).partition("://")
+    if scheme not in _OBJECT_STORES:
+        raise InputError(f"{url} is on an unknown kind of store; use a path, s3:// or gs://")
+    require_extra(*_OBJECT_STORES[scheme], purpose=f"{scheme}://")
+    # Or s3fs would ask for an object's size before each read, to see whether to divide it.
+    options = {"max_concurrency": 1} if scheme == "s3" else {}
+    # Other processes write to the same folders, so a cached listing would be wrong.
+    return fsspec.filesystem(scheme, use_listings_cache=False, **options), path
+
+
+def _stamp(info: dict[str, Any]) -> str:
+    return str(info.get("ETag") or info.get("etag") or info["mtime"])
+
+
+def find_entries(pattern: str) -> tuple[list[tuple[str, int, str]], list[str]]:
+    """What a path, folder or pattern names: each file's URL, size and stamp, and the folders."""
+    fs, path = file_system(pattern)
+    prefix = "" if is_local(pattern) else pattern.partition("://")[0] + "://"
+    with reporting("list", pattern):
+        if fs.isfile(path):
+            names = [path]
+        else:
+            names = fs.ls(path, detail=False) if fs.isdir(path) else fs.glob(path)
+        # As in a shell, a pattern passes over hidden files.
+        names = [n for n in names if n == path or not posixpath.basename(n).startswith(".")]
+        entries = [(prefix + n, fs.info(os.path.realpath(n) if not prefix else n)) for n in names]
+    files = [(url, int(i["size"]), _stamp(i)) for url, i in entries if i["type"] == "file"]
+    folders = {url.rstrip("/") for url, info in entries if info["type"] == "directory"}
+    return files, sorted(folders - {absolute(pattern)})
+
+
+def find_files(pattern: str) -> list[tuple[str, int, str]]:
+    return find_entries(pattern)[0]
+
+
+def write_mark(url: str) -> str:
+    """Changes with each write, also one that puts the old time back, as `cp -p` and tar do."""
+    fs, path = file_system(url)
+    with reporting("read", url):
+        if not is_local(url):
+            return _stamp(fs.info(path))
+        facts = os.stat(path)
+    return f"{facts.st_size}-{facts.st_ino}-{facts.st_mtime_ns}-{facts.st_ctime_ns}"
+
+
+@contextlib.contextmanager
+def open_input(url: str, *, reads_ahead: bool = True) -> Iterator[BinaryIO]:
+    fs, path = file_system(url)
+    options = {"block_size": BUFFER_BYTES} if reads_ahead else {"cache_type": "none"}
+    with reporting("read", url), fs.open(path, "rb", **options) as stream:
+        yield stream
+
+
+def file_digest(url: str, ranges: ByteRanges | None = None) -> str:
+    """Of all its bytes, or of those from each start to its stop."""
+    digest = hashlib.sha256()
+    with open_input(url, reads_ahead=False) as stream:
+        for start, stop in ranges or [(0, stream.seek(0, os.SEEK_END))]:
+            stream.seek(start)
+            for offset in range(start, stop, BUFFER_BYTES):
+                digest.update(stream.read(min(BUFFER_BYTES, stop - offset)))
+    return digest.hexdigest()
