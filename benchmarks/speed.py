@@ -48,7 +48,7 @@ class Timing(NamedTuple):
     loss: float | None
 
 
-def _peak_megabytes(pids):
+def peak_megabytes(pids):
     with contextlib.suppress(OSError, IndexError, ValueError):
         reports = [Path(f"/proc/{pid}/status").read_text() for pid in pids]
         return max(int(report.split("VmHWM:")[1].split()[0]) for report in reports) / 1024
@@ -61,7 +61,7 @@ def time_run(contender, name, data, folder):
     with contextlib.closing(contender(data, folder, steps)) as job:
         while job.is_running():
             time.sleep(0.25)  # seldom, so as to leave the cores to the workers
-            peak = max(peak, _peak_megabytes(job.pids()))
+            peak = max(peak, peak_megabytes(job.pids()))
         reports = job.steps()
     steady = [report for report in reports if report[1] >= steps / 4]
     (early, first), (late, last) = steady[0], steady[-1]

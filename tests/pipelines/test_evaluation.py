@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 from tfx import v1 as tfx
 
+from tests.support.data import example, write_records
 from tests.support.pipelines import channel, new_artifact
 from tests.support.serving import X, save_model
 from tfx_convoy.components.evaluator.executor import Executor
@@ -40,12 +41,14 @@ def evaluate(tmp_path, data):
         save_model(folder, lambda _, features: compute(features), spec=spec)
         return [artifact]
 
-    def run(compute, *thresholds, label="label", baseline=None, baseline_spec=X, **options):
+    def run(
+        compute, *thresholds, label="label", baseline=None, baseline_spec=X, file=None, **options
+    ):
         """Whether the model is blessed, its metrics, and the table of failures."""
         examples = new("Examples")
         examples.split_names = json.dumps(["eval"])
         Path(examples.uri, "Split-eval").mkdir()
-        shutil.copy(data.folder / "eval.gz", f"{examples.uri}/Split-eval")
+        shutil.copy(file or data.folder / "eval.gz", f"{examples.uri}/Split-eval")
         inputs = {"examples": [examples], "model": model(compute)}
         inputs |= {"baseline_model": model(baseline, baseline_spec)} if baseline else {}
         evaluation, blessing = new("ModelEvaluation"), new("ModelBlessing")
@@ -130,6 +133,22 @@ def test_a_baseline_that_cannot_read_the_data_is_named_with_a_way_past_it(evalua
     with pytest.raises(InputError, match=r"(?s)cannot read this data.* gone .*max_regression=None"):
         evaluate(chance, AUC, **old)
     assert evaluate(chance, Threshold(metric="AUC", at_least=0.6, max_regression=None), **old)[0]
+
+
+@pytest.mark.parametrize(("error", "is_blessed"), [(0.1, True), (0.5, False)])
+def test_a_first_empty_cell_leaves_the_other_rows_to_compare_on(
+    evaluate, tmp_path, error, is_blessed
+):
+    rows = [example(x=[1.0] * 4, amount=1.0, **({"age": 3} if n else {})) for n in range(9)]
+    blessed, metrics, _ = evaluate(
+        lambda features: features["x"][:, :1] + error,
+        Threshold(metric="MeanAbsoluteError", at_most=1),
+        label="amount",
+        file=write_records(tmp_path / "eval.gz", rows),
+        baseline=lambda features: features["x"][:, :1] + 0.25,
+        baseline_spec=X | {"age": tf.io.FixedLenFeature([], tf.int64)},
+    )
+    assert (blessed, metrics["example_count"]) == (is_blessed, 9 if is_blessed else 8)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def explain(uri: str) -> str:
     for part in result.metric_validations_per_slice:
         where = _slice_name(part.slice_key)
         for failure in part.failures:
-            name = failure.metric_key.name
+            name = _metric_name(failure.metric_key)
             value, baseline = (values.get((where, name, model)) for model in (False, True))
             rows.append((name, _number(value), _demand(failure), _number(baseline), where))
             advice += filter(None, [guards.ADVICE.get(name), " ".join(failure.message.split())])
@@ -46,13 +46,20 @@ def explain(uri: str) -> str:
 def _values(uri: str) -> dict[tuple[str, str, bool], float]:
     """By slice, metric, and whether it is the baseline's."""
     return {
-        (_slice_name(part.slice_key), item.key.name, item.key.model_name == tfma.BASELINE_KEY): (
-            item.value.double_value.value
-        )
+        (
+            _slice_name(part.slice_key),
+            _metric_name(item.key),
+            item.key.model_name == tfma.BASELINE_KEY,
+        ): item.value.double_value.value
         for part in tfma.load_metrics(uri)
         for item in part.metric_keys_and_values
         if item.value.HasField("double_value") and not item.key.is_diff
     }
+
+
+def _metric_name(key: Any) -> str:
+    """With several outputs, as Keras names it."""
+    return "_".join(filter(None, [key.output_name, key.name]))
 
 
 def _slice_name(key: Any) -> str:

@@ -70,7 +70,7 @@ class _AnnouncingRunner(tfx.orchestration.LocalDagRunner):  # type: ignore[misc]
             super().run_with_ir(alone, run_options)
             self.has_finished_a_node = True
             seconds = time.monotonic() - started
-            terminal.console().print(f"{self.current:<20}done in {wording.duration(seconds)}")
+            terminal.console().print(f"{self.current:<19} done in {wording.duration(seconds)}")
 
 
 def run_locally(pipeline: tfx.dsl.Pipeline, file: Path, log: Path) -> None:

@@ -151,3 +151,8 @@ def inputs_used(function: Any) -> set[str]:
     effects = [op for op in graph.get_operations() if op.op_def.is_stateful]
     ends = [*(tensor.op for tensor in graph.outputs), *effects]
     return set().union(*(behind[op.name] for op in ends))
+
+
+def is_for_xla() -> bool:
+    """Whether the graph that is being traced is to be compiled."""
+    return tf.__internal__.get_enclosing_xla_context() is not None

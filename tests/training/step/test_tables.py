@@ -145,3 +145,20 @@ def test_lazy_adam_is_as_lazy_on_several_devices_as_in_fit(tmp_path, data, rows,
         theirs.fit(np.array([[n, n, 0, 0, 0]] * 3), np.full(3, n % 2), verbose=0)
     for mine, expected in zip(ours.weights, theirs.weights, strict=True):
         np.testing.assert_allclose(mine, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("feature", "padded"),
+    [
+        ("VarLenFeature", "tf.RaggedTensor.from_sparse(tokens).to_tensor(shape=[None, 5])"),
+        ("RaggedFeature", "tokens[:, -5:].to_tensor(shape=[None, 5])"),
+    ],
+)
+def test_ids_that_inputs_fn_pads_are_shared_out(tmp_path, data, feature, padded):
+    changes = f"""{module("SGD(0.5)", rows=6)}
+    SPEC["tokens"] = tf.io.{feature}(tf.int64)
+    inputs_fn = lambda features: (lambda tokens: {padded})(features["tokens"])
+    """
+    pair = Pair(tmp_path, data, changes)
+    pair.assert_equal()
+    assert pair.notices == []

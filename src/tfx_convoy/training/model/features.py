@@ -1,5 +1,6 @@
 """From records to a model's inputs, labels and sample weights."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,6 +12,8 @@ from tfx_convoy.data.sources import feature_lists, tf_example
 from tfx_convoy.data.sources.base import FeatureSpec, ValueType
 from tfx_convoy.errors import InputError, listed
 from tfx_convoy.training.model.pruning import Pruned
+
+_PROBE_ROWS = 7
 
 
 def layout_keys(spec: FeatureSpec) -> set[str]:
@@ -73,6 +76,7 @@ class Features:
         self.input_spec = self._inputs_fn.spec if self._inputs_fn else available
         self.spec = self.input_spec | {key: spec[key] for key in recipe.target_keys}
         self.wanted = keys_read_by(self.spec)
+        self._with_rows: list[int] = []
         self._label_keys = _match_labels(model, recipe)
         self._weight_keys = _match_weights(model, recipe)
 
@@ -95,10 +99,31 @@ class Features:
         return features
 
     def parse(self, serialized: Any) -> tuple[Any, Any, Any]:
-        return self._batch(self.read(serialized))
+        return self._told_rows(self._batch(self.read(serialized)), serialized.shape[0])
 
     def parse_for_training(self, serialized: Any) -> tuple[Any, Any, Any]:
-        return self.for_training(self.read(serialized))
+        return self._told_rows(self.for_training(self.read(serialized)), serialized.shape[0])
+
+    def find_rows(self, record: bytes) -> None:
+        """Which outputs of `inputs_fn` have a row for each record, even if its lists are empty.
+
+        A trace cannot tell for what comes from a sparse or a ragged feature.
+        """
+        with contextlib.suppress(Exception):  # the model then gets its batches whole
+            features = self.read(tf.constant([record] * _PROBE_ROWS))
+            emptied = {key: _without_values(tensor) for key, tensor in features.items()}
+            self._with_rows = [
+                place
+                for place, tensor in enumerate(tf.nest.flatten(self.inputs(emptied)))
+                if isinstance(tensor, tf.Tensor) and tensor.shape[:1] == [_PROBE_ROWS]
+            ]
+
+    def _told_rows(self, batch: tuple[Any, Any, Any], rows: int | None) -> tuple[Any, Any, Any]:
+        flat = tf.nest.flatten(batch[0])
+        unaware = [n for n in self._with_rows if flat[n].shape.rank and flat[n].shape[0] is None]
+        for place in unaware:
+            flat[place] = tf.ensure_shape(flat[place], [rows, *flat[place].shape[1:]])
+        return (tf.nest.pack_sequence_as(batch[0], flat), *batch[1:]) if unaware else batch
 
     def _batch(self, features: dict[str, Any]) -> tuple[Any, Any, Any]:
         def weight(key: str | None) -> Any:
@@ -173,6 +198,12 @@ class Features:
                 )
         cause = str(error).rpartition("}} ")[2].partition(" [Op:")[0].partition(";\n")[0].strip()
         return InputError(f"{place} does not fit the feature spec: {cause}")
+
+
+def _without_values(tensor: Any) -> Any:
+    if isinstance(tensor, tf.SparseTensor):
+        return tf.SparseTensor(tensor.indices[:0], tensor.values[:0], tensor.dense_shape)
+    return tensor[:, :0] if isinstance(tensor, tf.RaggedTensor) else tensor
 
 
 def _is_required(item: Any) -> bool:

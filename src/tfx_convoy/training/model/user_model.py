@@ -144,7 +144,10 @@ def build_user_model(
             f"{WARNING}The first eval records have no {listed(absent)}, unlike those of training."
         )
 
-    survey = builder.survey(job, model, matched, preview.sample("train", matched.wanted).records)
+    sample = preview.sample("train", matched.wanted).records
+    if hasattr(module, "inputs_fn"):
+        matched.find_rows(sample[0])
+    survey = builder.survey(job, model, matched, sample)
     if names := [layer.name for layer in survey.layers if getattr(layer, "stateful", False)]:
         notice(
             f"{WARNING}The records are shuffled, so the stateful layer {names[0]} carries its "
