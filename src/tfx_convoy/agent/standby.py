@@ -55,6 +55,8 @@ def worker_environment(job: JobSpec) -> dict[str, str]:
     }
     # A container sees all of its machine's cores, however few it may use.
     threads = job.cluster.resources.cpus if job.cluster else None
+    if job.distribution.shards:  # an op's result depends on how many threads share it
+        threads = 1
     defaults = worker_defaults(len(job.ranks_of(0)), threads)
     if fixed["KERAS_BACKEND"] == "jax":
         # JAX has an XLA of its own, which ends the process at an unknown flag.

@@ -16,6 +16,7 @@ from tfx_convoy.errors import InputError
 
 MAX_WORKERS = 256  # the agent holds a socket for each, and waits on them with select
 MAX_DEVICES = 64  # each has a thread and an input pipeline in its worker
+MAX_SHARDS = 1024  # likewise, where the shards exchange within a step
 BATCH_AXIS = "batch"
 CACHE_SIZE_GB = 50
 
@@ -37,6 +38,14 @@ class Distribution(Settings):
     )
     devices_per_worker: Annotated[Count, Field(le=MAX_DEVICES)] | None = Field(
         None, description="By default the GPUs, shared out. Without any, these are logical CPUs."
+    )
+    shards: Annotated[Count, Field(le=MAX_SHARDS)] | None = Field(
+        None,
+        description="Cut each batch into this many parts. Any number of workers and devices then "
+        "gives the same bits.",
+    )
+    min_workers: Count | None = Field(
+        None, description="On a cluster, go on with as few as these while a node is missing."
     )
     strategy: StrategyName = Field("auto", description="auto picks one from the hardware.")
     mesh: Annotated[dict[Name, Count] | None, Flag(metavar="AXES", parse=parse_axes)] = Field(
@@ -66,7 +75,7 @@ class Distribution(Settings):
                 f"strategy {self.strategy} runs one worker, not {self.workers}; "
                 "use multi-worker, or lower --workers"
             )
-        if self.strategy == "single" and self.least_replicas > 1:
+        if self.strategy == "single" and self.least_devices > 1:
             raise InputError(
                 f"strategy single runs one device, not {self.devices_per_worker}; "
                 "use mirrored, or lower --devices-per-worker"
@@ -77,6 +86,39 @@ class Distribution(Settings):
             )
         if self.compression != "none" and self.strategy != "mpi":
             raise InputError("compression is for strategy mpi; choose that, or leave it out")
+        return self
+
+    @model_validator(mode="after")
+    def _check_shards(self) -> Self:
+        if not self.shards:
+            return self
+        if self.is_on_mesh:
+            raise InputError(
+                f"with strategy {self.strategy}, XLA chooses the order of each sum; "
+                "leave out --shards, or the strategy"
+            )
+        if self.compression != "none":
+            raise InputError("compression rounds each worker's sum; leave it out, or --shards")
+        if not self.share_fit:
+            raise InputError("only a fit that is shared out has shards; leave out --no-share-fit")
+        if self.shards < self.least_devices:
+            raise InputError(
+                f"{self.shards} shards are too few for {self.least_devices} devices, which need "
+                "one each; lower --workers, or start a new run with more --shards"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_min_workers(self) -> Self:
+        if self.min_workers and self.min_workers > self.workers:
+            raise InputError(
+                f"min_workers is {self.min_workers}, of only {self.workers} workers; lower it"
+            )
+        if self.min_workers and (self.is_on_mesh or self.strategy == "mpi"):
+            raise InputError(
+                f"strategy {self.strategy} cannot go on without a node; "
+                "leave out --min-workers, or use multi-worker"
+            )
         return self
 
     @model_validator(mode="after")
@@ -122,10 +164,14 @@ class Distribution(Settings):
         return self.traits.backend == "jax"
 
     @property
+    def least_devices(self) -> int:
+        return self.workers * (self.devices_per_worker or 1)
+
+    @property
     def least_replicas(self) -> int:
         if self.mesh:
             return self.mesh.get(BATCH_AXIS, 1)
-        return self.workers * (self.devices_per_worker or 1)
+        return self.shards or self.least_devices
 
     @property
     def chosen_strategy(self) -> StrategyName:
@@ -274,11 +320,12 @@ def split_evenly(total: int, parts: int) -> list[range]:
     return [range(edges[part], edges[part + 1]) for part in range(parts)]
 
 
-def check_batch_split(global_batch_size: int, replicas: int) -> None:
-    if global_batch_size < replicas:
+def check_batch_split(global_batch_size: int, distribution: Distribution) -> None:
+    if global_batch_size < (count := distribution.least_replicas):
+        parts, flag = ("shards", "--shards") if distribution.shards else ("replicas", "--workers")
         raise InputError(
-            f"global batch size {global_batch_size} is smaller than the {replicas} replicas; "
-            "raise --global-batch-size or lower --workers"
+            f"global batch size {global_batch_size} is smaller than the {count} {parts}; "
+            f"raise --global-batch-size or lower {flag}"
         )
 
 

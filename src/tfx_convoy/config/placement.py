@@ -1,9 +1,10 @@
 """Which devices train: what the options ask for, given the hardware that the workers found."""
 
+import itertools
 from collections.abc import Callable
 from typing import Literal, Self
 
-from tfx_convoy.config.options import BATCH_AXIS, Distribution, split_evenly
+from tfx_convoy.config.options import BATCH_AXIS, MAX_SHARDS, Distribution, split_evenly
 from tfx_convoy.config.strategies import StrategyName
 from tfx_convoy.documents import Record
 from tfx_convoy.errors import InputError
@@ -12,7 +13,7 @@ DeviceType = Literal["CPU", "GPU", "TPU"]
 
 
 class Placement(Record):
-    """A replica is one device. A worker's replicas have consecutive numbers."""
+    """A replica is one device, or one shard. A worker's replicas have consecutive numbers."""
 
     strategy: StrategyName = "single"
     workers: int = 1
@@ -20,6 +21,7 @@ class Placement(Record):
     device_type: DeviceType = "CPU"
     mesh: dict[str, int] | None = None
     """With one, a replica is all the devices that work on the same rows."""
+    shards: int | None = None
 
     @classmethod
     def choose(
@@ -47,7 +49,8 @@ class Placement(Record):
         usable = (
             1 if distribution.traits.has_one_device_each else min(gpus, global_batch_size or gpus)
         )
-        return cls.of(distribution, asked or max(1, usable // workers), "GPU" if gpus else "CPU")
+        each = min(usable // workers, (distribution.shards or MAX_SHARDS) // distribution.workers)
+        return cls.of(distribution, asked or max(1, each), "GPU" if gpus else "CPU")
 
     @classmethod
     def of(cls, distribution: Distribution, devices: int, device_type: DeviceType) -> Self:
@@ -61,6 +64,7 @@ class Placement(Record):
             )
         return cls(
             mesh=mesh,
+            shards=distribution.shards,
             strategy=strategy,
             workers=distribution.workers,
             devices_per_worker=devices,
@@ -69,14 +73,28 @@ class Placement(Record):
 
     @property
     def replicas(self) -> int:
-        return self.mesh[BATCH_AXIS] if self.mesh else self.workers * self.devices_per_worker
+        if self.mesh:
+            return self.mesh[BATCH_AXIS]
+        return self.shards or self.workers * self.devices_per_worker
+
+    def devices_of(self, rank: int) -> range:
+        return range(rank * self.devices_per_worker, (rank + 1) * self.devices_per_worker)
+
+    def replicas_by_device(self, rank: int) -> list[range]:
+        shares = split_evenly(self.replicas, self.workers * self.devices_per_worker)
+        return [shares[device] for device in self.devices_of(rank)]
 
     def replicas_of(self, rank: int) -> range:
-        return range(rank * self.devices_per_worker, (rank + 1) * self.devices_per_worker)
+        return split_evenly(self.replicas, self.workers)[rank]
 
     def slots(self, global_batch_size: int) -> list[range]:
         """For each replica, its rows of the global batch."""
-        return split_evenly(global_batch_size, self.replicas)
+        if not self.shards:
+            return split_evenly(global_batch_size, self.replicas)
+        # The longer ones first, so that a device's shards of one length lie together.
+        rows, longer = divmod(global_batch_size, self.shards)
+        edges = [shard * rows + min(shard, longer) for shard in range(self.shards + 1)]
+        return [range(*pair) for pair in itertools.pairwise(edges)]
 
     def __str__(self) -> str:
         text = f"{self.workers} worker{'s' if self.workers > 1 else ''}"
@@ -85,4 +103,5 @@ class Placement(Record):
             text += f" with {count} {self.device_type} device{'s' if count > 1 else ''}"
             text += " each" if self.workers > 1 else ""
         axes = "".join(f", {axis}={size}" for axis, size in (self.mesh or {}).items())
-        return f"{text} ({self.strategy}{axes})"
+        shards = f", {self.shards} shard{'s' if self.shards > 1 else ''}" if self.shards else ""
+        return f"{text} ({self.strategy}{axes}{shards})"

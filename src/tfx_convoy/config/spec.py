@@ -50,7 +50,7 @@ class JobSpec(Settings, Document):
     # 2: the first release would take this run's checkpoints for damaged, and so must keep away.
     # The label is optional from then on, and each output may have a sample weight.
     # A job may be a script, and has a node timeout and on Kubernetes a TPU topology.
-    # 3: there are packing options, and a new run's order no longer depends on a file's place.
+    # 3: there are shards and packing options, and a file's place no longer shapes the order.
     migrations = (unchanged, lambda fields: fields | {"mixes_by_place": True})
 
     run_dir: str
@@ -92,7 +92,7 @@ class JobSpec(Settings, Document):
             raise InputError("eval steps are set, but there is no eval data; give --eval too")
         if self.recipe:
             check_length(self.steps, self.epochs)
-            check_batch_split(self.recipe.global_batch_size, self.distribution.least_replicas)
+            check_batch_split(self.recipe.global_batch_size, self.distribution)
         elif not self.distribution.traits.takes_programs:
             raise InputError(
                 f"strategy {self.distribution.strategy} needs a model_fn; "

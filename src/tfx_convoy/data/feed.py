@@ -98,9 +98,12 @@ def _remembering(read: Read, records: int) -> Read:
 class Feed:
     """Numbers of a fixed shape are parsed many steps at a time. Anything else, batch by batch."""
 
-    def __init__(self, features: Batching, slots: range) -> None:
+    def __init__(self, features: Batching, slots: range, parts: int = 1) -> None:
         self.slots = slots
         """Its rows of the global batch."""
+        self.parts = parts
+        """They come in this many batches of one size, a batch for each shard."""
+        self.rows = len(slots) // parts
         self.error: Exception | None = None
         """What the reader raised, which tf.data passes on only as text."""
         self._streams: list[Iterator[Columns]] = []
@@ -116,7 +119,7 @@ class Feed:
             columns = tf.numpy_function(
                 self._next_handover, [stream], [dtype for dtype, _ in kinds]
             )
-            shapes = ([None, len(slots), *shape] for _, shape in kinds)
+            shapes = ([None, self.rows, *shape] for _, shape in kinds)
             return tuple(map(tf.ensure_shape, columns, shapes))
 
         def finish(ids: Any, *columns: Any) -> Any:
@@ -178,7 +181,11 @@ class Feed:
 
     def _next_handover(self, stream: int) -> Columns:
         try:
-            return next(self._streams[stream])
+            columns = next(self._streams[stream])
+            return [
+                column.reshape(len(column) * self.parts, self.rows, *column.shape[2:])
+                for column in columns
+            ]
         except Exception as error:
             self.error = error
             raise

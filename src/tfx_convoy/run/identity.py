@@ -20,6 +20,8 @@ def _fixed_values(job: JobSpec) -> dict[str, object]:
     )
     for name, pinned in job.pinned_inputs.items():
         values[f"{name}_digest"] = pinned and pinned.digest
+    if job.distribution.shards:  # or the keys of earlier runs would change
+        values["shards"] = job.distribution.shards
     return values
 
 
@@ -32,7 +34,7 @@ def run_key(job: JobSpec) -> str:
 
 def differences(run: RunDirectory, old: JobSpec, new: JobSpec) -> list[str]:
     """Each reason why `new` cannot carry on from what `old` did, with both values."""
-    before, now = ({"seed": 0} | _fixed_values(job) for job in (old, new))
+    before, now = ({"seed": 0, "shards": None} | _fixed_values(job) for job in (old, new))
     found = [
         f"{name.replace('_', ' ')}: was {json.dumps(before[name])}, now {json.dumps(now.get(name))}"
         for name in before

@@ -50,7 +50,8 @@ class Restart(Record):
 
 
 class Status(Document):
-    migrations = (unchanged,)  # 2 adds training_metrics, loop and global_batch_size
+    # 2 adds training_metrics, loop and global_batch_size, and 3 the placement's shards.
+    migrations = (unchanged, unchanged)
 
     state: State = "starting"
     loop: Literal["model_fn", "fit", "own"] | None = "model_fn"

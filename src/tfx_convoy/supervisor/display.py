@@ -101,8 +101,10 @@ class Display:
             return (
                 f"Running {self._job.module.main if self._job.script else 'run_fn'} on {placement}"
             )
-        shares = " + ".join(str(len(slots)) for slots in placement.slots(size))
-        split = f"global batch {size} = {shares} per replica"
+        sizes = [len(slots) for slots in placement.slots(size)]
+        split = f"global batch {size} = {' + '.join(map(str, sizes))} per replica"
+        if placement.shards:
+            split = f"global batch {size}, of which a shard has up to {sizes[0]}"
         return f"Training {self._job.goal} on {placement}; {split}"
 
     def _figures(self, status: Status) -> str:

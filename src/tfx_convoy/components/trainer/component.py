@@ -92,7 +92,7 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
         else:
             recipe = Recipe(**settings) if module_file and settings["label_key"] else None
         if recipe:
-            check_batch_split(recipe.global_batch_size, options.distribution.least_replicas)
+            check_batch_split(recipe.global_batch_size, options.distribution)
             if isinstance(train_args, trainer_pb2.TrainArgs):
                 check_length(train_args.num_steps or steps, options.epochs)
             if transform_graph is not None and getattr(examples, "output_key", None) == "examples":

@@ -37,8 +37,8 @@ class _Strategy:
 def installed(placement: Placement, notice: Callable[[str], None]) -> Iterator[None]:
     counts = {
         "MultiWorkerMirroredStrategy": placement.replicas,
-        "MirroredStrategy": placement.devices_per_worker,
-        "CentralStorageStrategy": placement.devices_per_worker,
+        "MirroredStrategy": placement.shards or placement.devices_per_worker,
+        "CentralStorageStrategy": placement.shards or placement.devices_per_worker,
         "OneDeviceStrategy": 1,
     }
 

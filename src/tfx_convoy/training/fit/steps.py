@@ -141,7 +141,7 @@ class Steps:
             logs = tracing.compiled_if_asked(self._model, train)(*tensors)
             return logs, sum(rows.seconds, tf.zeros([], tf.float64))
 
-        steps = tracing.for_each_device(step, count)
+        steps = tracing.for_each_lane(step, count, splits)
         return tracing.devices.trace_each(steps, *graphs.tensors_in(spec))
 
 

@@ -48,7 +48,7 @@ def claim_devices(
     placement = choose_placement(assignment, len(gpus), notice, world)
     place, _ = place_of(assignment, world)
     on_gpus = placement.device_type == "GPU"
-    own = [gpus[replica] for replica in placement.replicas_of(place)] if on_gpus else []
+    own = [gpus[device] for device in placement.devices_of(place)] if on_gpus else []
     tf.config.set_visible_devices(own, "GPU")
     for gpu in own:
         tf.config.experimental.set_memory_growth(gpu, True)

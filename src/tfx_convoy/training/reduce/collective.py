@@ -1,5 +1,6 @@
 """TensorFlow's collective op: over gRPC between workers, and over NCCL between GPUs."""
 
+import functools
 import zlib
 from typing import Any, Self
 
@@ -37,25 +38,37 @@ class Collective(Reducer):
             return np.asarray(self.sum_in_graph(tf.constant(array), _BETWEEN_STEPS, None))
 
     def sum_in_graph(self, tensor: Any, key: int, order: Any) -> Any:
-        """An instance of the op keeps its first shape for ever, so each shape has its own."""
-        instance = zlib.crc32(f"{key} {tensor.shape} {tensor.dtype.name}".encode()) >> 6 << 5
+        op = functools.partial(tf.raw_ops.CollectiveReduceV2, merge_op="Add", final_op="Id")
         if tensor.shape.is_fully_defined():
-            return self._reduce(tensor, instance, order)
-        size = tf.size(tensor)  # rounded up to a power of two, which keeps the instances few
-        powers = 2 ** tf.range(31)
-        exponent = tf.searchsorted(powers, [size])[0]
-        padded = tf.pad(tf.reshape(tensor, [-1]), [[0, powers[exponent] - size]])
-        return tf.reshape(self._reduce(padded, instance + exponent, order)[:size], tf.shape(tensor))
+            return self._run(op, tensor, str(key), order)
+        return tf.reshape(
+            self._run(op, tf.reshape(tensor, [-1]), str(key), order), tf.shape(tensor)
+        )
 
-    def _reduce(self, tensor: Any, instance: Any, order: Any) -> Any:
-        return tf.raw_ops.CollectiveReduceV2(
+    def gather_in_graph(self, vector: Any, key: int) -> Any:
+        gathered = self._run(tf.raw_ops.CollectiveGatherV2, vector[None], f"gather {key}")
+        return tf.ensure_shape(gathered, [self.size, *vector.shape])
+
+    def deal_in_graph(self, rows: Any, key: int) -> Any:
+        return self._run(tf.raw_ops.CollectiveAllToAllV2, rows, f"deal {key}", hint="auto")
+
+    def _run(self, op: Any, tensor: Any, key: str, order: Any = None, hint: str = "ring") -> Any:
+        """An instance of an op keeps its first shape for ever, so each shape has its own."""
+        instance = zlib.crc32(f"{key} {tensor.shape} {tensor.dtype.name}".encode()) >> 6 << 5
+        length = None
+        if not tensor.shape.is_fully_defined():
+            length = tf.shape(tensor)[-1]  # rounded up to a power of two, so the instances are few
+            powers = 2 ** tf.range(31)
+            exponent = tf.searchsorted(powers, [length])[0]
+            padding = [*[[0, 0]] * (tensor.shape.rank - 1), [0, powers[exponent] - length]]
+            tensor, instance = tf.pad(tensor, padding), instance + exponent
+        result = op(
             input=tensor,
             group_size=self.size,
             group_key=self._group,
             instance_key=instance,
             ordering_token=[] if order is None else [order.handle],
-            merge_op="Add",
-            final_op="Id",
             # A ring adds in an order that the devices' names decide, so each run has the same bits.
-            communication_hint="nccl" if self._on_gpus else "ring",
+            communication_hint="nccl" if self._on_gpus else hint,
         )
+        return result if length is None else result[..., :length]

@@ -52,10 +52,20 @@ class World(Reducer):
             self._all.Allreduce(array, total)
         return total
 
-    def broadcast(self, array: NDArray[Any]) -> NDArray[Any]:
+    def gather(self, array: NDArray[Any]) -> NDArray[Any]:
+        content = bytearray(self.size * array.nbytes)
+        self._all.Allgather(array.tobytes(), content)
+        return np.frombuffer(content, array.dtype).reshape(self.size, *array.shape)
+
+    def deal(self, rows: NDArray[Any]) -> NDArray[Any]:
+        dealt = aligned_like(rows)
+        self._all.Alltoall(rows, dealt)
+        return dealt
+
+    def broadcast(self, array: NDArray[Any], root: int = 0) -> NDArray[Any]:
         """Not mpi4py's bcast, which pickles."""
         content = bytearray(array.tobytes())
-        self._all.Bcast(content)
+        self._all.Bcast(content, root)
         return np.frombuffer(content, array.dtype).reshape(array.shape)
 
     def leave(self) -> None:

@@ -1,11 +1,15 @@
 """What a way of exchanging tensors must offer."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 _BROADCAST_BYTES = 16 << 20  # at a time, since a carrier makes several copies
+
+AddRows = Callable[[NDArray[Any], NDArray[Any]], None]
+"""Adds up rows in an order of its own, into a total that may be the first of them."""
 
 
 class Reducer(Protocol):
@@ -24,18 +28,48 @@ class Reducer(Protocol):
         """Each member's array, stacked in the order of the ranks."""
         return self._exactly(array, self.rank, self.size)
 
-    def broadcast(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Rank 0's array. The others give one of the same shape and type."""
-        return np.asarray(self._exactly(array, None if self.rank else 0, 1)[0, ...])
+    def deal(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """Row i goes to rank i. Return what each member has sent here."""
+        return self.gather(rows)[:, self.rank]
+
+    def broadcast(self, array: NDArray[Any], root: int = 0) -> NDArray[Any]:
+        """That rank's array. The others give one of the same shape and type."""
+        return np.asarray(self._exactly(array, 0 if self.rank == root else None, 1)[0, ...])
 
     def barrier(self) -> None:
         self.sum(np.zeros(1, np.int64))
 
     def sum_in_graph(self, tensor: Any, key: int, order: Any) -> Any:
         """Members pair up by `key`, or by order alone. Sums that name one `order` start in turn."""
-        import tensorflow as tf  # which a rank that only says goodbye to its peers can spare
+        return in_graph(self.sum, tensor, tensor.shape)
 
-        return tf.ensure_shape(tf.numpy_function(self.sum, [tensor], tensor.dtype), tensor.shape)
+    def gather_in_graph(self, vector: Any, key: int) -> Any:
+        return in_graph(self.gather, vector, [self.size, *vector.shape])
+
+    def deal_in_graph(self, rows: Any, key: int) -> Any:
+        return in_graph(self.deal, rows, rows.shape)
+
+    def add_in_graph(self, rows: Any, counts: list[int], add: AddRows, key: int) -> Any:
+        """The total of all members' rows, of which each has its count. `add` gets them by rank.
+
+        Each member adds up a share of the columns, so no more travels than around a ring.
+        """
+        import tensorflow as tf
+
+        def add_own_columns(dealt: NDArray[Any]) -> NDArray[Any]:
+            parts = zip(dealt.reshape(self.size, most, -1), counts, strict=True)
+            own = np.concatenate([part[:count] for part, count in parts])
+            add(own, own[0])
+            return np.asarray(own[0])
+
+        most, known = max(counts), rows.shape[1]
+        length = tf.shape(rows)[1] if known is None else known
+        width = -(-length // self.size)
+        padded = tf.pad(rows, [[0, most - counts[self.rank]], [0, width * self.size - length]])
+        by_rank = tf.transpose(tf.reshape(padded, [most, self.size, width]), [1, 0, 2])
+        dealt = self.deal_in_graph(tf.reshape(by_rank, [self.size, most * width]), key)
+        own = in_graph(add_own_columns, dealt, [None if known is None else width])
+        return tf.reshape(self.gather_in_graph(own, key), [-1])[:length]
 
     def _exactly(self, array: NDArray[Any], own_row: int | None, rows: int) -> NDArray[Any]:
         """Summed as integers with zeros, which is exact for any type."""
@@ -46,15 +80,21 @@ class Reducer(Protocol):
         return np.ascontiguousarray(content).view(array.dtype).reshape(rows, *array.shape)
 
 
-def broadcast_bytes(reducer: Reducer, data: bytes) -> bytes:
-    """Rank 0's, of a length that the others need not know."""
-    length = int(reducer.broadcast(np.array(len(data))))
-    whole = np.empty(length, np.uint8) if reducer.rank else np.frombuffer(data, np.uint8)
+def in_graph(function: Callable[[NDArray[Any]], NDArray[Any]], tensor: Any, shape: Any) -> Any:
+    import tensorflow as tf  # which a rank that only says goodbye to its peers can spare
+
+    return tf.ensure_shape(tf.numpy_function(function, [tensor], tensor.dtype), shape)
+
+
+def broadcast_bytes(reducer: Reducer, data: bytes, root: int = 0) -> bytes:
+    """That rank's, of a length that the others need not know."""
+    is_root, length = reducer.rank == root, int(reducer.broadcast(np.array(len(data)), root))
+    whole = np.frombuffer(data, np.uint8) if is_root else np.empty(length, np.uint8)
     for start in range(0, length, _BROADCAST_BYTES):
-        part = reducer.broadcast(whole[start : start + _BROADCAST_BYTES])
-        if reducer.rank:
+        part = reducer.broadcast(whole[start : start + _BROADCAST_BYTES], root)
+        if not is_root:
             whole[start : start + _BROADCAST_BYTES] = part
-    return whole.tobytes() if reducer.rank else data
+    return data if is_root else whole.tobytes()
 
 
 class Alone(Reducer):
@@ -82,6 +122,6 @@ class Counting(Reducer):
         self.exchanges += 1
         return self._reducer.gather(array)
 
-    def broadcast(self, array: NDArray[Any]) -> NDArray[Any]:
+    def broadcast(self, array: NDArray[Any], root: int = 0) -> NDArray[Any]:
         self.exchanges += 1
-        return self._reducer.broadcast(array)
+        return self._reducer.broadcast(array, root)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tfx_convoy.config.options import split_evenly
 from tfx_convoy.storage import reporting
-from tfx_convoy.training.reduce.reducer import Reducer
+from tfx_convoy.training.reduce.reducer import AddRows, Reducer, in_graph
 
 _CHUNK_BYTES = 1 << 20  # small enough to stay in a core's cache between its writing and reading
 _SHARED_WORK_BYTES = 64 << 10  # below this, a second meeting costs more than sharing the work saves
@@ -37,24 +37,31 @@ class SharedMemory(Reducer):
 
     def sum(self, array: NDArray[Any]) -> NDArray[Any]:
         """Added in the order of the ranks, so every worker and every run gets the same bits."""
-        values, total = array.reshape(-1), aligned_like(array)
-        slots = np.frombuffer(self._memory, array.dtype).reshape(2, self.size, -1)
-        for start in range(0, values.size, slots.shape[2]):
-            chunk = slice(start, start + slots.shape[2])
+        return self.add(array.reshape(1, -1), [1] * self.size, _add_rows).reshape(array.shape)
+
+    def add_in_graph(self, rows: Any, counts: list[int], add: AddRows, key: int) -> Any:
+        return in_graph(lambda own: self.add(own, counts, add), rows, rows.shape[1:])
+
+    def add(self, rows: NDArray[Any], counts: list[int], add: AddRows) -> NDArray[Any]:
+        total, first, count = aligned_like(rows[0]), sum(counts[: self.rank]), sum(counts)
+        halves = np.frombuffer(self._memory, rows.dtype).reshape(2, -1)
+        width = halves.shape[1] // count
+        for start in range(0, total.size, width):
+            chunk = total[start : start + width]
             self._turn ^= 1
-            self._sum_chunk(values[chunk], slots[self._turn], total.reshape(-1)[chunk])
+            slots = halves[self._turn, : count * width].reshape(count, width)[:, : chunk.size]
+            slots[first : first + len(rows)] = rows[:, start : start + width]
+            self._add_chunk(slots, add, chunk)
         return total
 
-    def _sum_chunk(self, values: NDArray[Any], slots: NDArray[Any], total: NDArray[Any]) -> None:
-        slots = slots[:, : values.size]
-        slots[self.rank] = values
+    def _add_chunk(self, slots: NDArray[Any], add: AddRows, total: NDArray[Any]) -> None:
         self._meet()
-        if self.size == 2 or values.nbytes < _SHARED_WORK_BYTES:
-            _add_rows(slots, total)
+        if self.size == 2 or total.nbytes < _SHARED_WORK_BYTES:
+            add(slots, total)
             return
-        own = split_evenly(values.size, self.size)[self.rank]
+        own = split_evenly(total.size, self.size)[self.rank]
         columns = slots[:, own.start : own.stop]
-        _add_rows(columns, columns[0])
+        add(columns, columns[0])
         self._meet()
         total[:] = slots[0]
 

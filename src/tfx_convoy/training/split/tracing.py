@@ -18,7 +18,7 @@ from tfx_convoy.training.split import noise, updates
 from tfx_convoy.training.split.check import Split
 from tfx_convoy.training.split.rows import Rows
 from tfx_convoy.training.split.splitter import Splitter, Tables
-from tfx_convoy.training.step.devices import Devices
+from tfx_convoy.training.step.devices import Devices, Lane
 from tfx_convoy.training.step.program import OWN_CHOICE_OF_XLA, Reporter
 
 T = TypeVar("T")
@@ -51,14 +51,17 @@ class SplitTracing:
             self.reporter.notice("jit_compile is off: XLA cannot hold the exchanges in this step.")
         return step
 
-    def for_each_device(self, function: Callable[..., Any], rows: int) -> list[Callable[..., Any]]:
-        """`function` first takes a way to its `Rows`. Devices with as many rows share a result."""
+    def for_each_lane(
+        self, function: Callable[..., Any], rows: int, splits: Splits
+    ) -> dict[Lane, Callable[..., Any]]:
+        """`function` first takes a way to its `Rows`. Lanes with as many rows share a result."""
         slots = self.devices.placement.slots(rows)
         made = {
             count: functools.partial(function, functools.partial(Rows, self.devices, slots, count))
             for count in map(len, slots)
         }
-        return [made[len(slots[replica])] for replica in self.devices.own_replicas]
+        lanes = self.devices.lanes(side_by_side=bool(splits))
+        return {lane: made[len(slots[lane.start])] for lane in lanes}
 
     @contextlib.contextmanager
     def splitting(self, rows: Rows, splits: Splits) -> Iterator[Splitter]:

@@ -1,8 +1,8 @@
 """Runs a traced step on each of a worker's devices. The model is in no tf.distribute scope."""
 
 import concurrent.futures
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -12,42 +12,40 @@ from tfx_convoy.config.options import split_evenly
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.training import graphs
 from tfx_convoy.training.reduce.reducer import Reducer
+from tfx_convoy.training.reduce.shards import ShardSums
 from tfx_convoy.training.step.mirrors import Mirrors
 
 INDEX = tf.TensorSpec([], tf.int64)
 FLAG = tf.TensorSpec([], tf.bool)
+_LANE = tf.TensorSpec([2], tf.int64)
 
-
-class ReplicaStep(NamedTuple):
-    fetch: Callable[[Any, Any, Any], tuple[Any, Any]]
-    """Takes an iterator, the replica's number and the step. Gives a batch, and the wait for it."""
-    run: Callable[..., Any]
-    """Takes the batch, the replica's number, the step, and the flags to pause and to stop."""
-    iterator_spec: Any
-    batch_spec: Any
-
-
-Drive = Callable[[Callable[..., Any], Any, Any, Any], Any]
-"""Loops over steps, given a function for the next one, the first, the last and the stop flag."""
+Lane = range
+"""Replicas that run one after another, on a thread and a set of variables of their own."""
 
 
 class Devices:
-    """CPUs or GPUs, with a thread for each. `reducer` joins all the devices of all workers."""
+    """CPUs or GPUs. `reducer` joins the devices of all workers, or with shards the workers."""
 
     def __init__(self, placement: Placement, rank: int, reducer: Reducer) -> None:
         self.placement = placement
         self.replicas = placement.replicas
         self.own_replicas = placement.replicas_of(rank)
-        self.mirrors = Mirrors(self._make_copies)
-        self._devices = [f"{placement.device_type}:{n}" for n in range(len(self.own_replicas))]
-        self._threads = concurrent.futures.ThreadPoolExecutor(len(self._devices), "convoy_device")
+        self.mirrors = Mirrors()
+        self._by_device = placement.replicas_by_device(rank)
+        self._threads = concurrent.futures.ThreadPoolExecutor(len(self.own_replicas), "convoy_lane")
         self._reducer = reducer
+        self._shard_sums = ShardSums(placement, reducer) if placement.shards else None
+        self._lane_count = len(self.own_replicas)  # of the function that is being traced
         self.restart_keys()
         with tf.device("CPU:0"):
             self._exchanges = tf.Variable(0, dtype=tf.int64, trainable=False)
+            self._lane = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
         # Sums that name it start in the order of their tracing, or NCCL could deadlock.
         self._order = tf.Variable(0.0, trainable=False)
-        self.mirrors.add([self._order])
+
+    def lanes(self, *, side_by_side: bool) -> list[Lane]:
+        """One for each device; or for each replica, if they must wait for each other."""
+        return [range(n, n + 1) for n in self.own_replicas] if side_by_side else self._by_device
 
     def count_exchanges(self) -> int:
         """Safe from any thread, and so a sign of progress from inside a long call."""
@@ -58,69 +56,96 @@ class Devices:
         self.sums_traced = 0
 
     def sum(self, tensor: Any, key: int | None = None) -> Any:
-        """Inside a step, the sum over all replicas, with the same bits on each."""
+        """Inside a step, the sum over all lanes, with the same bits on each.
+
+        A lane of several shards may give only what adds up exactly. For the rest it has `add`.
+        """
         tensor = self._counted(tensor)
         if self.replicas == 1:
             return tensor
         if key is None:
             key = self.sums_traced = self.sums_traced + 1
-        return self._reducer.sum_in_graph(tensor, key, self._order)
+        if not self._shard_sums:
+            return self._reducer.sum_in_graph(tensor, key, self._order)
+        vector = tf.reshape(tensor, [-1])
+        if len(self.own_replicas) == 1:
+            total = self._shard_sums.over_workers([vector], key)
+        else:
+            with tf.control_dependencies([self._shard_sums.add(vector, self._lane.read_value())]):
+                total = self._total(tf.TensorSpec(vector.shape, vector.dtype), key)
+        # The next sum begins by reading that variable, and so only after this one.
+        with tf.control_dependencies([total]):
+            self._lane.assign_add([0, 0], read_value=False)
+        return tf.ensure_shape(tf.reshape(total, tf.shape(tensor)), tensor.shape)
 
-    def trace_steps(self, steps: Sequence[ReplicaStep], drive: Drive) -> Callable[..., Any]:
-        """Return `drive` as a function of an iterator for each device and its other arguments."""
+    def add(self, vector: Any, shard: Any) -> Any:
+        """One shard's part of the next `total`. Return the op."""
+        assert self._shard_sums
+        return self._shard_sums.add(vector, tf.stack([shard, shard + 1]))
 
-        def trace(step: ReplicaStep) -> Any:
-            def run(iterator: Any, replica: Any, *rest: Any) -> Any:
-                def advance(number: Any, *flags: Any) -> Any:
-                    batch, waited = step.fetch(iterator, replica, number)
-                    return waited, *step.run(batch, replica, number, *flags)
+    def total(self, like: tf.TensorSpec, key: int) -> Any:
+        with tf.control_dependencies([self._counted(tf.zeros([]))]):
+            total = self._total(like, key)
+        with tf.control_dependencies([total]):
+            self._lane.assign_add([0, 0], read_value=False)
+        return total
 
-                return drive(advance, *rest)
+    def trace_each(
+        self, functions: Mapping[Lane, Callable[..., Any]], *specs: Any, own: Any = None
+    ) -> Callable[..., Any]:
+        """Return a function that runs one in each lane, and gives the first's result.
 
-            return self._trace(run, step.iterator_spec, *[INDEX] * 3, FLAG)
+        Each takes its lane's first replica, and then the same arguments. With `own`, which has a
+        spec for each lane, the first argument is likewise a mapping by lane.
+        """
+        traced: dict[Any, Any] = {}
+        self._lane_count = len(functions)
+        try:
+            for lane, function in functions.items():
+                if function not in traced:
+                    first = [own[lane]] if own else []
+                    traced[function] = graphs.trace(self._in_lane(function), _LANE, *first, *specs)
+                self._mirror(traced[function], lane)
+        finally:
+            self._lane_count = len(self.own_replicas)
+        ends = {lane: tf.constant([lane.start, lane.stop], tf.int64) for lane in functions}
 
-        distinct = {id(step): step for step in steps}
-        traced = {key: trace(step) for key, step in distinct.items()}
+        def run_all(*arguments: Any) -> Any:
+            def given(lane: Lane) -> tuple[Any, ...]:
+                return (arguments[0][lane], *arguments[1:]) if own else arguments
 
-        def run_all(iterators: Sequence[Any], *rest: Any) -> Any:
-            calls = [
-                (traced[id(step)], (iterator, tf.constant(replica, tf.int64), *rest))
-                for step, iterator, replica in zip(steps, iterators, self.own_replicas, strict=True)
-            ]
+            calls = {n: (traced[each], (ends[n], *given(n))) for n, each in functions.items()}
             return self._call_each(calls)[0]
 
         return run_all
 
     def trace_evaluation(self, evaluate: Callable[[Any], Any]) -> Callable[[Any], NDArray[Any]]:
-        """Return a function that shares records out among the devices, and adds up the results."""
-        traced = self._trace(evaluate, tf.TensorSpec([None], tf.string))
+        """Return a function that shares records out among the devices, and adds up the results.
+
+        A shard's records stay together, on the first.
+        """
+        traced = graphs.trace(evaluate, tf.TensorSpec([None], tf.string))
+        lanes = self._by_device[:1] if self._shard_sums else self._by_device
+        for lane in lanes:
+            self._mirror(traced, lane)
 
         def run_all(records: Any) -> NDArray[Any]:
-            parts = split_evenly(len(records), min(len(records), len(self._devices)))
-            calls = [(traced, (tf.constant(records[p.start : p.stop]),)) for p in parts]
+            parts = zip(
+                lanes, split_evenly(len(records), min(len(records), len(lanes))), strict=False
+            )
+            calls = {n: (traced, (tf.constant(records[p.start : p.stop]),)) for n, p in parts}
             return np.asarray(np.sum(self._call_each(calls), axis=0))
 
         return run_all
 
-    def trace_each(
-        self, functions: Sequence[Callable[..., Any]], *specs: Any
-    ) -> Callable[..., Any]:
-        """Return a function that runs one on each device, and gives the first's result.
+    def evaluated_values(self, variable: Any) -> list[NDArray[Any]]:
+        """What a variable holds on each device that evaluates."""
+        copies = [] if self._shard_sums else self.mirrors.copies_of(variable)
+        return [each.numpy() for each in (variable, *copies)]
 
-        Each takes its replica's number, and then the same arguments.
-        """
-        traced = {each: self._trace(each, INDEX, *specs) for each in dict.fromkeys(functions)}
-
-        def run_all(*arguments: Any) -> Any:
-            pairs = zip(functions, self.own_replicas, strict=True)
-            calls = [(traced[each], (tf.constant(n, tf.int64), *arguments)) for each, n in pairs]
-            return self._call_each(calls)[0]
-
-        return run_all
-
-    def values_of(self, variable: Any) -> list[NDArray[Any]]:
-        """What a variable and each of its copies hold."""
-        return [each.numpy() for each in (variable, *self.mirrors.copies_of(variable))]
+    def _total(self, like: tf.TensorSpec, key: int) -> Any:
+        assert self._shard_sums
+        return self._shard_sums.total(like, key, self._lane_count)
 
     def _counted(self, tensor: Any) -> Any:
         with tf.control_dependencies([tensor]):
@@ -128,30 +153,35 @@ class Devices:
         with tf.control_dependencies([entered]):
             return tf.identity(tensor)
 
-    def _make_copies(self, variable: Any) -> list[Any]:
-        copies = []
-        for device in self._devices[1:]:
-            with tf.device(device):
-                copies.append(tf.Variable(variable.numpy(), dtype=variable.dtype, trainable=False))
-        return copies
+    def _in_lane(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(ends: Any, *arguments: Any) -> Any:
+            if self._shard_sums:
+                self._lane.assign(ends, read_value=False)
+            return function(ends[0], *arguments)
 
-    def _trace(self, function: Callable[..., Any], *specs: Any) -> Any:
-        traced = graphs.trace(function, *specs)
-        self.mirrors.add(traced.variables)
-        return traced
+        return run
 
-    def _call_each(self, calls: list[tuple[Any, Any]]) -> list[Any]:
-        if len(self._devices) == 1:
-            return [function(*arguments) for function, arguments in calls]
+    def _device_of(self, lane: Lane) -> str:
+        number = next(n for n, own in enumerate(self._by_device) if lane.start in own)
+        kind = self.placement.device_type
+        return "CPU:0" if self._shard_sums and kind == "CPU" else f"{kind}:{number}"
 
-        def call(index: int, function: Any, arguments: Any) -> Any:
-            with tf.device(self._devices[index]):
-                if index == 0:
+    def _mirror(self, traced: Any, lane: Lane) -> None:
+        if lane.start != self.own_replicas.start:
+            self.mirrors.add([*traced.variables, self._order], lane.start, self._device_of(lane))
+
+    def _call_each(self, calls: dict[Lane, tuple[Any, Any]]) -> list[Any]:
+        if len(self._by_device) == len(calls) == 1:
+            return [function(*arguments) for function, arguments in calls.values()]
+
+        def call(lane: Lane, function: Any, arguments: Any) -> Any:
+            with tf.device(self._device_of(lane)):
+                if lane.start == self.own_replicas.start:
                     return function(*arguments)
-                return self.mirrors.call(function, index - 1, arguments)
+                return self.mirrors.call(function, lane.start, arguments)
 
-        running = [self._threads.submit(call, n, *item) for n, item in enumerate(calls)]
-        # After an error the other devices may wait for ever, so they are not waited for.
+        running = [self._threads.submit(call, lane, *item) for lane, item in calls.items()]
+        # After an error the other lanes may wait for ever, so they are not waited for.
         for future in concurrent.futures.as_completed(running):
             future.result()
         return [future.result() for future in running]

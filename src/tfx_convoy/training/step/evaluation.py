@@ -1,11 +1,12 @@
 """Evaluates each row once. Replicas work alone, and add up their metrics' state at the end."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from tfx_convoy.config.options import split_evenly
 from tfx_convoy.config.spec import JobSpec
@@ -51,26 +52,35 @@ class Evaluation:
         self._devices = devices
         self._workers = workers
         self._reporter = reporter
-        self._batch_size = len(split_evenly(global_batch_size, workers.size)[workers.rank])
+        # A part is evaluated alone, from fresh metrics. It is a shard, or else a whole worker.
+        shards = devices.placement.shards
+        self._own_parts = devices.own_replicas if shards else [workers.rank]
+        self._batch_sizes = [*map(len, split_evenly(global_batch_size, shards or workers.size))]
         self._step: Any = None
 
     def trace(self) -> None:
         self._step = self._devices.trace_evaluation(self._evaluate_batch)
 
-    def run(self, data: PackedSplit, rows: int) -> Metrics:
+    def run(self, data: PackedSplit, rows: int, seed_for: Callable[[int], None]) -> Metrics:
         """On the first `rows`. Every worker must call this, and every worker gets the result."""
-        model, devices, workers = self._user_model.model, self._devices, self._workers
-        model.reset_metrics()
-        at_reset = [variable.numpy() for variable in model.metrics_variables]
-        devices.mirrors.refresh()
-        losses = self._run_own_rows(data, split_evenly(rows, workers.size)[workers.rank])
+        model, devices = self._user_model.model, self._devices
+        parts, variables = split_evenly(rows, len(self._batch_sizes)), model.metrics_variables
+        gains = {}
+        for part, replica in zip(self._own_parts, devices.own_replicas, strict=False):
+            seed_for(replica)
+            model.reset_metrics()
+            at_reset = [variable.numpy() for variable in variables]
+            devices.mirrors.refresh()
+            gains[part] = [self._run_rows(data, parts[part], self._batch_sizes[part])]
+            for variable, initial in zip(variables, at_reset, strict=True):
+                values = np.asarray(devices.evaluated_values(variable.value), np.float64)
+                gains[part].append(np.asarray(np.sum(values - initial, axis=0)))
 
         self._reporter.enter("waiting")
-        for variable, initial in zip(model.metrics_variables, at_reset, strict=True):
-            values = np.asarray(devices.values_of(variable.value), np.float64)
-            gain = np.asarray(np.sum(values - initial, axis=0))
-            variable.assign((workers.sum(gain) + initial).astype(variable.dtype))
-        totals, counts = workers.sum(losses).T
+        losses, *sums = map(self._sum_of_parts, zip(*gains.values(), strict=True))
+        for variable, initial, gain in zip(variables, at_reset, sums, strict=True):
+            variable.assign((gain + initial).astype(variable.dtype))
+        totals, counts = losses.T
         *means, rest = np.divide(totals, counts, out=np.zeros_like(totals), where=counts != 0)
 
         results = dict(model.get_metrics_result())
@@ -81,8 +91,15 @@ class Evaluation:
                 results[f"{name}_loss"] = mean
         return {name: plain(value) for name, value in results.items()}
 
-    def _run_own_rows(self, data: PackedSplit, own: range) -> Any:
-        reporter, batch_size = self._reporter, self._batch_size
+    def _sum_of_parts(self, own: Sequence[NDArray[Any]]) -> Any:
+        if not self._devices.placement.shards:
+            return self._workers.sum(own[0])
+        among_zeros = np.zeros((len(self._batch_sizes), *own[0].shape))
+        among_zeros[list(self._own_parts)] = own
+        return self._workers.sum(among_zeros).sum(axis=0)
+
+    def _run_rows(self, data: PackedSplit, own: range, batch_size: int) -> Any:
+        reporter = self._reporter
         if self._step is None:  # traced late, which keeps it out of a restart's way
             reporter.enter("building")
             self.trace()

@@ -146,7 +146,7 @@ class Layout:
     def pack(self, values: list[Any], scalars: list[Any], replica: Any) -> tuple[Any, list[Any]]:
         """`values` are the gradients, then the statistics' changes. The scalars go last.
 
-        Return the buffer, and the gradients for `gather`.
+        Return the buffer, and the gradients for `with_rows`.
         """
         riding = (value for place, value in enumerate(values) if place not in self._apart)
         pairs = zip(self._parts, riding, strict=True)
@@ -155,20 +155,35 @@ class Layout:
         flat = tf.concat([tf.reshape(tensor, [-1]) for tensor in packed], 0)
         return flat, [values[place] for place in self._apart]
 
-    def gather(self, gradients: list[tuple[Any, Any]], replica: Any) -> list[Any]:
-        """The replicas tell each other how many rows they have, and then exchange those."""
-        if not gradients:
+    def no_rows(self) -> list[tuple[Any, Any]]:
+        """For `with_rows` to begin with."""
+        variables = (table.variable for table in self._apart.values())
+        return [(tf.zeros(0, tf.int64), tf.zeros([0, *v.shape[1:]], v.dtype)) for v in variables]
+
+    def with_rows(self, earlier: list[tuple[Any, Any]], gradients: list[Any]) -> list[Any]:
+        """For each table, a lane's row numbers and rows so far, and then one more replica's."""
+        own = (summed_rows(tf.IndexedSlices(rows, numbers)) for numbers, rows in gradients)
+        return [
+            (
+                tf.concat([numbers, tf.cast(more.indices, tf.int64)], 0),
+                tf.concat([rows, tf.cast(more.values, rows.dtype)], 0),
+            )
+            for (numbers, rows), more in zip(earlier, own, strict=True)
+        ]
+
+    def gather(self, own: list[tuple[Any, Any]], replica: Any) -> list[Any]:
+        """The lanes tell each other how many rows they have, and then exchange those."""
+        if not own:
             return []
         devices, tables = self._devices, list(self._apart.values())
-        own = [summed_rows(tf.IndexedSlices(rows, numbers)) for numbers, rows in gradients]
-        sizes = tf.stack([tf.size(each.indices, tf.int64) for each in own])
+        sizes = tf.stack([tf.size(numbers, tf.int64) for numbers, _ in own])
         counts = tf.one_hot(replica, devices.replicas, dtype=tf.int64)[:, None] * sizes
         counts = tf.cast(
             tf.reshape(devices.sum(tf.reshape(counts, [-1]), GRADIENTS_KEY), counts.shape), tf.int32
         )
         firsts, lines = tf.reduce_sum(counts[:replica], 0), tf.reduce_sum(counts, 0)
         parts = [
-            table.among_zeros((each.indices, each.values), self.dtype, firsts[n], lines[n])
+            table.among_zeros(each, self.dtype, firsts[n], lines[n])
             for n, (table, each) in enumerate(zip(tables, own, strict=True))
         ]
         spare = tf.zeros(1, self.dtype)  # a reducer cannot sum nothing

@@ -63,7 +63,8 @@ class LocalGradients:
         if text := graphs.unrepeatable(ops):
             notice(text)
         self.must_compile = bool(model.jit_compile)
-        if model.jit_compile and devices.sums_traced:
+        self.exchanges = bool(devices.sums_traced)
+        if model.jit_compile and self.exchanges:
             notice("jit_compile is off: XLA cannot hold the model's own exchanges between workers.")
             self.must_compile = False
         is_long = len(traced.graph.get_operations()) >= _MANY_OPS

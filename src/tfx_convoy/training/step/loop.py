@@ -1,6 +1,7 @@
 """Runs many steps in one call of a graph."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -8,45 +9,53 @@ import tensorflow as tf
 from tfx_convoy.data.feed import Feed
 from tfx_convoy.training import graphs
 from tfx_convoy.training.diagnostics.audit import AuditLog
-from tfx_convoy.training.step.devices import Devices, ReplicaStep
+from tfx_convoy.training.step.devices import FLAG, INDEX, Devices, Lane
 from tfx_convoy.training.step.program import StepsResult
 from tfx_convoy.training.step.state import RunState
 
+Fetch = Callable[[Any], tuple[Any, Any]]
+"""From a replica's number to its batch, and the seconds of waiting for that."""
 OneStep = Callable[..., Any]
-"""From the batch, the replica's number, the step, and its wishes to pause and to stop.
+"""From a `Fetch` for each feed, the first replica, the step, and the wishes to pause and stop.
 
-To the loss, the seconds in exchanges, and whether all pause, all stop, and the step was finite.
+To the loss, the seconds for input and for exchanges, and whether all pause, all stop, and the step
+was finite.
 """
 
 
 class StepLoop:
     def __init__(
         self,
-        steps: Sequence[OneStep],
-        feeds: Sequence[Feed],
+        steps: Mapping[Lane, OneStep],
+        feeds: Mapping[Lane, Sequence[Feed]],
         state: RunState,
         devices: Devices,
         audit: Callable[[Any, Any, Any], None] | None,
     ) -> None:
-        """There is a step and a feed for each device. Those with one step share a trace."""
+        """Lanes with one step share a trace."""
+        self.feeds = [feed for own in feeds.values() for feed in own]
+        self._feed_counts = {lane: len(own) for lane, own in feeds.items()}
         self._state = state
         self._audit = audit
-        shared = {
-            step: ReplicaStep(self._fetch, step, feed.iterator_spec, feed.batch_spec)
-            for step, feed in zip(steps, feeds, strict=True)
-        }
-        self._run = devices.trace_steps([shared[step] for step in steps], self._loop)
+        loops = {step: functools.partial(self._loop, step) for step in steps.values()}
+        specs = {lane: [feed.iterator_spec for feed in own] for lane, own in feeds.items()}
+        self._run = devices.trace_each(
+            {lane: loops[step] for lane, step in steps.items()}, INDEX, INDEX, FLAG, own=specs
+        )
 
     def __call__(
         self, iterators: Sequence[Any], step: int, pause_at: int, *, stop: bool
     ) -> StepsResult:
+        """There is an iterator for each of `feeds`."""
+        rest = iter(iterators)
+        own = {lane: [next(rest) for _ in range(n)] for lane, n in self._feed_counts.items()}
         arguments = tf.constant(step, tf.int64), tf.constant(pause_at, tf.int64), tf.constant(stop)
-        reached, sums, _, stopped, finite = (x.numpy() for x in self._run(iterators, *arguments))
+        reached, sums, _, stopped, finite = (x.numpy() for x in self._run(own, *arguments))
         loss_sum, *seconds = sums.tolist()
         mean_loss = loss_sum / int(reached - step)
         return StepsResult(int(reached), mean_loss, bool(finite), bool(stopped), *seconds)
 
-    def _fetch(self, iterator: Any, replica: Any, step: Any) -> tuple[Any, Any]:
+    def _fetch(self, iterator: Any, step: Any, replica: Any) -> tuple[Any, Any]:
         _, asked = graphs.clocked(step)
         with tf.control_dependencies([asked]):
             ids, batch = Feed.split(iterator.get_next())
@@ -55,17 +64,20 @@ class StepLoop:
             self._audit(step + 1, replica, ids)
         return batch, arrived - asked
 
-    def _loop(self, advance: Callable[..., Any], first_step: Any, pause_at: Any, stop: Any) -> Any:
+    def _loop(
+        self, advance: OneStep, replica: Any, iterators: Any, first: Any, pause_at: Any, stop: Any
+    ) -> Any:
         def one_step(step: Any, sums: Any, *_: Any) -> tuple[Any, ...]:
-            waited, loss, exchanged, *flags = advance(step, step + 1 >= pause_at, stop)
-            loss, *seconds = (tf.cast(x, tf.float64) for x in (loss, waited, exchanged))
+            fetches = [functools.partial(self._fetch, iterator, step) for iterator in iterators]
+            results = advance(fetches, replica, step, step + 1 >= pause_at, stop)
+            loss, *seconds = (tf.cast(x, tf.float64) for x in results[:3])
             self._state.count_loss(loss)
-            return step + 1, sums + [loss, *seconds], *flags  # noqa: RUF005
+            return step + 1, sums + [loss, *seconds], *results[3:]  # noqa: RUF005
 
         return tf.while_loop(
             lambda _step, _loss, paused, stopped, finite: finite & ~(paused | stopped),
             one_step,
-            (first_step, tf.zeros(3, tf.float64), False, False, True),
+            (first, tf.zeros(3, tf.float64), False, False, True),
             parallel_iterations=1,
         )
 

@@ -1,10 +1,10 @@
-"""Copies of the model's variables on further devices.
+"""Copies of the model's variables for further lanes.
 
 There is one Keras model, and its variables are the originals. A function that was traced on it
-runs on another device by being handed that device's copies in their place.
+runs in another lane by being handed that lane's copies in their place.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -13,25 +13,25 @@ from tfx_convoy.training import graphs, keras_internals
 
 
 class Mirrors:
-    def __init__(self, make_copies: Callable[[Any], list[Any]]) -> None:
-        self._make_copies = make_copies
-        self._pairs: dict[int, tuple[Any, list[Any]]] = {}
+    def __init__(self) -> None:
+        self._pairs: dict[int, tuple[Any, dict[int, Any]]] = {}
+        """By an original's handle: it, and its copies by their lanes' first replicas."""
 
-    def add(self, variables: Iterable[Any]) -> None:
+    def add(self, variables: Iterable[Any], replica: int, device: str) -> None:
         for variable in variables:
-            if id(variable.handle) not in self._pairs:
-                with tf.init_scope():
-                    copies = self._make_copies(variable)
-                if copies:  # or this would keep a program's earlier models in memory
-                    self._pairs[id(variable.handle)] = variable, copies
+            _, copies = self._pairs.setdefault(id(variable.handle), (variable, {}))
+            if replica not in copies:
+                with tf.init_scope(), tf.device(device):
+                    value = variable.numpy()
+                    copies[replica] = tf.Variable(value, dtype=variable.dtype, trainable=False)
 
     def copies_of(self, variable: Any) -> list[Any]:
-        return self._pairs.get(id(variable.handle), (variable, []))[1]
+        return list(self._pairs.get(id(variable.handle), (variable, {}))[1].values())
 
-    def call(self, function: Any, copy: int, arguments: Any) -> Any:
-        """Run a traced function on the copies that have this number."""
+    def call(self, function: Any, replica: int, arguments: Any) -> Any:
+        """Run a traced function on that lane's copies."""
         captured = [
-            self._pairs[id(tensor)][1][copy].handle if id(tensor) in self._pairs else tensor
+            self._pairs[id(tensor)][1][replica].handle if id(tensor) in self._pairs else tensor
             for tensor in function.captured_inputs
         ]
         return keras_internals.call_with_captures(function, graphs.tensors_in(arguments), captured)
@@ -39,5 +39,5 @@ class Mirrors:
     def refresh(self) -> None:
         """Call after any change to the originals that a step did not make."""
         for original, copies in self._pairs.values():
-            for copy in copies:
+            for copy in copies.values():
                 copy.assign(original)

@@ -30,7 +30,7 @@ def _on_cpus_or_gpus(assignment: Assignment, notice: Callable[[str], None]) -> P
         _use_cpus(assignment, placement.devices_per_worker)
         _meet(assignment)
         return placement
-    own = list(placement.replicas_of(hardware.place_of(assignment)[0]))
+    own = list(placement.devices_of(hardware.place_of(assignment)[0]))
     jax.config.update("jax_cuda_visible_devices", ",".join(map(str, own)))
     _meet(assignment, own)
     if jax.default_backend() != "gpu":

@@ -70,7 +70,7 @@ class Mesh:
         )
         self.devices = keras.distribution.DeviceMesh(tuple(axes.values()), list(axes), devices)
         self.replicated = self.sharding()
-        per_replica, own = len(devices) // self.replicas, placement.replicas_of(rank)
+        per_replica, own = len(devices) // self.replicas, placement.devices_of(rank)
         self.own_replicas = range(own[0] // per_replica, own[-1] // per_replica + 1)
 
     def sharding(self, *axes: str) -> Any:

@@ -44,7 +44,7 @@ class TensorFlowBackend(Backend):
 
     def build_model(self) -> UserModel:
         slots = self.placement.slots(self._job.training.global_batch_size)
-        rows = len(slots[self._devices.own_replicas[0]])
+        rows = len(slots[0 if self.placement.shards else self._devices.own_replicas[0]])
         return build_user_model(self._job, rows, self.placement.replicas, self._reporter.notice)
 
     def build_state(self, user_model: UserModel) -> RunState:

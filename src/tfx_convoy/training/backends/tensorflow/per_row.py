@@ -1,6 +1,8 @@
 """For a loss of per-row terms: each device takes its rows' gradients, and one sum joins them."""
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tfx_convoy.config.spec import JobSpec
@@ -15,7 +17,7 @@ from tfx_convoy.training.model.module import CANNOT_EVALUATE, CANNOT_TRAIN, blam
 from tfx_convoy.training.model.survey import overrides
 from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.reduce.reducer import Reducer
-from tfx_convoy.training.step.devices import Devices
+from tfx_convoy.training.step.devices import Devices, Lane
 from tfx_convoy.training.step.evaluation import Evaluation, rows_to_evaluate
 from tfx_convoy.training.step.exchange import Layout
 from tfx_convoy.training.step.gradients import LocalGradients
@@ -50,32 +52,35 @@ class PerRowProgram(DeviceProgram):
         model, recipe = user_model.model, job.training
         slots = devices.placement.slots(recipe.global_batch_size)
         with blaming_module(job.module, CANNOT_TRAIN):
-            self.feeds = [Feed(user_model.features, slots[own]) for own in devices.own_replicas]
             self._seeds = Seeds(user_model.generators, recipe.seed, devices.replicas)
             objective = Objective(model, devices, recipe.global_batch_size)
-            traces: dict[int, LocalGradients] = {}  # replicas with as many rows share one
-            for feed in self.feeds:
-                if (rows := len(feed.slots)) not in traces:
-                    traces[rows] = LocalGradients(
-                        model, objective, devices, feed.batch_spec, rows, reporter.notice
-                    )
-            self._gradients = [traces[len(feed.slots)] for feed in self.feeds]
+            feeds = _feeds(user_model, slots, devices.lanes(side_by_side=False))
+            specs = {feed.rows: feed.batch_spec for own in feeds.values() for feed in own}
+            traces = {  # replicas with as many rows share one
+                rows: LocalGradients(model, objective, devices, spec, rows, reporter.notice)
+                for rows, spec in specs.items()
+            }
+            if any(local.exchanges for local in traces.values()) and devices.placement.shards:
+                feeds = _feeds(user_model, slots, devices.lanes(side_by_side=True))
+            self._gradients = traces
         reporter.enter("waiting")
         compressed = job.distribution.compression == "float16"
         by_rows = row_updates([model.optimizer])
-        self.layout = Layout(self._gradients, devices, workers, by_rows, compressed=compressed)
+        own = [traces[len(slots[replica])] for replica in devices.own_replicas]
+        self.layout = Layout(own, devices, workers, by_rows, compressed=compressed)
         reporter.enter("building")
         with blaming_module(job.module, CANNOT_TRAIN):
             step = TrainStep(
                 state,
-                self._gradients,
+                {n: tuple((traces[f.rows], f.parts) for f in own) for n, own in feeds.items()},
                 self.layout,
                 self._seeds,
                 devices,
                 reporter.notice,
                 may_compile=job.distribution.xla,
             )
-            self._loop = StepLoop(step.for_each_device, self.feeds, state, devices, auditing(audit))
+            self._loop = StepLoop(step.by_lane, feeds, state, devices, auditing(audit))
+        self.feeds = self._loop.feeds
         self._evaluation = Evaluation(
             user_model, objective, devices, workers, reporter, recipe.global_batch_size
         )
@@ -83,8 +88,8 @@ class PerRowProgram(DeviceProgram):
     def evaluate(self, data: PackedSplit, step: int, hook: BatchHook | None = None) -> Metrics:
         if self._is_tested_by_keras:
             return self._test_steps.run(data, step, hook)
-        self.seed_for(step)
-        return self._evaluation.run(data, rows_to_evaluate(self._job, data))
+        seed = functools.partial(self._seeds.set_for, step)
+        return self._evaluation.run(data, rows_to_evaluate(self._job, data), seed)
 
     def try_evaluation(self, data: PackedSplit) -> None:
         if self._is_tested_by_keras:
@@ -98,6 +103,18 @@ class PerRowProgram(DeviceProgram):
 
     def explain_divergence(self, iterators: Sequence[Any]) -> None:
         """XLA turns a label that is out of range into a NaN. The plain ops name it."""
-        for local, iterator in zip(self._gradients, iterators, strict=True):
-            if local.suits_xla:
+        for feed, iterator in zip(self.feeds, iterators, strict=True):
+            local = self._gradients[feed.rows]
+            for _ in range(feed.parts if local.suits_xla else 0):
                 local.compute(Feed.split(next(iterator))[1])
+
+
+def _feeds(user_model: UserModel, slots: list[range], lanes: list[Lane]) -> dict[Lane, list[Feed]]:
+    """A lane has one for each size among its replicas."""
+
+    def feeds_of(lane: Lane) -> Iterator[Feed]:
+        for _, group in itertools.groupby(slots[lane.start : lane.stop], len):
+            alike = list(group)
+            yield Feed(user_model.features, range(alike[0].start, alike[-1].stop), len(alike))
+
+    return {lane: list(feeds_of(lane)) for lane in lanes}

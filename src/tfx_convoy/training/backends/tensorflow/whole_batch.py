@@ -13,7 +13,7 @@ from tfx_convoy.run.rundir import Metrics
 from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.backends.tensorflow.program import DeviceProgram
 from tfx_convoy.training.diagnostics.audit import AuditLog
-from tfx_convoy.training.model.module import CANNOT_EVALUATE, CANNOT_TRAIN, blaming_module
+from tfx_convoy.training.model.module import CANNOT_EVALUATE, CANNOT_TRAIN
 from tfx_convoy.training.model.survey import overrides, run_step
 from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.reduce.reducer import Reducer
@@ -21,7 +21,7 @@ from tfx_convoy.training.split.rows import Rows
 from tfx_convoy.training.split.tracing import Splits, SplitTracing, loss_in, numbers_in
 from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.evaluation import batches_of, plain, rows_to_evaluate
-from tfx_convoy.training.step.loop import StepLoop, auditing
+from tfx_convoy.training.step.loop import Fetch, StepLoop, auditing
 from tfx_convoy.training.step.program import BatchHook, Reporter
 from tfx_convoy.training.step.seeds import Seeds
 from tfx_convoy.training.step.state import RunState, as_logs
@@ -70,7 +70,7 @@ class TestSteps:
             return numbers_in(logs)
 
         spec = tf.TensorSpec([count], tf.string)
-        return tracing.devices.trace_each(tracing.for_each_device(test, count), spec)
+        return tracing.devices.trace_each(tracing.for_each_lane(test, count, splits), spec)
 
     def run(self, data: PackedSplit, step: int, hook: BatchHook | None) -> Metrics:
         tracing, model = self._tracing, self._tracing.user_model.model
@@ -108,17 +108,15 @@ class WholeBatchProgram(DeviceProgram):
         self._test_steps = test_steps
         self._devices = devices = tracing.devices
         size = tracing.job.training.global_batch_size
-        with blaming_module(tracing.job.module, CANNOT_TRAIN):
-            self.feeds = [
-                Feed(tracing.user_model.features, range(size)) for _ in devices.own_replicas
-            ]
         note = auditing(audit, devices.placement.slots(size))
 
         def trace(splits: Splits) -> StepLoop:
-            steps = tracing.for_each_device(functools.partial(self._one_step, splits), size)
-            return StepLoop(steps, self.feeds, state, devices, note)
+            steps = tracing.for_each_lane(functools.partial(self._one_step, splits), size, splits)
+            feeds = {lane: [Feed(tracing.user_model.features, range(size))] for lane in steps}
+            return StepLoop(steps, feeds, state, devices, note)
 
         self._loop = tracing.split_if_possible(trace, splits, CANNOT_TRAIN)
+        self.feeds = self._loop.feeds
         if text := graphs.unrepeatable(self._ops):
             tracing.reporter.notice(text)
 
@@ -126,12 +124,13 @@ class WholeBatchProgram(DeviceProgram):
         self,
         splits: Splits,
         rows_of: Callable[[Any], Rows],
-        batch: Any,
+        fetches: list[Fetch],
         replica: Any,
         step: Any,
         *wishes: Any,
     ) -> tuple[Any, ...]:
         tracing, rows = self._tracing, rows_of(replica)
+        batch, waited = fetches[0](replica)
         model, losses = tracing.user_model.model, list[Any]()
         tracing.seeds.set_for(step, 0)
 
@@ -151,7 +150,7 @@ class WholeBatchProgram(DeviceProgram):
         with tf.control_dependencies([loss]):
             flags = tf.cast(tf.stack([*wishes, ~tf.math.is_finite(loss)]), tf.float32)
         pauses, stops, diverged = tf.unstack(rows.sum([flags])[0])
-        return loss, tf.add_n(rows.seconds), pauses > 0, stops > 0, tf.equal(diverged, 0)
+        return loss, waited, tf.add_n(rows.seconds), pauses > 0, stops > 0, tf.equal(diverged, 0)
 
     def evaluate(self, data: PackedSplit, step: int, hook: BatchHook | None = None) -> Metrics:
         return self._test_steps.run(data, step, hook)

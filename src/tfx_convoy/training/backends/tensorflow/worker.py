@@ -51,10 +51,12 @@ def join(
         )  # only so that a module can learn its rank in the same way
         hardware.switch_threads_sooner()
         return Devices(placement, world.rank, world), world
-    replicas: Reducer = Collective.of_replicas(placement, rank)
+    members = Collective.of_workers if placement.shards else Collective.of_replicas
+    replicas: Reducer = members(placement, rank)
     if placement.strategy == "multi-worker":
         on_cpus = (placement.device_type, placement.devices_per_worker) == ("CPU", 1)
-        if on_cpus and placement.workers > 1 and job.agents == 1 and distribution.shared_memory:
+        is_in_reach = on_cpus or placement.shards  # whose sums pass through the host
+        if is_in_reach and placement.workers > 1 and job.agents == 1 and distribution.shared_memory:
             replicas = SharedMemory(Path(assignment.meeting_folder), rank, placement.workers)
             hardware.switch_threads_sooner()
         if placement.device_type == "CPU":
