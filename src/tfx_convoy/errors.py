@@ -23,6 +23,14 @@ class DivergedError(ConvoyError):
     """The loss, the gradients or the weights are no longer finite."""
 
 
+class MismatchError(ConvoyError):
+    """The workers' states differ, as after a fault in one's memory or processor."""
+
+    def __init__(self, message: str, step: int) -> None:
+        super().__init__(message)
+        self.step = step
+
+
 class StorageError(ConvoyError):
     """A file system or object store refused a request, perhaps only for now."""
 

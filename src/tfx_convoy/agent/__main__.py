@@ -6,6 +6,7 @@ import time
 
 from tfx_convoy.agent.chief import lead
 from tfx_convoy.agent.network.peers import Peers
+from tfx_convoy.agent.node import opened_node
 from tfx_convoy.agent.stop import StopRequest
 from tfx_convoy.agent.watchdog import Clock
 from tfx_convoy.config.spec import JobSpec
@@ -24,7 +25,9 @@ def main(clock: Clock = time.monotonic) -> None:
     stop = StopRequest.on_signals("asked to stop")
     job = JobSpec.from_bytes(sys.stdin.buffer.read(), "the job spec")
     supervisor = LatestOnly(_print_status)
-    supervisor.offer(lead(job, stop, supervisor.offer, Peers(job), clock=clock))
+    with opened_node(job, 0) as node:
+        status = lead(job, stop, supervisor.offer, node, Peers(job, 0), clock=clock)
+    supervisor.offer(status)
     supervisor.close()
     os._exit(0)  # a store's client may have threads that never end
 

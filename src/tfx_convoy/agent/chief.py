@@ -1,8 +1,6 @@
-"""The agent of the first node, which owns the run directory and decides on restarts."""
+"""The agent of the leading node, which owns the run directory and decides on restarts."""
 
-import contextlib
 import functools
-import tempfile
 import time
 from collections.abc import Callable
 
@@ -26,6 +24,7 @@ def lead(
     job: JobSpec,
     stop: StopRequest,
     report: Callable[[Status], None],
+    node: Node,
     peers: Peers,
     launch_name: str | None = None,
     on_admitted: Callable[[], None] = lambda: None,
@@ -48,22 +47,19 @@ def lead(
     if run is None:
         return status
     assert run.term
-    with (
-        tempfile.TemporaryDirectory(prefix="tfx-convoy-") as scratch,
-        contextlib.closing(Node(job, 0, scratch, rundir.log_file(run.term, "standby"))) as node,
-    ):
-        event_log = f"{node.local_folder}/{rundir.LOGS}/term-{run.term}-events.jsonl"
-        recorder = StatusRecorder(job, status, event_log)
-        if run.is_local and not run.is_on_disk:
-            recorder.notice(
-                f"{WARNING}The run directory is in a mounted bucket, whose caches can hide one "
-                "node's files from another, and let two commands own it. Name it by its URL, "
-                "gs:// or s3://."
-            )
-        with Publisher(run, recorder, node.local_folder, report) as publisher:
-            try:
-                on_admitted()
-                RestartLoop(job, run, recorder, publisher, stop, node, peers, clock).run()
-            except ConvoyError as error:
-                recorder.end_with(error)
+    node.standby_log = rundir.log_file(run.term, "standby")
+    event_log = f"{node.local_folder}/{rundir.LOGS}/term-{run.term}-events.jsonl"
+    recorder = StatusRecorder(job, status, event_log)
+    if run.is_local and not run.is_on_disk:
+        recorder.notice(
+            f"{WARNING}The run directory is in a mounted bucket, whose caches can hide one "
+            "node's files from another, and let two commands own it. Name it by its URL, "
+            "gs:// or s3://."
+        )
+    with Publisher(run, recorder, node.local_folder, report) as publisher:
+        try:
+            on_admitted()
+            RestartLoop(job, run, recorder, publisher, stop, node, peers, clock).run()
+        except ConvoyError as error:
+            recorder.end_with(error)
     return recorder.status

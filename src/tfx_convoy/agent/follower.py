@@ -1,6 +1,7 @@
-"""The agent of any node but the first: it starts and ends workers as the chief says."""
+"""The agent of a node that does not lead: it starts and ends workers as the chief says."""
 
 import contextlib
+import math
 import select
 import socket
 import time
@@ -32,39 +33,48 @@ _CONNECT_SECONDS = 3.0
 
 
 class Follower:
-    def __init__(self, launch: Launch, number: int, node: Node, stop: StopRequest) -> None:
+    def __init__(self, launch: Launch, node: Node, stop: StopRequest) -> None:
+        self.own_addresses: list[str] = []
+        """The one from which it has reached a chief, if it has."""
         self._launch = launch
-        self._number = number
+        self._number = node.number
         self._node = node
         self._stop = stop
         self._gang = Gang()
         self._logs = LogUploader(RunDirectory(launch.job.run_dir), node.local_folder)
         self._reported: tuple[float, object] = (0, None)
 
-    def run(self) -> None:
-        """Return when the launch is over; raise `StoppedError` if this node must go sooner."""
+    def run(self, grace_seconds: float = math.inf) -> bool:
+        """True when the launch is over, and False when no chief has been in reach for so long.
+
+        Raises `StoppedError` if this node must go sooner.
+        """
         self._node.warm_up()
         try:
-            while chief := self._find_chief():
+            while isinstance(chief := self._find_chief(grace_seconds), Channel):
                 if self._serve(chief):
                     chief.connection.detach()  # the chief waits for it to close with this process
-                    return
+                    return True
                 chief.close()
                 self._end_workers()
                 time.sleep(HEARTBEAT_SECONDS)
+            return chief
         finally:
             self._end_workers()
-            self._logs.close()
 
-    def _find_chief(self) -> Channel[Message] | None:
+    def close(self) -> None:
+        self._logs.close()
+
+    def _find_chief(self, grace_seconds: float) -> Channel[Message] | bool:
+        """Or else tell whether the launch is over."""
         folder, job = self._launch.folder, self._launch.job
         patience = job.seconds_for_a_node * (job.recovery.max_restarts + 2)
-        deadline, problem = time.monotonic() + patience, "it has not started"
-        while time.monotonic() < deadline:
+        started, problem = time.monotonic(), "it has not started"
+        while time.monotonic() < started + patience:
             point = None
             with contextlib.suppress(StorageError):
                 if {files.END, files.STOP} & set(present := self._launch.files()):
-                    return None
+                    return True
                 if files.MEETING_POINT in present:
                     point = folder.read_document(files.MEETING_POINT, MeetingPoint)
             self._stop.raise_if_made()
@@ -74,6 +84,8 @@ class Follower:
                     return self._connect(host, point)
                 except OSError as error:
                     problem = f"{host}, port {point.port}: {error.strerror or error}"
+            if time.monotonic() >= started + grace_seconds:
+                return False
             time.sleep(0.1 if folder.is_on_disk else 1)
         raise ConvoyError(
             f"node {self._number} could not reach node 0 in {patience:g} s ({problem}); let the "
@@ -86,6 +98,7 @@ class Follower:
         # This side sends all the time, so the kernel can tell when the chief is out of reach.
         limit = int(2000 * self._launch.job.recovery.node_timeout_seconds)  # in milliseconds
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
+        self.own_addresses = [connection.getsockname()[0]]
         chief = Channel(connection, message_parser())
         chief.send(Hello(token=point.token, node=self._number, host=socket.gethostname()))
         return chief

@@ -1,14 +1,14 @@
 """A cluster node from its start to its exit status, which tells the platform what to do next."""
 
 import contextlib
-import tempfile
+import math
 import threading
 import time
 
 from tfx_convoy.agent.chief import lead
 from tfx_convoy.agent.follower import Follower
 from tfx_convoy.agent.network.peers import Peers
-from tfx_convoy.agent.node import Node
+from tfx_convoy.agent.node import Node, opened_node
 from tfx_convoy.agent.stop import StopRequest
 from tfx_convoy.errors import (
     OutageError,
@@ -33,26 +33,42 @@ def take_part(launch: Launch, identity: NodeIdentity) -> None:
     """Return once the launch is over. Only the chief raises the run's failure."""
     linux.adopt_orphans()
     stop = StopRequest.on_signals(f"node {identity.number} got SIGTERM")
-    if identity.number == 0:
-        _lead(launch, identity, stop)
-        return
-    log = f"{rundir.LOGS}/launch-{launch.number}-node-{identity.number}-standby.log"
-    with (
-        tempfile.TemporaryDirectory(prefix="tfx-convoy-") as scratch,
-        contextlib.closing(Node(launch.job, identity.number, scratch, log)) as node,
-    ):
+    with opened_node(launch.job, identity.number) as node:
+        if identity.number == 0 and not launch.job.distribution.min_workers:
+            _lead(launch, node, identity.hosts, stop)
+            return
+        node.standby_log = f"{rundir.LOGS}/launch-{launch.number}-node-{node.number}-standby.log"
+        with contextlib.closing(Follower(launch, node, stop)) as follower:
+            _follow(launch, node, follower, identity.hosts, stop)
+
+
+def _follow(
+    launch: Launch, node: Node, follower: Follower, hosts: list[str], stop: StopRequest
+) -> None:
+    """With `min_workers`, whoever misses the chief for the grace time tries to be the next."""
+    job = launch.job
+    grace = job.node_grace_seconds if job.distribution.min_workers else math.inf
+    patience = grace if node.number else 0
+    while True:
         try:
-            Follower(launch, identity.number, node, stop).run()
+            if follower.run(patience):
+                return
         except StoppedError as error:
             raise RelaunchError(f"{error}; the run goes on when it is replaced") from None
+        with contextlib.suppress(SupersededError):
+            _lead(launch, node, [*hosts, *follower.own_addresses], stop, takes_over=patience > 0)
+            return
+        patience = max(grace, 1)
 
 
-def _lead(launch: Launch, identity: NodeIdentity, stop: StopRequest) -> None:
-    job, peers = launch.job, Peers(launch.job)
-    was_asked = threading.Event()
+def _lead(
+    launch: Launch, node: Node, hosts: list[str], stop: StopRequest, *, takes_over: bool = False
+) -> None:
+    job, peers = launch.job, Peers(launch.job, node.number)
+    was_asked, has_ended = threading.Event(), threading.Event()
 
     def watch_for_stop_file() -> None:
-        while True:
+        while not has_ended.is_set():
             with contextlib.suppress(StorageError):
                 if files.STOP in launch.files():
                     was_asked.set()
@@ -62,16 +78,20 @@ def _lead(launch: Launch, identity: NodeIdentity, stop: StopRequest) -> None:
 
     def invite() -> None:
         if job.agents > 1:
-            point = peers.open(identity.hosts).to_bytes()
+            point = peers.open(hosts, takes_over=takes_over).to_bytes()
             outlasting(lambda: launch.folder.write(files.MEETING_POINT, point))
 
     threading.Thread(target=watch_for_stop_file, daemon=True).start()
-    status = lead(job, stop, lambda _: None, peers, launch.name, invite)
+    status = lead(job, stop, lambda _: None, node, peers, launch.name, invite)
+    has_ended.set()
     failure = status.failure
     if failure and failure.error == OutageError.__name__:
         raise failure.as_error()
     # The last word is then for this node's replacement, which may be running already.
     is_replaced = failure and failure.error == SupersededError.__name__
+    if failure and is_replaced and job.distribution.min_workers:
+        peers.close()
+        raise failure.as_error()
     must_go = (status.state == "stopped" or status.needs_new_ranks) and not was_asked.is_set()
     if failure and (is_replaced or must_go):
         raise RelaunchError(f"{failure.message}; the run goes on when this node is started again")

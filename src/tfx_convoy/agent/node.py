@@ -1,6 +1,7 @@
 """An agent's own part of the job: its standby, its folders, and the workers that it forks."""
 
 import contextlib
+import os
 import random
 import shutil
 import socket
@@ -14,6 +15,7 @@ from tfx_convoy.agent.workers import LocalWorker
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run import rundir
 from tfx_convoy.run.events import Assignment
+from tfx_convoy.system.scratch import Scratch, scratch_folder
 
 _PORTS = range(15000, 30000)  # below the ephemeral range, where a client could take one first
 
@@ -31,16 +33,18 @@ def free_ports(count: int, share: int = 0, shares: int = 1) -> list[int]:
 
 
 class Node:
-    def __init__(self, job: JobSpec, number: int, scratch_folder: str, standby_log: str) -> None:
+    def __init__(self, job: JobSpec, number: int, scratch: Scratch, memory: list[int]) -> None:
         self._job = job
-        self._number = number
-        self._scratch_folder = scratch_folder
-        self.local_folder = job.run_dir if storage.is_on_disk(job.run_dir) else scratch_folder
+        self.number = number
+        self._scratch = scratch
+        self._memory = memory
+        self.local_folder = job.run_dir if storage.is_on_disk(job.run_dir) else scratch.folder
         """Where logs and summaries go: the run directory, or a stand-in that is uploaded."""
-        self._standby_log = Path(self.local_folder, standby_log)
+        self.standby_log = ""
+        """Within that folder. It must be named before a standby starts."""
         self._standby: Standby | None = None
         self._refusal: str | None = None
-        self._meeting_folder = f"{scratch_folder}/meeting"
+        self._meeting_folder = f"{scratch.folder}/meeting"
         distribution = job.distribution
         joined = distribution.workers > 1 or distribution.strategy in ("multi-worker", "mpi")
         joined &= not job.has_external_ranks
@@ -67,7 +71,11 @@ class Node:
         """Returns at once, while the standby imports TensorFlow."""
         if not (self._standby and self._standby.is_running()):
             self.close()
-            self._standby = Standby(self._job, self._standby_log, private_network=self._isolate)
+            log, shared = (
+                Path(self.local_folder, self.standby_log),
+                [self._scratch.hold, *self._memory],
+            )
+            self._standby = Standby(self._job, log, shared, private_network=self._isolate)
             self._refusal = None
         return self._standby
 
@@ -80,11 +88,12 @@ class Node:
         shutil.rmtree(self._meeting_folder, ignore_errors=True)
 
     def ports(self) -> list[int]:
-        return free_ports(len(self._job.ranks_of(self._number)), self._number, self._job.agents)
+        return free_ports(len(self._job.ranks_of(self.number)), self.number, self._job.agents)
 
     def start(self, attempt: Attempt) -> Iterator[LocalWorker]:
         assert self._standby
-        job, ranks = self._job, self._job.ranks_of(self._number)
+        job = self._job.on_agents(len(attempt.nodes))
+        ranks = job.ranks_of(attempt.nodes.index(self.number))
         for rank in ranks[:1] if job.has_external_ranks else ranks:
             assignment = Assignment(
                 job=job,
@@ -94,11 +103,14 @@ class Node:
                 attempt=attempt.number,
                 checkpoints=attempt.checkpoints,
                 local_folder=self.local_folder,
-                scratch_folder=self._scratch_folder,
+                scratch_folder=self._scratch.folder,
                 meeting_folder=self._meeting_folder,
                 private_network=self._isolate and not self._refusal,
                 seconds_between_faults=attempt.seconds_between_faults,
                 has_external_ranks=job.has_external_ranks,
+                absent_workers=self._job.distribution.workers - job.distribution.workers,
+                memory=self._memory,
+                mismatch_step=attempt.mismatch_step,
             )
             log = Path(rundir.rank_log(self.local_folder, attempt.term, rank))
             yield LocalWorker(self._standby, assignment, log)
@@ -106,3 +118,15 @@ class Node:
     def close(self) -> None:
         if self._standby:
             self._standby.close()
+
+
+@contextlib.contextmanager
+def opened_node(job: JobSpec, number: int) -> Iterator[Node]:
+    """Its memory has no name, so the kernel frees it whenever the agent ends."""
+    keeps = job.checkpoints.in_memory and not job.has_external_ranks  # whose faults end the agent
+    with contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(scratch_folder())
+        memory = [os.memfd_create("tfx-convoy-state") for _ in range(2 if keeps else 0)]
+        for descriptor in memory:
+            stack.callback(os.close, descriptor)
+        yield stack.enter_context(contextlib.closing(Node(job, number, scratch, memory)))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tfx_convoy.agent.workers import Worker
-from tfx_convoy.config.options import split_evenly
+from tfx_convoy.config.placement import Placement
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.errors import ConvoyError, StoppedError
 from tfx_convoy.run import events
@@ -25,6 +25,8 @@ _ACTIVITY_IN_PHASE: dict[events.Phase, str] = {
     "exporting": "export",
     "done": "export",
 }
+# Of steps that no earlier attempt has reached. A fault that comes at one step never leaves so many.
+_LASTING_SECONDS = 1.0
 
 
 class StatusRecorder:
@@ -38,6 +40,7 @@ class StatusRecorder:
         self._steady_seconds = 0.0
         self._warm = False
         self._has_restored = False
+        self._furthest, self._new_seconds = 0, 0.0
         unrecovered = status.restart_log and status.restart_log[-1].recovery_seconds is None
         self._activity, self._since = "recovery" if unrecovered else "start-up", time.monotonic()
 
@@ -60,16 +63,12 @@ class StatusRecorder:
         self._warm = False
         if len(self.status.rank_seconds) != len(workers):
             self.status.rank_seconds = [events.StepSeconds() for _ in workers]
-        shares = split_evenly(
-            self._job.global_batch_size or self.status.global_batch_size or 0,
-            self._job.distribution.workers,
-        )
+        self._furthest, self._new_seconds = max(self._furthest, self.status.step), 0.0
         self.status.workers = [
-            WorkerStatus(
-                rank=w.rank, pid=w.pid, host=w.host, batch_size=len(slots) or None, phase=w.phase
-            )
-            for w, slots in zip(workers, shares, strict=False)
+            WorkerStatus(rank=w.rank, pid=w.pid, host=w.host, batch_size=None, phase=w.phase)
+            for w in workers
         ]
+        self._share_out(self._job.global_batch_size or self.status.global_batch_size or 0)
         self._log({"kind": "attempt", "pids": [worker.pid for worker in workers]})
 
     def update_workers(self, workers: list[Worker]) -> None:
@@ -170,15 +169,26 @@ class StatusRecorder:
         if event.batch_size:
             status.total_steps = event.last_step
             status.global_batch_size = max(status.global_batch_size or 0, round(event.batch_size))
-            shares = split_evenly(status.global_batch_size, self._job.distribution.workers)
-            for worker, slots in zip(status.workers, shares, strict=False):
-                worker.batch_size = len(slots)
+            self._share_out(status.global_batch_size)
+        if self._warm and event.step > self._furthest and self._job.checkpoints.in_memory:
+            self._new_seconds += event.seconds
+            if self._new_seconds > _LASTING_SECONDS:
+                status.faults_in_a_row = 0
         if self._warm:
             size = event.batch_size or self._job.training.global_batch_size
             self._steady_examples += event.steps * size
             self._steady_seconds += event.seconds
             status.examples_per_second = self._steady_examples / self._steady_seconds
         self._warm = True  # an attempt's first call includes compilation
+
+    def _share_out(self, rows: int) -> None:
+        distribution, shown = self._job.distribution, self.status.workers
+        count = distribution.workers if self._job.has_external_ranks else len(shown)
+        placement = Placement(workers=count, shards=distribution.shards)
+        slots = placement.slots(rows)
+        for worker in shown:
+            own = placement.replicas_of(worker.rank)
+            worker.batch_size = slots[own[-1]].stop - slots[own[0]].start or None
 
     def _recovered(self) -> None:
         now = time.monotonic()

@@ -34,6 +34,10 @@ def _gist(failure: Failure) -> str:
     return re.sub(r"rank.\d+|/tmp\w+", "", failure.message)
 
 
+def _nodes(numbers: list[int]) -> str:
+    return f"node{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}"
+
+
 class RestartLoop:
     def __init__(
         self,
@@ -54,7 +58,8 @@ class RestartLoop:
         self._node = node
         self._peers = peers
         self._clock = clock
-        self._count = 0
+        self._count = self._mismatch_step = 0
+        self._has_newcomer = False
         self._excused = collections.Counter[bool]()
 
     def run(self) -> None:
@@ -70,6 +75,7 @@ class RestartLoop:
             earlier, failure = failure, self._attempt(preemption)
             if failure and not failure.restartable:
                 raise failure.as_error()
+            self._mismatch_step = (failure and failure.mismatch_step) or self._mismatch_step
             if failure is None and (result := self._run.finished_result(self._job)):
                 status.state, status.metrics = "finished", result.metrics
                 return
@@ -78,7 +84,8 @@ class RestartLoop:
             has_saved = status.saved != saved
             if preemption.cause:
                 # Or a daemon that ends the largest process could restart the run for ever.
-                if not (self._peers.is_any_leaving or has_kept_more or has_saved):
+                is_planned = self._peers.is_any_leaving or self._has_newcomer
+                if not (is_planned or has_kept_more or has_saved):
                     status.faults_in_a_row += 1
                     self._check_patience(Failure(message=preemption.cause))
                 self._recorder.restart(preemption.cause)
@@ -126,7 +133,15 @@ class RestartLoop:
     def _attempt(self, preemption: StopRequest) -> Failure | None:
         """Run one gang of workers to its end. None means that no fault ended it."""
         self._count += 1
-        gang = Gang()
+        gang, self._has_newcomer = Gang(), False
+
+        def tick() -> None:
+            self._publisher.tick()
+            # In any other phase, a restart would lose work or gain nothing.
+            if (peer := self._peers.newcomer()) and gang.workers[0].phase == "training":
+                self._has_newcomer = True
+                preemption.make(f"{peer} has joined")
+
         try:
             self._node.prepare(self._idle)
             if notice := self._node.open_ports_notice:
@@ -140,7 +155,7 @@ class RestartLoop:
                 self._job, gang, peers, self._recorder, self._stop, preemption, self._clock
             )
             try:
-                return watch.until_end(self._publisher.tick, self._run.term or 0)
+                return watch.until_end(tick, self._run.term or 0)
             finally:
                 gang.kill()
                 for rank, event in gang.receive():
@@ -169,9 +184,11 @@ class RestartLoop:
         def tick(absent: list[int]) -> Failure | None:
             self._idle()
             waited = time.monotonic() - started
-            who = f"node{'s' if len(absent) > 1 else ''} {', '.join(map(str, absent))}"
+            who = _nodes(absent)
             if absent and waited > _LATE_SECONDS:
-                self._recorder.notice(f"Waiting for {who} to start, and to connect to node 0.")
+                self._recorder.notice(
+                    f"Waiting for {who} to start, and to connect to node {self._node.number}."
+                )
             if absent and waited > limit:
                 late = f"did not connect within the start-up deadline of {limit:g} s"
                 return Failure(message=f"{who} {late}; nodes must reach each other on any TCP port")
@@ -187,12 +204,19 @@ class RestartLoop:
         attempt = Attempt(
             term=self._run.term,
             number=self._count,
+            nodes=[self._node.number, *(peer.number for peer in peers)],
             addresses=addresses,
             checkpoints=rundir.oldest_first(
                 [*self._recorder.status.saved, *self._run.checkpoints()]
             ),
             seconds_between_faults=self._recorder.seconds_between_faults,
+            mismatch_step=self._mismatch_step,
         )
+        if absent := sorted(set(range(self._job.agents)) - set(attempt.nodes)):
+            self._recorder.notice(
+                f"Going on without {_nodes(absent)}, on {len(addresses)} of the "
+                f"{self._job.distribution.workers} workers."
+            )
         gang.add(self._node.start(attempt))
         for number, peer in enumerate(peers, 1):
             peer.channel.send(attempt)

@@ -68,7 +68,10 @@ def worker_environment(job: JobSpec) -> dict[str, str]:
 
 
 class Standby:
-    def __init__(self, job: JobSpec, log: Path, *, private_network: bool) -> None:
+    def __init__(
+        self, job: JobSpec, log: Path, shared: list[int], *, private_network: bool
+    ) -> None:
+        """Each worker inherits the `shared` descriptors."""
         self._log = log
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._control.settimeout(_POLL_SECONDS)
@@ -91,6 +94,7 @@ class Standby:
                 stderr=output,
                 pass_fds=[
                     theirs.fileno(),
+                    *shared,
                     *(mpi_launch.launcher_descriptors() if job.has_external_ranks else ()),
                 ],
                 env=worker_environment(job),

@@ -65,6 +65,8 @@ class Cluster(Settings):
     joins_mpi: ClassVar[bool] = False
     longest_back_off_seconds: ClassVar[float] = 0
     """For which the platform may hold a node's replacement back."""
+    on_a_lost_node: ClassVar[str | None] = None
+    """What the platform does, if it does not let the others go on."""
 
     workers_per_node: Amount = 1
     resources: Resources = Field(default_factory=Resources)
@@ -95,6 +97,10 @@ class Cluster(Settings):
             raise InputError(
                 f"{self.title} has no MPI launcher to join several nodes; "
                 f"use strategy multi-worker, or workers_per_node={workers}"
+            )
+        if distribution.min_workers and self.on_a_lost_node:
+            raise InputError(
+                f"when a node is lost, {self.title} {self.on_a_lost_node}; leave out --min-workers"
             )
         self._check_tpus(distribution)
         if distribution.strategy == "tpu" and self.workers_per_node > 1:
@@ -128,6 +134,7 @@ def _check_slice(topology: str | None, chips_each: int | None, workers: int) -> 
 class Slurm(Cluster):
     title = "Slurm"
     place_for_secrets = "export it where you submit, and Slurm passes it on"
+    on_a_lost_node = "ends the job's other tasks, and requeues it whole"
     joins_mpi = True
 
     kind: Literal["slurm"] = "slurm"
@@ -231,6 +238,7 @@ class Ray(Cluster):
 class Vertex(Cluster):
     title = "Vertex AI"
     place_for_secrets = "give a service_account, and read it from Secret Manager"
+    on_a_lost_node = "decides itself what to restart, and ends the job with its first replica"
     closes_ports = True
 
     kind: Literal["vertex"] = "vertex"

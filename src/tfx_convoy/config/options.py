@@ -19,6 +19,7 @@ MAX_DEVICES = 64  # each has a thread and an input pipeline in its worker
 MAX_SHARDS = 1024  # likewise, where the shards exchange within a step
 BATCH_AXIS = "batch"
 CACHE_SIZE_GB = 50
+NODE_GRACE_SECONDS = 10
 
 Count = Annotated[int, Field(ge=1, strict=True)]
 Seconds = Annotated[float, Field(gt=0)]
@@ -190,6 +191,9 @@ class Checkpoints(Settings):
     keep: Annotated[Count, Flag("keep_checkpoints")] = Field(
         3, description="How many of the newest to keep."
     )
+    in_memory: Annotated[bool, Flag("state_in_memory")] = Field(
+        True, description="Also keep the newest state in memory, so that a fault loses no step."
+    )
 
 
 class Recovery(Settings):
@@ -208,6 +212,11 @@ class Recovery(Settings):
         Seconds, Field(ge=1, le=3600), Flag("node_timeout", "SECONDS")
     ] = Field(
         15, description="On a cluster, give up a node after this long without a word from it."
+    )
+    node_grace_seconds: Annotated[float | None, Field(ge=0), Flag("node_grace", "SECONDS")] = Field(
+        None,
+        description="With --min-workers, how long to wait for a lost node. "
+        f"By default {NODE_GRACE_SECONDS}.",
     )
 
 

@@ -11,6 +11,7 @@ from tfx_convoy.config.clusters import AnyCluster
 from tfx_convoy.config.data_files import DataFile, Split
 from tfx_convoy.config.module_sources import ModuleSources
 from tfx_convoy.config.options import (
+    NODE_GRACE_SECONDS,
     Checkpoints,
     Count,
     Diagnostics,
@@ -107,6 +108,23 @@ class JobSpec(Settings, Document):
             )
         return self
 
+    @model_validator(mode="after")
+    def _check_min_workers(self) -> Self:
+        if not self.distribution.min_workers:
+            if self.recovery.node_grace_seconds is not None:
+                raise InputError("a grace time is for going on without a node; give --min-workers")
+        elif not self.cluster:
+            raise InputError(
+                "on one machine a lost worker is replaced at once; "
+                "leave out --min-workers, or give a --launcher"
+            )
+        elif self.recipe and self.recipe.rate_scaling != "none" and not self.distribution.shards:
+            raise InputError(
+                "the learning rate would depend on how many nodes come first; "
+                "give --shards, or leave out --rate-scaling"
+            )
+        return self
+
     @property
     def pinned_inputs(self) -> dict[str, PinnedInput | None]:
         return {
@@ -152,6 +170,25 @@ class JobSpec(Settings, Document):
         if self.cluster is None or self.distribution.strategy == "mpi":
             return 1
         return self.cluster.agents(self.distribution.workers)
+
+    @property
+    def least_agents(self) -> int:
+        distribution = self.distribution
+        return -(-(distribution.min_workers or distribution.workers) // len(self.ranks_of(0)))
+
+    @property
+    def node_grace_seconds(self) -> float:
+        given = self.recovery.node_grace_seconds
+        return NODE_GRACE_SECONDS if given is None else given
+
+    def on_agents(self, count: int) -> Self:
+        """The job as the workers see it while only so many nodes take part."""
+        if count == self.agents:
+            return self
+        workers = count * len(self.ranks_of(0))
+        return self.model_copy(
+            update={"distribution": self.distribution.model_copy(update={"workers": workers})}
+        )
 
     @property
     def seconds_for_a_node(self) -> float:

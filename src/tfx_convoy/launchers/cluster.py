@@ -23,6 +23,7 @@ _RETRY_PAUSES = (0.5, 1, 2, 4, 8)
 _LOOK_SECONDS = (0.3, 15.0)  # soon after the start or near the end, and in a long job
 _LAST_WORD_SECONDS = 5.0
 _LEAVE_SECONDS = 60.0  # for the nodes to go, once the chief has had its last word
+_LEAVE_SHORT_SECONDS = 10.0  # where some may never have come
 _OUTPUT_LINES = 20
 _SETTINGS = (
     "steps",
@@ -127,6 +128,9 @@ class ClusterJob:
         started = looked = last_open = time.monotonic()
         last_active = -math.inf
         shortest, longest = _LOOK_SECONDS
+        to_leave = (
+            _LEAVE_SHORT_SECONDS if self.launch.job.distribution.min_workers else _LEAVE_SECONDS
+        )
         while self._state.phase == "live":
             yield self._shown()
             time.sleep(0.1 if self._run.is_on_disk else 1)
@@ -141,7 +145,7 @@ class ClusterJob:
             if (
                 self._is_to_be_killed
                 or (self._is_to_stop and is_idle)
-                or now - last_open > _LEAVE_SECONDS
+                or now - last_open > to_leave
             ):
                 self._cancel()
                 self._state = JobState("cancelled", "asked to stop")

@@ -101,7 +101,8 @@ def _pod(launch: Launch, settings: Kubernetes) -> Object:
     own: Object = {}
     if not settings.tfjob:  # whose operator makes the names, and hands them out in TF_CONFIG
         own = {"restartPolicy": "Never", "subdomain": launch.name}
-        command.append(f"--host={launch.name}-0.{launch.name}")
+        which = "$(JOB_COMPLETION_INDEX)" if launch.job.distribution.min_workers else "0"
+        command.append(f"--host={launch.name}-{which}.{launch.name}")
     container = {
         "name": _CONTAINER,
         "image": settings.image,

@@ -86,6 +86,7 @@ class RayPlatform:
             labels={name: value for name, value in labels.items() if value},
             command=launch.command,
             env=settings.env,
+            may_lack_nodes=bool(launch.job.distribution.min_workers),
             most_relaunches=launch.job.recovery.max_restarts + 1,
             time_limit_minutes=each.time_limit_minutes,
         )

@@ -14,6 +14,7 @@ WAITING = "tfx-convoy waits: "
 """Starts a line of the job's log. With nothing after it, the wait is over."""
 
 _SOUND_SECONDS = 600  # a node that has lived so long was not crashing in a loop
+_LEAVE_SECONDS = 10  # for the others, once one has seen the job's end
 
 
 class Plan(Record):
@@ -24,6 +25,7 @@ class Plan(Record):
     env: dict[str, str]
     most_relaunches: int
     time_limit_minutes: int | None
+    may_lack_nodes: bool = False
 
 
 def run_node(command: list[str], env: dict[str, str]) -> int:
@@ -75,7 +77,8 @@ def _drive(plan: Plan) -> int:
     for node in range(plan.nodes):
         start(node)
     deadline = time.monotonic() + 60 * (plan.time_limit_minutes or float("inf"))
-    while time.monotonic() < deadline:
+    outcome = StoppedError.exit_code
+    while running and time.monotonic() < deadline:
         for ended in ray.wait(list(running), timeout=1)[0]:
             node, started = running.pop(ended)
             try:
@@ -84,8 +87,10 @@ def _drive(plan: Plan) -> int:
                 print(f"node {node} was lost: {error}", flush=True)
                 code = -9
             if 0 <= code < 128:
-                if code or node == 0:
+                if code or (node == 0 and not plan.may_lack_nodes):
                     return code
+                if plan.may_lack_nodes:  # any may be the chief, and one may wait for a machine
+                    outcome, deadline = 0, time.monotonic() + _LEAVE_SECONDS
                 continue
             is_sound = (
                 code == RelaunchError.exit_code or time.monotonic() - started > _SOUND_SECONDS
@@ -94,7 +99,7 @@ def _drive(plan: Plan) -> int:
             if relaunches[node] > plan.most_relaunches:
                 return RelaunchError.exit_code
             start(node)
-    return StoppedError.exit_code
+    return outcome
 
 
 if __name__ == "__main__":

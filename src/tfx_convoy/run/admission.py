@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tfx_convoy.config.spec import JobSpec
-from tfx_convoy.errors import ConvoyError, InputError
+from tfx_convoy.errors import ConvoyError, InputError, SupersededError
 from tfx_convoy.run import identity, rundir, schedule
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.run.status import Restart, Status, newest_status, status_of_term
@@ -65,15 +65,17 @@ def admit(
 ) -> tuple[RunDirectory | None, Status]:
     """Return the claimed directory and its first status, or None if the job is already done.
 
-    A job that is refused changes nothing.
+    A job that is refused changes nothing. Where any node may lead, all but one are superseded.
     """
     run = RunDirectory(job.run_dir)
-    last_term = _wait_until_free(run, tell, raise_if_stopped, launch_name)
+    is_election = bool(job.distribution.min_workers)
+    last_term = _wait_until_free(run, tell, raise_if_stopped, launch_name, is_election=is_election)
     previous, is_done, has_changed, mixes_by_place = review(run, job)
     if is_done:
         return None, previous
     status = _carry_over(previous, job, launch_name)
-    claimed = _claim(run, last_term + 1, status)
+    if not (claimed := _claim(run, last_term + 1, status)):
+        raise _has_chief() if is_election else _in_use(run, status_of_term(run, last_term + 1))
     if has_changed:
         claimed.delete_folder(rundir.DATA)
         claimed.delete_folder(rundir.SPLIT_CHECKS)
@@ -87,6 +89,8 @@ def _wait_until_free(
     tell: Callable[[str], None],
     raise_if_stopped: Callable[[], None],
     launch_name: str | None,
+    *,
+    is_election: bool,
 ) -> int:
     """Return the last term once its owner is gone; refuse if it shows a sign of life.
 
@@ -99,7 +103,10 @@ def _wait_until_free(
         return Lease(term, status, status is not None and status.has_ended())
 
     def on_renewal(status: Status | None) -> None:
-        if not (launch_name and status and status.launch == launch_name):
+        is_ours = launch_name and status and status.launch == launch_name
+        if is_election and (is_ours or not status):
+            raise _has_chief()
+        if not is_ours:
             raise _in_use(run, status)
 
     def on_wait(silence: float) -> None:
@@ -107,7 +114,16 @@ def _wait_until_free(
             tell(f"The last run here is silent; taking over within {EXPIRY_SECONDS:.0f} s.")
         raise_if_stopped()
 
-    return await_end(newest, on_renewal, on_wait)
+    # The nodes of this launch have already missed its chief for their grace time.
+    last = newest().note if is_election else None
+    is_missed = last and last.launch == launch_name
+    return await_end(
+        newest, on_renewal, on_wait, 3 * RENEW_SECONDS if is_missed else EXPIRY_SECONDS
+    )
+
+
+def _has_chief() -> SupersededError:
+    return SupersededError("another node leads this job")
 
 
 def _in_use(run: RunDirectory, status: Status | None) -> InputError:
@@ -171,9 +187,9 @@ def _carry_over(previous: Status, job: JobSpec, launch_name: str | None) -> Stat
     )
 
 
-def _claim(run: RunDirectory, term: int, status: Status) -> RunDirectory:
+def _claim(run: RunDirectory, term: int, status: Status) -> RunDirectory | None:
     if not run.create(rundir.claim_file(term)):
-        raise _in_use(run, status_of_term(run, term))
+        return None
     claimed = RunDirectory(run.root, term)
     try:
         claimed.write(rundir.status_file(term), status.to_bytes())

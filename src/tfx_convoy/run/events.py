@@ -12,7 +12,13 @@ from pydantic import Field, TypeAdapter, ValidationError
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.documents import Record
-from tfx_convoy.errors import ConvoyError, LastingStorageError, StorageError, error_named
+from tfx_convoy.errors import (
+    ConvoyError,
+    LastingStorageError,
+    MismatchError,
+    StorageError,
+    error_named,
+)
 from tfx_convoy.run.rundir import CheckpointId, Metrics
 
 HEARTBEAT_SECONDS = 0.25
@@ -57,6 +63,12 @@ class Assignment(Record):
     """The mean so far, if there have been any."""
     has_external_ranks: bool = False
     """The other ranks were started by the user's mpirun or srun, and have no agent."""
+    absent_workers: int = 0
+    """Those that were asked for, and that `job` leaves out since their nodes are missing."""
+    memory: list[int] = Field(default_factory=list)
+    """The descriptors of two files in the agent's memory, in which the state outlives a worker."""
+    mismatch_step: int = 0
+    """The last at which the workers' states were found to differ."""
 
     @property
     def neighbours(self) -> range:
@@ -144,6 +156,14 @@ class Saved(Record):
     write_seconds: float
 
 
+class Agreed(Record):
+    """All workers hold this state."""
+
+    kind: Literal["agreed"] = "agreed"
+    step: int
+    digest: str
+
+
 class Evaluated(Record):
     kind: Literal["evaluated"] = "evaluated"
     step: int
@@ -177,9 +197,12 @@ class Failure(Record):
     """Caused by another worker's failure, whose report says more."""
     one_retry: bool = False
     """May be a mistake or bad luck. The same failure again shows which."""
+    mismatch_step: int | None = None
 
     @classmethod
     def of(cls, error: ConvoyError) -> Self:
+        if isinstance(error, MismatchError):
+            return cls(message=str(error), mismatch_step=error.step)
         passing = isinstance(error, StorageError) and not isinstance(error, LastingStorageError)
         return cls(message=str(error), error=type(error).__name__, restartable=passing)
 
@@ -199,6 +222,7 @@ Event = (
     | OwnLoop
     | Timed
     | Saved
+    | Agreed
     | Evaluated
     | Measured
     | Notice

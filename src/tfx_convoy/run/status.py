@@ -50,7 +50,7 @@ class Restart(Record):
 
 
 class Status(Document):
-    # 2 adds training_metrics, loop and global_batch_size, and 3 the placement's shards.
+    # 2 adds training_metrics, loop and global_batch_size, and 3 shards and mismatches.
     migrations = (unchanged, unchanged)
 
     state: State = "starting"

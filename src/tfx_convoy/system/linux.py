@@ -93,6 +93,18 @@ def process_stat(pid: int) -> ProcessStat | None:
     return ProcessStat(fields[0], int(fields[11]) + int(fields[12]), int(fields[19]))
 
 
+def spare_memory() -> int:
+    """In bytes: what the machine has free, or the container if that is less."""
+    spare = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10
+    with contextlib.suppress(OSError, ValueError, IndexError):  # there may be no limit
+        group = Path(
+            "/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().split("0::")[1].strip()
+        )
+        used = int((group / "memory.stat").read_text().split("anon ")[1].split()[0])
+        spare = min(spare, int((group / "memory.max").read_text()) - used)
+    return spare
+
+
 def _pid_space() -> str:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"

@@ -7,7 +7,8 @@ The way of one step:
 3. A `Feed` reads and parses the rows of one replica.
 4. The `StepProgram` takes their gradients, sums those through a `Reducer`, and applies the sums.
    It runs many steps in one call. Callbacks run between calls, by way of `Epochs`.
-5. Between calls, the `Checkpointer` copies the program's state, and writes it in the background.
+5. Between calls, the `Keeper` compares the workers' states, and leaves a copy with the agent. Now
+   and then the `Checkpointer` makes another, and writes it in the background.
 """
 
 import contextlib
@@ -27,7 +28,9 @@ from tfx_convoy.run.rundir import CheckpointId, Metrics, RunDirectory
 from tfx_convoy.run.schedule import Schedule, overshoot
 from tfx_convoy.training.backend import Backend
 from tfx_convoy.training.checkpoint.checkpointer import Checkpointer, diverged
-from tfx_convoy.training.checkpoint.restore import restore_newest_good
+from tfx_convoy.training.checkpoint.keeper import Keeper
+from tfx_convoy.training.checkpoint.memory import Memory
+from tfx_convoy.training.checkpoint.restore import restore_newest_good, with_memory
 from tfx_convoy.training.diagnostics.audit import AuditLog
 from tfx_convoy.training.diagnostics.monitor import Monitor, check_ranges
 from tfx_convoy.training.diagnostics.profiler import Profiler
@@ -42,6 +45,7 @@ from tfx_convoy.training.step.program import BatchHook, StepsResult
 
 # How steps are grouped into calls depends on timing, and has no effect on the result.
 _CALL_SECONDS = 0.2
+_LONGEST_CALL_SECONDS = 5.0  # for a large state's sake; a wish to stop may wait so long
 
 
 def train(assignment: Assignment, agent: AgentClient, backend: Backend) -> None:
@@ -62,6 +66,7 @@ class Controller:
         self._workers = backend.workers
         self._run = RunDirectory(self._job.run_dir, assignment.term)
         self._checkpointer: Checkpointer | None = None  # the chief's, or on a mesh everyone's
+        self._keeper: Keeper | None = None  # on a mesh, no two workers hold the same state
         self._monitor: Monitor | None = None  # the chief's
         self._iterators: list[Any] = []
         self._call_length = 0
@@ -107,9 +112,8 @@ class Controller:
             if epochs.has_batch_hooks:
                 epochs.after_step(result.step)
                 self._program.push_state()
-            if self._checkpointer:
-                self._save_if_due(self._checkpointer, result)
             step = result.step
+            self._keep(step, is_leaving=result.stop or step == last_step)
             if result.stop and step < last_step:
                 return step, False
 
@@ -128,6 +132,8 @@ class Controller:
         every = self._job.checkpoints.every_steps or last_step
         next_save = (step // every + 1) * every
         pause_at = min(step + length, last_step, next_save, self._epochs.next_pause(step))
+        if self._keeper:
+            pause_at = min(pause_at, self._keeper.next_audited(step) or pause_at)
         if self._monitor:
             pause_at = min(pause_at, self._monitor.profiler.before(step))
         self._iterators = self._iterators or self._read_from(step)
@@ -142,28 +148,38 @@ class Controller:
             waits = {"input": result.input_seconds, "exchange": result.exchange_seconds}
             compute = max(0, seconds - sum(waits.values()))
             agent.send(events.Timed(spent=events.StepSeconds(compute=compute, **waits)))
-        fitting = int(_CALL_SECONDS * (result.step - step) / seconds)
+        wanted = min(self._keeper.interval if self._keeper else 0, _LONGEST_CALL_SECONDS)
+        fitting = int(max(_CALL_SECONDS, wanted) * (result.step - step) / seconds)
         chosen = self._user_model.model.steps_per_execution
         self._call_length = chosen if chosen > 1 else max(1, min(fitting, 4 * length))
         agent.enter("training")
         return result
 
-    def _save_if_due(self, checkpointer: Checkpointer, result: StepsResult) -> None:
-        step, is_due = result.step, checkpointer.is_due(result.step)
-        if self._state.is_spread:  # all save together, and their clocks differ
-            is_due = bool(self._workers.broadcast(np.array(is_due)))
-        leaving = result.stop or step == self._schedule.last_step
+    def _keep(self, step: int, *, is_leaving: bool) -> None:
+        """Only a state on which all have agreed is saved."""
         # With a save before each evaluation, a stop request need not wait for its end.
-        if is_due or leaving or self._epochs.is_end(step):
-            self._agent.enter("saving")
-            checkpointer.save(step, self._epochs.remembered())
-            logs = self._state.logs()  # on a mesh, all must ask
-            if self._monitor:
-                self._monitor.measured(step, {name: plain(value) for name, value in logs.items()})
-            if leaving:
-                checkpointer.wait()
-            else:
-                self._agent.enter("training")
+        must_save, keeper = is_leaving or self._epochs.is_end(step), self._keeper
+        if keeper:
+            if not (must_save or keeper.is_due(step)):
+                return
+            keeper.keep(step, self._epochs.remembered, shows=must_save)
+        if checkpointer := self._checkpointer:
+            is_due = checkpointer.is_due(step)
+            if self._state.is_spread:  # all save together, and their clocks differ
+                is_due = bool(self._workers.broadcast(np.array(is_due)))
+            if is_due or must_save:
+                self._save(checkpointer, step, waits=is_leaving)
+
+    def _save(self, checkpointer: Checkpointer, step: int, *, waits: bool) -> None:
+        self._agent.enter("saving")
+        checkpointer.save(step, self._epochs.remembered())
+        logs = self._state.logs()  # on a mesh, all must ask
+        if self._monitor:
+            self._monitor.measured(step, {name: plain(value) for name, value in logs.items()})
+        if waits:
+            checkpointer.wait()
+        else:
+            self._agent.enter("training")
 
     def _evaluate(self, step: int, hook: BatchHook | None) -> Metrics:
         metrics = self._program.evaluate(self._data["eval"], step, hook)
@@ -238,9 +254,11 @@ class Controller:
             calling_back=self._calling_back,
             rebuild=self._rebuild,
         )
-        restored = None
-        if given.checkpoints:
-            restored = self._restore()
+        restored, memory = None, Memory(given.memory)
+        if not state.is_spread:
+            self._keeper = Keeper(given, state, memory, workers, self._agent)
+        if candidates := with_memory(given.checkpoints, memory, workers):
+            restored = self._restore(candidates, memory)
         else:
             self._start_afresh()
         step, last_step = restored.step if restored else 0, self._schedule.last_step
@@ -262,10 +280,14 @@ class Controller:
             self._start_monitor(step)
             kept = self._checkpointer.kept
             self._agent.send(events.Restored(step=step, last_step=last_step, kept=kept))
+            every = job.checkpoints.every_steps or last_step
+            was_due = step == last_step or step % every == 0 or self._epochs.is_end(step)
+            if restored and was_due and step not in [each.step for each in kept]:
+                self._save(self._checkpointer, step, waits=True)  # the fault has cut it short
         return step
 
-    def _restore(self) -> CheckpointId:
-        epochs, candidates = self._epochs, self._assignment.checkpoints
+    def _restore(self, candidates: list[CheckpointId], memory: Memory) -> CheckpointId:
+        epochs = self._epochs
         epochs.begin_training(resuming=True)
         self._agent.enter("restoring")
         restored, callbacks = restore_newest_good(
@@ -275,6 +297,7 @@ class Controller:
             candidates,
             self._agent.notice,
             epochs.repeat_changes,
+            memory=memory,
             through_chief=self._job.reads_through_chief,
         )
         epochs.recall(callbacks)

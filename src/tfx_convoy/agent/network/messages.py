@@ -38,9 +38,12 @@ class Attempt(Record):
     kind: Literal["attempt"] = "attempt"
     term: int
     number: int
+    nodes: list[int]
+    """Those that take part, in the order of their ranks."""
     addresses: list[str]
     checkpoints: list[CheckpointId]
     seconds_between_faults: float | None
+    mismatch_step: int
 
 
 class Relayed(Record):

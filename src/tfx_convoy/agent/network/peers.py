@@ -27,6 +27,7 @@ _SEND_SECONDS = 2.0
 _LEAVE_SECONDS = 30.0
 _EXIT_SECONDS = 1.0
 _MOST_STRANGERS = 300
+_REJOIN_SECONDS = 3.0  # for the nodes of a lost chief to find the next
 
 
 def _for_tensorflow(address: str) -> str:
@@ -57,8 +58,13 @@ class Peer:
     def host(self) -> str:
         return self.hello.host if self.hello else self.address
 
+    @property
+    def number(self) -> int:
+        assert self.hello
+        return self.hello.node
+
     def __str__(self) -> str:
-        return f"node {self.hello.node if self.hello else '?'} ({self.host})"
+        return f"node {self.number} ({self.host})"
 
     @property
     def is_lost(self) -> bool:
@@ -93,8 +99,12 @@ class Peer:
 class Peers:
     """For a job of one node there are none, and no port is opened."""
 
-    def __init__(self, job: JobSpec) -> None:
-        self._wanted = range(1, job.agents)
+    def __init__(self, job: JobSpec, own_number: int) -> None:
+        self._wanted = [node for node in range(job.agents) if node != own_number]
+        self._spare = job.agents - job.least_agents
+        self._grace = job.node_grace_seconds
+        self._awaited_until: dict[int, float] = {}
+        self._taking_part: list[Peer] = []
         self._timeout = job.recovery.node_timeout_seconds
         self._token = secrets.token_hex(16)
         self._listener: socket.socket | None = None
@@ -105,7 +115,9 @@ class Peers:
     def is_any_leaving(self) -> bool:
         return any(peer.is_leaving for peer in self._known.values())
 
-    def open(self, hosts: list[str]) -> MeetingPoint:
+    def open(self, hosts: list[str], *, takes_over: bool = False) -> MeetingPoint:
+        patience = _REJOIN_SECONDS if takes_over else max(_REJOIN_SECONDS, self._grace)
+        self._awaited_until = dict.fromkeys(self._wanted, time.monotonic() + patience)
         both = socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both else socket.AF_INET
         self._listener = socket.create_server(
@@ -115,8 +127,9 @@ class Peers:
         return MeetingPoint(hosts=hosts, port=self._listener.getsockname()[1], token=self._token)
 
     def gather(self, tick: Callable[[list[int]], Failure | None]) -> list[Peer] | Failure:
-        """Wait until each node is ready for an attempt. `tick` is told which are absent."""
+        """Wait until enough nodes are ready for an attempt. `tick` is told which are absent."""
         asked: list[Peer] = []
+        self._taking_part = []
         while True:
             self._admit()
             for peer in self._known.values():
@@ -126,16 +139,32 @@ class Peers:
                 if peer.failure:
                     return peer.failure
             absent = [node for node in self._wanted if node not in self._known]
-            if not absent and all(peer.ports for peer in self._known.values()):
-                return [self._known[node] for node in self._wanted]
-            if failure := tick(absent):
+            may_go_on = len(absent) <= self._spare and all(
+                time.monotonic() > self._awaited_until[node] for node in absent
+            )
+            if may_go_on and all(peer.ports for peer in self._known.values()):
+                self._taking_part = [peer for _, peer in sorted(self._known.items())]
+                return self._taking_part
+            if failure := tick(absent if len(absent) > self._spare else []):
                 return failure
             time.sleep(0.01)
 
+    def newcomer(self) -> Peer | None:
+        """During an attempt, a node that has come since, and is ready to start workers at once."""
+        if len(self._taking_part) == len(self._wanted):
+            return None
+        before = list(self._known.values())
+        self._admit()
+        waiting = [peer for peer in self._known.values() if peer not in self._taking_part]
+        for peer in (peer for peer in waiting if peer not in before):
+            peer.prepare()
+        return next((peer for peer in waiting if peer.ports), None)
+
     def _admit(self) -> None:
         for node, peer in list(self._known.items()):
-            if peer.is_lost or peer.is_leaving:
+            if peer not in self._taking_part and (peer.is_lost or peer.is_leaving):
                 self._known.pop(node).channel.close()
+                self._awaited_until[node] = time.monotonic() + self._grace
         while self._listener and len(self._strangers) < _MOST_STRANGERS:
             try:
                 connection, (address, *_) = self._listener.accept()
@@ -154,6 +183,7 @@ class Peers:
 
     def dismiss(self) -> None:
         """Return once all have left: some platforms end a job as soon as its chief exits."""
+        self._taking_part = []
         self._admit()
         for peer in self._known.values():
             peer.channel.send(Command(kind="leave"))
@@ -165,3 +195,9 @@ class Peers:
                 peer.listen()
         if self._known:  # a process's sockets close a moment before its end shows
             time.sleep(_EXIT_SECONDS)
+
+    def close(self) -> None:
+        for peer in [*self._known.values(), *self._strangers]:
+            peer.channel.close()
+        if self._listener:
+            self._listener.close()

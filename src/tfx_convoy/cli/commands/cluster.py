@@ -26,7 +26,9 @@ def join(
     node: Annotated[
         int | None, Option(help="This node's number. Default: from TF_CONFIG, srun or mpirun.")
     ] = None,
-    host: Annotated[str | None, Option(help="The name by which the others reach node 0.")] = None,
+    host: Annotated[
+        str | None, Option(help="The name by which the others reach this node.")
+    ] = None,
     check: Annotated[
         bool, Option("--check", help="Only make sure that the job is in sight.")
     ] = False,

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from tfx_convoy.cli.flags.groups import RunDir
+from tfx_convoy.errors import InputError
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.storage import Store
 
@@ -27,8 +28,15 @@ def audit(
     run_dir: RunDir,
     *,
     step: Annotated[list[int] | None, Option(help="List all of its records. Repeatable.")] = None,
+    against: Annotated[
+        str | None, Option(metavar="DIR", help="Compare its states with this run's, step by step.")
+    ] = None,
 ) -> None:
     """Show which records each replica got, in a run that had --audit-steps."""
-    from tfx_convoy.training.diagnostics.audit import describe
+    if against and step:
+        raise InputError("--against compares every step that both runs have; leave out --step")
+    from tfx_convoy.training.diagnostics.audit import compare, describe
 
-    print("\n".join(describe(RunDirectory(run_dir), step or [])))
+    run = RunDirectory(run_dir)
+    for line in compare(run, RunDirectory(against)) if against else describe(run, step or []):
+        print(line)

@@ -58,7 +58,9 @@ class Checkpointer:
         self._writing: Future[None] | None = None
         self._due_at = time.monotonic() + _SHORTEST_INTERVAL
         committed = run.checkpoints()
-        self.kept = committed[: committed.index(restored) + 1] if restored else []
+        self.kept = [each for each in committed if restored and each.step <= restored.step]
+        if restored and restored in committed:  # those after it are damaged
+            self.kept = committed[: committed.index(restored) + 1]
         if self._is_chief:
             self._delete_others(after=None)
 

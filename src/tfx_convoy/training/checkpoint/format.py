@@ -150,7 +150,7 @@ class SavedState:
             self._pass_on(readers)
 
     def _take(self, manifest: Manifest) -> None:
-        self.manifest = manifest
+        self.manifest, self.variables = manifest, manifest.variables
         self._shapes = [each.shape for each in manifest.variables + manifest.callback_arrays]
         self._dtypes = [np.dtype(tf.as_dtype(v.dtype).as_numpy_dtype) for v in manifest.variables]
         self._dtypes += [np.dtype(array.dtype) for array in manifest.callback_arrays]

@@ -11,6 +11,7 @@ from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.run import rundir
 from tfx_convoy.run.rundir import CheckpointId, RunDirectory
 from tfx_convoy.training.checkpoint.format import SavedState, VariableInfo, describe
+from tfx_convoy.training.checkpoint.memory import InMemory, Memory, Recalled
 from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError
 from tfx_convoy.training.model.plain_data import Encoded
 from tfx_convoy.training.reduce.reducer import Reducer
@@ -19,15 +20,24 @@ from tfx_convoy.training.step.state import State
 T = TypeVar("T")
 
 
-def check_fits(saved: SavedState, state: State) -> None:
+def with_memory(
+    checkpoints: list[CheckpointId], memory: Memory, workers: Reducer
+) -> list[CheckpointId]:
+    """The candidates to resume from, oldest first. Every worker must call this."""
+    kept = memory.newest_of_all(workers)
+    is_newest = kept and all(each.step <= kept.step for each in checkpoints)
+    return [*checkpoints, kept] if kept and is_newest else checkpoints
+
+
+def check_fits(saved: SavedState | Recalled, state: State, run: RunDirectory) -> None:
     # Version 1 had neither the metrics nor variables outside the model, which then start afresh.
     count = state.first_release_count if saved.is_of_version_1 else None
     now = describe(state.variables[:count])
-    for old, new in itertools.zip_longest(saved.manifest.variables, now):
+    for old, new in itertools.zip_longest(saved.variables, now):
         # Names are not compared: Keras makes them up, and a module may too.
         if not old or not new or (old.shape, _family(old)) != (new.shape, _family(new)):
             raise InputError(
-                f"{saved.run.root} holds another model: it has {old or 'no more variables'} "
+                f"{run.root} holds another model: it has {old or 'no more variables'} "
                 f"where the code now builds {new or 'no more'}; use a new run directory"
             )
 
@@ -37,8 +47,8 @@ def _family(variable: VariableInfo) -> str:
     return "int" if variable.dtype in ("int32", "int64") else variable.dtype
 
 
-def _read_values(saved: SavedState, state: State) -> list[Any]:
-    indices = range(len(saved.manifest.variables))
+def _read_values(saved: SavedState | Recalled, state: State) -> list[Any]:
+    indices = range(len(saved.variables))
     return [state.read(index, functools.partial(saved.values, index)) for index in indices]
 
 
@@ -50,6 +60,7 @@ def restore_newest_good(
     notice: Callable[[str], None],
     prepare: Callable[[Encoded], None] = lambda _: None,
     *,
+    memory: Memory | None = None,
     through_chief: bool = False,
 ) -> tuple[CheckpointId, Encoded]:
     """Load the newest checkpoint that every worker reads whole, and its callbacks' state.
@@ -69,12 +80,16 @@ def restore_newest_good(
             return None
         return result
 
+    def read(checkpoint: CheckpointId) -> SavedState | Recalled:
+        if memory and isinstance(checkpoint, InMemory):
+            return memory.read(checkpoint, workers)
+        return SavedState(run, checkpoint, workers if through_chief else None)
+
     for checkpoint in reversed(candidates):
-        read = functools.partial(SavedState, run, checkpoint, workers if through_chief else None)
-        if not (saved := if_all_can(read, checkpoint)):
+        if not (saved := if_all_can(functools.partial(read, checkpoint), checkpoint)):
             continue
         prepare(saved.callbacks())
-        check_fits(saved, state)
+        check_fits(saved, state, run)
         if values := if_all_can(functools.partial(_read_values, saved, state), checkpoint):
             for index, value in enumerate(values):
                 state.assign(index, value)

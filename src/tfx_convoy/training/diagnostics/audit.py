@@ -1,4 +1,4 @@
-"""Which records each replica really trained on. The step notes them as it takes its batch."""
+"""Which records each replica really trained on, and which states came of that."""
 
 import collections
 import json
@@ -11,9 +11,10 @@ import numpy as np
 from tfx_convoy.config.options import StepRange
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.data.packed import PackedSplit
-from tfx_convoy.errors import InputError
+from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.run import rundir
 from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.status import no_run_in
 
 _STEPS_SHOWN = 3
 _RECORDS_SHOWN = 8
@@ -49,6 +50,30 @@ def _noted(run: RunDirectory) -> dict[int, dict[int, list[int]]]:
     return {step: dict(sorted(found[max(found)].items())) for step, found in sorted(tries.items())}
 
 
+def digests(run: RunDirectory) -> dict[int, str]:
+    """Of the state after a step, where the run has noted it. The last try counts."""
+    lines = sorted(run.log_lines("-events"), key=lambda line: line["time"])
+    return {line["step"]: line["digest"] for line in lines if line["kind"] == "agreed"}
+
+
+def compare(run: RunDirectory, other: RunDirectory) -> Iterator[str]:
+    """Raises at the first step that differs."""
+    for each in (run, other):
+        if not each.exists(rundir.JOB):
+            raise no_run_in(each)
+    ours, theirs = digests(run), digests(other)
+    if not (steps := sorted(ours.keys() & theirs.keys())):
+        raise InputError(
+            "the two runs have no digest of the same step; train both with --shards and the same "
+            "--audit-steps, or with the same --checkpoint-every-steps"
+        )
+    for step in steps:
+        if ours[step] != theirs[step]:
+            raise ConvoyError(f"the states differ at step {step}: {ours[step]}, {theirs[step]}")
+        yield f"step {step}, state {ours[step]} in both"
+    yield f"The states are the same at all {len(steps)} of these steps."
+
+
 def describe(run: RunDirectory, steps: list[int]) -> Iterator[str]:
     """In full for the given steps; without any, in short for the first few."""
     job, noted = run.read_document(rundir.JOB, JobSpec), _noted(run)
@@ -58,13 +83,15 @@ def describe(run: RunDirectory, steps: list[int]) -> Iterator[str]:
         raise InputError(f"step {absent[0]} was not audited, only {min(noted)} to {max(noted)}")
     data = PackedSplit(run, "train", job.train_files) if job.recipe else None
 
+    states = digests(run)
+
     def names(ids: list[int]) -> list[str]:
         if data is None:
             return [f"{checksum:016x}" for checksum in ids]
         return [f"{Path(job.train_files[f].url).name}:{n + 1}" for f, n in data.origins(ids)]
 
     for step in steps or list(noted)[:_STEPS_SHOWN]:
-        yield f"step {step}"
+        yield f"step {step}" + (f", state {states[step]}" if step in states else "")
         for replica, ids in noted[step].items():
             shown = ids if steps else ids[:_RECORDS_SHOWN]
             more = " …" if len(shown) < len(ids) else ""

@@ -151,7 +151,7 @@ class DrivenFit:
         self._theirs.call("on_train_batch_end", batch, dict(self._logs))
         self._is_cut_short = bool(self._model.stop_training)
         is_leaving = self._batches.is_stop_requested
-        if is_leaving or self._records.is_due():
+        if self._records.keep(self._remembered, is_leaving=is_leaving):
             self._progress.report()
             self._agent.enter("saving")
             self._records.save(self._remembered(), waits=is_leaving)

@@ -46,6 +46,7 @@ def run_program(
             "checkpoints": job.checkpoints != Checkpoints(),
             "seed": bool(job.program.seed),
         }
+        settings |= {"shards": job.distribution.shards}
         settings |= {"shared_memory": not job.distribution.shared_memory, **dict(job.diagnostics)}
     if unused := unused_settings + [name for name, is_set in settings.items() if is_set]:
         agent.notice(
@@ -98,7 +99,8 @@ class _Driver:
     def run(self, program: Callable[[], None]) -> Session:
         session, patches = self._session, self._patches
         patches.enter_context(seeding.seeded(session.job.program.seed))
-        patches.enter_context(stand_ins.installed(session.devices.placement, session.agent.notice))
+        placement, absent = session.devices.placement, session.assignment.absent_workers
+        patches.enter_context(stand_ins.installed(placement, absent, session.agent.notice))
         patches.enter_context(hardware.compiling_as_asked(session.job, session.devices.placement))
         patches.enter_context(self._saves.of_tensorflow())
         self._take_over(keras)

@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from tfx_convoy.documents import Document
 from tfx_convoy.run import events, rundir
 from tfx_convoy.run.rundir import CheckpointId, RunDirectory
 from tfx_convoy.training.checkpoint.checkpointer import Checkpointer
+from tfx_convoy.training.checkpoint.keeper import Keeper
 from tfx_convoy.training.fit import adapted
 from tfx_convoy.training.fit.session import Session
 from tfx_convoy.training.model import changes, plain_data
@@ -111,9 +113,12 @@ class Records:
                 f"Fit {self._fit + 1} has other settings or data than before the restart, so it "
                 "starts from its beginning."
             )
+        session.workers.barrier()  # all have read it
+        session.memory.forget()
 
     def begin_saving(self, state: State, restored: CheckpointId | None) -> None:
         session, given = self._session, self._session.assignment
+        self._keeper = Keeper(given, state, session.memory, session.workers, session.agent)
         if session.is_chief:
             self._checkpointer = Checkpointer(
                 state,
@@ -127,8 +132,13 @@ class Records:
             session.kept = self._checkpointer.kept or session.kept
         session.candidates = []
 
-    def is_due(self) -> bool:
-        return bool(self._checkpointer and self._checkpointer.is_due(self._session.step))
+    def keep(self, remembered: Callable[[], dict[str, Any]], *, is_leaving: bool) -> bool:
+        """After a call. Tell whether to save, which only a state that all agree on may be."""
+        step = self._session.step
+        if not (is_leaving or self._keeper.is_due(step)):
+            return False
+        self._keeper.keep(step, lambda: plain_data.encode(remembered()), shows=is_leaving)
+        return is_leaving or bool(self._checkpointer and self._checkpointer.is_due(step))
 
     def save(self, remembered: dict[str, Any], *, waits: bool) -> None:
         if self._checkpointer:
@@ -138,6 +148,7 @@ class Records:
 
     def save_end(self, remembered: dict[str, Any]) -> None:
         session, given = self._session, self._session.assignment
+        self._keeper.compare(session.step)
         if self._checkpointer:
             end = FitEnd(fit=self._fit, step=session.step, term=given.term, attempt=given.attempt)
             self._checkpointer.save_aside(end, _copied(remembered))

@@ -40,6 +40,7 @@ class Replay:
             records.candidates,
             session.agent.notice,
             prepare,
+            memory=session.memory,
             through_chief=session.job.reads_through_chief,
         )
         self.saved: dict[str, Any] = plain_data.decode(encoded)

@@ -48,10 +48,13 @@ def _or_next(seed: Any) -> Any:
 
 
 def random_state() -> list[Any]:
-    return [random.getstate(), np.random.get_state(), _seeds.getstate()]
+    """With arrays, since the words of a tuple would be encoded one by one after every step."""
+    ours, theirs = ((a, np.array(b), c) for a, b, c in (_seeds.getstate(), random.getstate()))
+    return [theirs, np.random.get_state(), ours]
 
 
 def set_random_state(state: list[Any]) -> None:
-    random.setstate(state[0])
+    theirs, ours = ((a, tuple(map(int, b)), c) for a, b, c in state[::2])
+    random.setstate(theirs)
     np.random.set_state(state[1])
-    _seeds.setstate(state[2])
+    _seeds.setstate(ours)

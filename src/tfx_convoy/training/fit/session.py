@@ -12,6 +12,8 @@ from tfx_convoy.errors import StorageError
 from tfx_convoy.run import events, rundir
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.run.rundir import CheckpointId, Metrics, RunDirectory
+from tfx_convoy.training.checkpoint.memory import Memory
+from tfx_convoy.training.checkpoint.restore import with_memory
 from tfx_convoy.training.diagnostics.audit import AuditLog
 from tfx_convoy.training.diagnostics.monitor import Monitor
 from tfx_convoy.training.diagnostics.profiler import Profiler
@@ -40,7 +42,8 @@ class Session:
         self.run = RunDirectory(self.job.run_dir, assignment.term)
         self.fits = self.step = 0
         """Both over the whole program, with those that a resume has passed over."""
-        self.candidates = assignment.checkpoints
+        self.memory = Memory(assignment.memory)
+        self.candidates = with_memory(assignment.checkpoints, self.memory, self.workers)
         self.kept: list[CheckpointId] = []
         self.metrics: Metrics = {}
         self._is_counting = False

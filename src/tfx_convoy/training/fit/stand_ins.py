@@ -34,9 +34,13 @@ class _Strategy:
 
 
 @contextlib.contextmanager
-def installed(placement: Placement, notice: Callable[[str], None]) -> Iterator[None]:
+def installed(
+    placement: Placement, absent_workers: int, notice: Callable[[str], None]
+) -> Iterator[None]:
+    """The absent workers count, since a program may size its batch by the replicas."""
+    devices = (placement.workers + absent_workers) * placement.devices_per_worker
     counts = {
-        "MultiWorkerMirroredStrategy": placement.replicas,
+        "MultiWorkerMirroredStrategy": placement.shards or devices,
         "MirroredStrategy": placement.shards or placement.devices_per_worker,
         "CentralStorageStrategy": placement.shards or placement.devices_per_worker,
         "OneDeviceStrategy": 1,

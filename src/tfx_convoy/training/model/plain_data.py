@@ -1,7 +1,7 @@
 """Plain Python data as JSON plus arrays, exactly and without pickling."""
 
-import io
 import json
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,12 +61,25 @@ def decode(encoded: Encoded) -> Any:
     return convert(encoded.tree)
 
 
+def packed(encoded: Encoded) -> bytes:
+    """For another process of this release. It is never stored."""
+    arrays = encoded.arrays
+    line = json.dumps([encoded.tree, [[str(each.dtype), each.shape] for each in arrays]])
+    return b"".join([line.encode(), b"\n", *(each.tobytes() for each in arrays)])
+
+
+def unpacked(data: bytes) -> Encoded:
+    offset = data.index(b"\n") + 1
+    (tree, kinds), arrays = json.loads(data[:offset]), []
+    for dtype, shape in kinds:
+        arrays.append(np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape).copy())
+        offset += arrays[-1].nbytes
+    return Encoded(tree, arrays)
+
+
 def to_bytes(value: Any) -> bytes:
-    (tree, arrays), file = encode(value), io.BytesIO()
-    np.savez(file, np.frombuffer(json.dumps(tree).encode(), np.uint8), *arrays)
-    return file.getvalue()
+    return packed(encode(value))
 
 
 def from_bytes(data: bytes) -> Any:
-    tree, *arrays = np.load(io.BytesIO(data), allow_pickle=False).values()
-    return decode(Encoded(json.loads(tree.tobytes()), arrays))
+    return decode(unpacked(data))

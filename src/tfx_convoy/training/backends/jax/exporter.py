@@ -49,7 +49,7 @@ def _export(order: Order, notice: Callable[[str], None]) -> None:
         return
     state = RunState(user_model.model, job.training, order.replicas, Survey())
     saved = SavedState(run, order.weights)
-    check_fits(saved, state)
+    check_fits(saved, state, saved.run)
     for index, variable in enumerate(state.variables):
         variable.assign(saved.values(index))
     export(user_model, run, job, order.weights.step, order.metrics, notice)

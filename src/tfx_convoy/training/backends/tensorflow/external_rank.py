@@ -15,6 +15,7 @@ import traceback
 from tfx_convoy.errors import ConvoyError, RelaunchError
 from tfx_convoy.run import events, rundir
 from tfx_convoy.system import imports, mpi_launch
+from tfx_convoy.system.scratch import scratch_folder
 from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.reduce import mpi
 from tfx_convoy.training.reduce.reducer import broadcast_bytes
@@ -53,7 +54,7 @@ def _train(given: events.Assignment, world: mpi.World) -> None:
     ours, unheard = socket.socketpair()
     threading.Thread(target=_discard, args=[unheard], daemon=True).start()
     agent = AgentClient(events.Channel(ours, events.event_parser()), given.job.module.paths, [])
-    with tempfile.TemporaryDirectory(prefix="tfx-convoy-") as scratch:
+    with scratch_folder() as (scratch, _):
         tempfile.tempdir = scratch
         assignment = given.model_copy(update={"rank": world.rank, "scratch_folder": scratch})
         try:
