@@ -129,7 +129,9 @@ def test_a_run_is_kept_until_tfx_has_recorded_its_model(data, tmp_path, monkeypa
         patch.setattr(launcher.Launcher, "_publish_successful_execution", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             run_pipeline()
-    (run,) = (tmp_path / "root/Trainer/runs").iterdir()
+    cache = tmp_path / "root/Trainer/runs/cache"
+    (run,) = set(cache.parent.iterdir()) - {cache}
     assert {"checkpoints", "data"} & {each.name for each in run.iterdir()} == {"checkpoints"}
     assert "had already finished" in run_pipeline()
     assert not run.exists()
+    assert len(list(cache.glob("packs/*/manifest.json"))) == 1, "both splits have one content"

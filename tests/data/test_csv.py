@@ -131,7 +131,7 @@ def test_a_word_for_no_number_is_an_empty_cell_and_among_texts_a_text(tmp_path, 
 
 def test_a_separator_that_is_given_is_not_overruled(tmp_path):
     with pytest.raises(InputError, match=r"separated by semicolons.*separator=';'"):
-        read(tmp_path, CLEAN.replace(",", ";"), separator=",")
+        read(tmp_path, CLEAN.replace(",", ";"), separator="|")
 
 
 @pytest.mark.parametrize("form", ["%d.%m.%Y", "%m/%d/%y", "%d/%m/%Y", "%Y/%m/%d", "%d-%b-%Y"])

@@ -162,7 +162,7 @@ def test_a_killed_pipeline_leaves_no_process_and_resumes_its_trainer(tmp_path):
     family = psutil.Process(first.pid).children(recursive=True)
     os.killpg(first.pid, signal.SIGKILL)
     first.wait()
-    assert len(family) == 3  # the agent, the standby and the worker
+    assert len(family) == 4  # the agent, its janitor, the standby and the worker
     wait_for(lambda: all(map(is_gone, family)), seconds=20)
 
     output = cli("run", "churn/pipeline.py", **options)

@@ -95,7 +95,7 @@ def test_the_standard_pipeline_pushes_after_its_trainer_is_killed(bucket, target
     backend = Orchestrator(file, target, tmp_path, forks=forks)
     backend.run(steps=150)
     assert "Resuming from step 150." in backend.logs["trainer"][-1]
-    assert not Store(f"{base}/root").files("runs")
+    assert {name.split("/")[0] for name in Store(f"{base}/root").files("runs")} == {"cache"}
     (version,) = (registry := Registry(f"{base}/root/serving")).versions()
     assert registry.history.pushes[version].lineage.data.startswith(f"{base}/root/run/transform/")
     shown = backend.outputs["trainer"] | backend.outputs["evaluator"]
@@ -107,8 +107,8 @@ def test_the_standard_pipeline_pushes_after_its_trainer_is_killed(bucket, target
 
     backend.run(steps=150)
     assert list(backend.logs) == ["check-news"]
-    Store(base).write("data/2026-02-01.csv", customers(seed=1).replace(",", ";").encode())
-    with pytest.raises(TaskFailedError, match=r"2026-02-01\.csv is separated by semicolons"):
+    Store(base).write("data/2026-02-01.csv", f"Export of today\n{customers(seed=1)}".encode())
+    with pytest.raises(TaskFailedError, match=r"2026-02-01\.csv.* is a title"):
         backend.run(steps=150)
     assert Registry(f"{base}/root/serving").versions() == [version]
 

@@ -54,7 +54,7 @@ def test_summaries_are_in_model_run_and_the_run_directory_is_gone(taxi):
     assert "Finished at step 600" in (model_run / "report.html").read_text()
     assert list(model_run.glob("train/events.out.tfevents.*"))
     assert list(model_run.glob("validation/events.out.tfevents.*"))
-    assert list((root / "artifacts/Trainer/runs").iterdir()) == []
+    assert [each.name for each in (root / "artifacts/Trainer/runs").iterdir()] == ["cache"]
 
 
 def test_the_served_model_scores_raw_trips_without_a_label(taxi, tmp_path):

@@ -20,7 +20,7 @@ def test_a_worker_killed_mid_epoch_ends_bit_identical(undisturbed, data, tmp_pat
     assert status["metrics"] == undisturbed.status()["metrics"]
     (restart,) = status["restart_log"]
     assert restart["cause"] == "rank 1 was killed by SIGKILL"
-    assert (restart["resumed_step"], restart["lost_steps"]) == (60, restart["step"] - 60)
+    assert (restart["resumed_step"], restart["lost_steps"]) == (restart["step"], 0)
     assert 0 < status["goodput"] < 1
     assert "Restart 1 at step" in output
 
@@ -90,7 +90,7 @@ def test_killing_the_supervisor_leaves_nothing_and_the_same_command_resumes(
     process.kill()
     process.communicate()
 
-    assert len(family) == 4  # the agent, the standby and two workers
+    assert len(family) == 5  # the agent, its janitor, the standby and two workers
     wait_for(lambda: all(map(is_gone, family)), seconds=20)
     assert run.status()["state"] == "interrupted"
     run.train()

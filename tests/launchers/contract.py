@@ -38,6 +38,25 @@ def agents_of(run):
     return [psutil.Process(worker.pid).parent() for worker in status.workers]
 
 
+SHRINKING = {"shards": 3, "min_workers": 1, "steps": 10**7, "checkpoint_every_steps": 10**7}
+
+
+def trains_on(run, workers):
+    def is_training(status):
+        has_recovered = all(each.recovery_seconds for each in status.restart_log[-1:])
+        return status.state == "training" and len(status.workers) == workers and has_recovered
+
+    first = run.wait_for_status(is_training)
+    return run.wait_for_status(lambda status: is_training(status) and status.step > first.step)
+
+
+def finish_as_one_worker_would(run, data, folder):
+    assert "has stopped" in cli("cancel", run.dir)
+    alone = Run(folder / "alone", data, shards=3, workers=1, checkpoint_every_steps=10**7)
+    alone.train(steps=run.status()["step"])
+    assert "the same at all 1 of these steps" in cli("audit", run.dir, "--against", alone.dir)
+
+
 def script(path, text):
     path.write_text(f"#!/bin/sh\n{text}\n")
     path.chmod(0o755)
@@ -190,6 +209,18 @@ class Contract:
             run_on(cluster, tmp_path, data, settings=[f"python={python}"], workers=1).call()
         assert re.search("No module named tfx_convoy|stream-logs", str(raised.value))
         assert len(new_jobs()) == 1
+
+
+class ElasticContract(Contract):
+    @pytest.mark.soak
+    def test_training_goes_on_while_a_node_is_missing(self, cluster, data, tmp_path):
+        run = run_on(cluster, tmp_path, data, node_grace=1, **SHRINKING)
+        run.call(detach=True)
+        trains_on(run, 2)
+        with cluster.without_a_node():
+            trains_on(run, 1)
+        trains_on(run, 2)
+        finish_as_one_worker_would(run, data, tmp_path)
 
 
 class ContainerContract(Contract):

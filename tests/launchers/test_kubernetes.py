@@ -2,7 +2,13 @@ import time
 
 import pytest
 
-from tests.launchers.contract import ContainerContract, rehearse_a_slice, run_on, script
+from tests.launchers.contract import (
+    ContainerContract,
+    ElasticContract,
+    rehearse_a_slice,
+    run_on,
+    script,
+)
 from tests.support.clusters.kubelet import CORE
 from tests.support.clusters.kubernetes import JOBS, POLICIES, kubernetes_cluster
 from tests.support.runs import cli, wait_for
@@ -15,7 +21,7 @@ def pods_of(cluster):
     return cluster.api("GET", f"{CORE}/pods")["items"]
 
 
-class TestKubernetes(ContainerContract):
+class TestKubernetes(ContainerContract, ElasticContract):
     start = kubernetes_cluster
 
     def test_all_settings_pass_strict_validation_and_go_with_the_job(self, cluster, data, tmp_path):

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from tests.launchers.contract import Contract, run_on
+from tests.launchers.contract import ElasticContract, run_on
 from tests.support.clusters.ray import ray_cluster
 from tests.support.runs import Run, cli
 from tests.support.servers import free_port
@@ -11,7 +11,7 @@ from tfx_convoy.launchers import ray
 from tfx_convoy.launchers.platform import PassingError
 
 
-class TestRay(Contract):
+class TestRay(ElasticContract):
     start = ray_cluster
     soaks = (
         "test_the_run_outlives_its_supervisor_a_worker_and_a_node",

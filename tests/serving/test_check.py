@@ -51,7 +51,9 @@ def test_a_sound_model_passes_and_gets_warm_up_requests(tmp_path, data, verdict_
     single, batch = requests.warmups_in(Store(str(tmp_path)))
     (sent,) = single.inputs["examples"]
     assert requests.values_in(sent).keys() == data.eval[0].keys() - {"label"}
-    expected = [[2 * row["x"].sum()] for row in data.eval[:8]]
+    asked = [requests.values_in(example)["x"] for example in batch.inputs["examples"]]
+    assert not np.isin(np.float32(asked), np.float32([row["x"] for row in data.eval])).any()
+    expected = 2 * np.sum(asked, 1, keepdims=True)
     np.testing.assert_allclose(batch.outputs["outputs"], expected, 1e-4)
 
 

@@ -108,9 +108,9 @@ class Run:
         """In this process, which saves importing a platform's client. Errors are raised."""
         app(self.arguments(**changes), standalone_mode=False)
 
-    def start(self, **changes):
-        command = [*CLI, *self.arguments(**changes)]
-        return Background(command, env=self.environment, start_new_session=True)
+    def start(self, environment=None, **changes):
+        command, variables = [*CLI, *self.arguments(**changes)], environment or {}
+        return Background(command, env=self.environment | variables, start_new_session=True)
 
     def status(self):
         return json.loads(cli("status", self.dir, "--json"))

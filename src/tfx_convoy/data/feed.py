@@ -187,5 +187,5 @@ class Feed:
                 for column in columns
             ]
         except Exception as error:
-            self.error = error
+            self.error = self.error or error  # a prefetch asks again, and finds the stream ended
             raise

@@ -83,6 +83,23 @@ class KubernetesCluster:
         self.api("DELETE", f"{CORE}/pods/{name}")
         psutil.wait_procs(agents[:1], 0.5)  # for the kubelet to send its signal
 
+    @contextlib.contextmanager
+    def without_a_node(self):
+        """The chief's Pod is preempted, and its replacement finds no room."""
+
+        def cordon(is_closed):
+            for node in self.api("GET", "/api/v1/nodes")["items"]:
+                change = {"spec": {"unschedulable": is_closed}}
+                self.api("PATCH", f"/api/v1/nodes/{node['metadata']['name']}", change)
+
+        cordon(True)
+        (name,) = self.running_pods(0)
+        self.api("DELETE", f"{CORE}/pods/{name}")
+        try:
+            yield
+        finally:
+            cordon(False)
+
     def fail_next_requests(self):
         self.proxy.failures = 2
 

@@ -92,6 +92,12 @@ class RayCluster:
         kill_tree(self._second.pid)
         self._add_node()
 
+    @contextlib.contextmanager
+    def without_a_node(self):
+        kill_tree(self._second.pid)
+        yield
+        self._add_node()
+
     def fail_next_requests(self):
         self._proxy.failures = 2
 

@@ -17,12 +17,16 @@ from pathlib import Path
 import psutil
 
 from tfx_convoy.storage import Store
+from tfx_convoy.training.checkpoint.memory import Memory
 
 FOLDER = Path(os.environ.get("FAULT_PLAN", "/nonexistent"))
 PLAN = json.loads((FOLDER / "plan.json").read_text()) if FOLDER.exists() else []
 RANK = json.loads(os.environ.get("TF_CONFIG", '{"task": {"index": 0}}'))["task"]["index"]
 # The first attempt's port differs from the next one's, so this names the attempt on every rank.
 ATTEMPT = json.dumps(json.loads(os.environ.get("TF_CONFIG", "{}")).get("cluster", os.getpid()))
+
+WEIGHTS = []
+"""A model puts some here, for "corrupt"."""
 
 
 def reach(place, step=0, store=None):
@@ -49,6 +53,7 @@ def stuck_in_user_code():
 def act(fault, store):
     agent = psutil.Process().parent()
     workers = [child for child in agent.children() if os.getpgid(child.pid) == child.pid]
+    janitors = [child for child in workers if os.getsid(child.pid) == child.pid]
     if fault["do"] in ("freeze", "stick"):
         (FOLDER / "hung").write_text(str(os.getpid()))  # which starts the watchdog's clock
     match fault["do"].split():
@@ -56,7 +61,7 @@ def act(fault, store):
             os.kill(os.getpid(), signal.SIGKILL)
         case ["kill", "all" | "standby" as whom]:
             for victim in workers if whom == "all" else set(agent.children()) - set(workers):
-                if victim.pid != os.getpid():
+                if victim.pid != os.getpid() and victim not in janitors:
                     victim.kill()
             os.kill(os.getpid(), signal.SIGKILL)
         case ["freeze"]:
@@ -69,6 +74,8 @@ def act(fault, store):
             raise RuntimeError("the flaky service is down")
         case ["fail", code]:
             raise OSError(getattr(errno, code), os.strerror(getattr(errno, code)))
+        case ["corrupt"]:
+            WEIGHTS[0].assign(WEIGHTS[0].numpy() * 1.001)
         case ["gate"]:
             (FOLDER / "at-gate").touch()
             while not (FOLDER / "open").exists():
@@ -120,6 +127,16 @@ def _watch_storage():
             reach("restore")
         return read(store, ranges)
 
+    def watched_recall(memory, *arguments):
+        reach("restore")
+        return recall(memory, *arguments)
+
+    def watched_commit(memory, age, *notes):
+        reach("keep", age[2])
+        commit(memory, age, *notes)
+
+    recall, commit = Memory.read, Memory.commit
+    Memory.read, Memory.commit = watched_recall, watched_commit
     Store.writer, Store.read_ranges = watched_writer, watched_read
 
 

@@ -55,4 +55,5 @@ def model_fn(context, rate=None):
     hidden = keras.layers.Dropout(0.3)(keras.layers.BatchNormalization()(hidden))
     model = keras.Model(x, keras.layers.Dense(1, activation="sigmoid")(hidden))
     model.compile(optimizer, "binary_crossentropy", metrics=["accuracy"])
+    faults.WEIGHTS[:] = model.trainable_weights
     return model

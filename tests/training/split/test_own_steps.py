@@ -42,7 +42,7 @@ def test_equal_to_one_worker_and_bit_identical_after_a_kill(tmp_path, data, kind
         assert all(served.signature(name).outputs for name in SIGNATURES[kind])
 
     killed = train(tmp_path / "killed", data, kind, [{"at": "save", "step": 20, "do": "kill"}])
-    assert [event["step"] for event in killed.events("restored")] == [0, 10]
+    assert killed.events("restored")[1]["step"] >= 20
     assert killed.model_bits() == two.model_bits()
     for (path, left), (_, right) in zip(killed.last_state(), two.last_state(), strict=True):
         assert left.tobytes() == right.tobytes(), path

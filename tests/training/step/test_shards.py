@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.support.runs import MODELS, Run
+from tests.support.runs import MODELS, STOPPED, Launch, Run, assert_close_states, cli
+from tfx_convoy.errors import InputError
 
 LAYOUTS = {
     "2 in shared memory": {"workers": 2},
@@ -57,3 +58,68 @@ def test_any_layout_gives_the_bits_of_one_worker(tmp_path, data, alone, kind, la
     run.train()
     assert run.status()["restarts"] == 0
     assert outcome(run) == outcome(alone(kind))
+
+
+def test_the_audit_shows_it_and_can_tell_runs_apart(tmp_path, data, alone):
+    reference = alone("tables")
+    run = sharded(tmp_path, data, "tables", [{"at": "keep", "step": 2, "do": "SIGTERM worker"}])
+    run.train(expect=STOPPED)
+    assert "shards: was 7, now 6" in run.train(expect=2, shards=6)
+    run.train(workers=1, devices_per_worker=2)
+    assert outcome(run) == outcome(reference)
+    assert "the same at all 4 of these steps" in cli("audit", run.dir, "--against", reference.dir)
+    assert cli("audit", run.dir) == cli("audit", reference.dir)
+    assert "step 3, state " in cli("audit", run.dir)
+    assert "differ at step 1" in cli("audit", run.dir, "--against", alone("gan").dir, expect=1)
+
+
+def test_shards_train_the_model_of_one_device(tmp_path, data, alone):
+    plain = sharded(tmp_path, data, "gan", workers=1, shards=None)
+    plain.train()
+    assert_close_states(alone("gan").last_state(), plain.last_state())
+
+
+@pytest.mark.soak
+def test_a_shard_is_what_a_replica_would_be(tmp_path, data):
+    """With its own BatchNorm statistics and dropout masks."""
+    runs = [
+        sharded(tmp_path / str(shards), data, "tables", workers=workers, shards=shards)
+        for workers, shards in ((1, 3), (3, None))
+    ]
+    for run in runs:
+        run.train()
+    assert_close_states(*(run.last_state() for run in runs))
+    assert runs[0].status()["metrics"] == pytest.approx(runs[1].status()["metrics"], 1e-4)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("library", ["keras", "tf_keras"])
+def test_an_unchanged_script(tmp_path, library):
+    results = []
+    for workers in (1, 2, 3):
+        run = Launch(tmp_path / str(workers), MODELS / "stages.py", library, shards=3)
+        run.train(workers=workers)
+        assert run.status()["restarts"] == 0
+        results.append(
+            [(run.folder / "result.json").read_text(), run.events("agreed")[-1]["digest"]]
+        )
+    assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shards": 1}, "1 shards are too few for 2 devices"),
+        ({"shards": 16}, "15 is smaller than the 16 shards"),
+        ({"shards": 2, "strategy": "keras-distribution"}, "XLA chooses the order"),
+        ({"shards": 2, "strategy": "mpi", "compression": "float16"}, "compression rounds"),
+        ({"min_workers": 1}, "on one machine a lost worker is replaced at once"),
+        ({"min_workers": 3, "launcher": "manual"}, "min_workers is 3, of only 2"),
+        ({"min_workers": 1, "launcher": "slurm"}, "Slurm ends the job's other tasks"),
+        ({"min_workers": 1, "launcher": "manual", "rate_scaling": "sqrt"}, "give --shards"),
+        ({"node_grace": 1}, "give --min-workers"),
+    ],
+)
+def test_what_cannot_hold_is_refused(tmp_path, data, options, message):
+    with pytest.raises(InputError, match=message):
+        Run(tmp_path, data, **options).call()

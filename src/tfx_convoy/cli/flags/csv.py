@@ -22,8 +22,8 @@ class _FromFlags(CsvFormat):
 def csv_format(
     *,
     separator: Annotated[
-        str | None, Option(help="Between CSV cells. Default: as in the header. A tab is \\t.")
-    ] = None,
+        str, Option(help="Between CSV cells. Semicolons, tabs and bars are found without it.")
+    ] = ",",
     decimal: Annotated[Literal[".", ","], Option(help="The decimal mark in CSV files.")] = ".",
     missing: Annotated[
         list[str] | None,
@@ -38,7 +38,7 @@ def csv_format(
     if wrong := [form for column, _, form in pairs if not column]:
         raise InputError(f"--date-format is {wrong[0]!r}; name its column, as in 'day={wrong[0]}'")
     return _FromFlags(
-        separator=separator and separator.replace("\\t", "\t"),
+        separator=separator.replace("\\t", "\t"),
         decimal=decimal,
         missing=missing or [],
         date_formats={column: form for column, _, form in pairs},

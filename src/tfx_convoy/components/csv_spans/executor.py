@@ -32,7 +32,7 @@ _SURVEYS = "surveys"
 
 
 class DataOptions(Settings, Document):
-    migrations = (unchanged,)  # 2 has dates, and may leave the separator open
+    migrations = (unchanged,)  # 2 has dates
 
     spans: Spans | None
     csv_format: CsvFormat

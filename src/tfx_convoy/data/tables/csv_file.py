@@ -41,7 +41,7 @@ class CsvFile(Table):
         self.header = []
         self.lists = set()
         self._layout = layout
-        self._separator = layout.separator or ","
+        self._separator = layout.separator
 
     def kind_in(self, key: str, cell: str) -> CellKind:
         return kind_of(cell, self._layout.decimal)
@@ -100,7 +100,10 @@ class CsvFile(Table):
             text = io.TextIOWrapper(stream, encoding="utf-8-sig", newline="")
             try:
                 start = list(itertools.islice(text, _SNIFFED_LINES))
-                self._separator = separator = self._layout.separator or _separator_in(start)
+                separator = self._layout.separator
+                self._separator = separator = (
+                    _separator_in(start) if separator == "," else separator
+                )
                 reader = csv.reader(
                     itertools.chain(start, text),
                     delimiter=separator,
@@ -150,6 +153,7 @@ def _separator_in(lines: list[str]) -> str:
     header = next(filter(str.strip, lines), "")
     for sample in ("".join(lines), header):  # one odd row would spoil the first
         with contextlib.suppress(csv.Error):
-            if (found := csv.Sniffer().sniff(sample, "".join(_SEPARATORS)).delimiter) in header:
+            found = csv.Sniffer().sniff(sample, "".join(_SEPARATORS)).delimiter
+            if header.count(found) > header.count(","):
                 return found
     return ","

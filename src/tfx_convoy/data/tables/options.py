@@ -22,8 +22,8 @@ class CsvFormat(Settings):
     }
     """For messages. The command line has its own."""
 
-    separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    """By default, whichever of comma, semicolon, tab and bar a file's header has."""
+    separator: Annotated[str, Field(min_length=1, max_length=1)] = ","
+    """With the comma, a file that is separated by semicolons, tabs or bars is read too."""
     decimal: Literal[".", ","] = "."
     missing: list[str] = Field(default_factory=list)
     """Cells that count as empty in any column. Among numbers and dates, NA and the like do."""

@@ -36,11 +36,11 @@ class _Processes(Reducer):
     def sum(self, array: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(self.gather(array).sum(0))
 
-    def broadcast(self, array: NDArray[Any]) -> NDArray[Any]:
+    def broadcast(self, array: NDArray[Any], root: int = 0) -> NDArray[Any]:
         if self.size == 1 or not array.size:
             return array
         own = np.frombuffer(array.tobytes(), np.uint8)
-        sent = multihost_utils.broadcast_one_to_all(own, is_source=self.rank == 0)
+        sent = multihost_utils.broadcast_one_to_all(own, is_source=self.rank == root)
         return np.array(sent, np.uint8).view(array.dtype).reshape(array.shape)
 
 
