@@ -31,7 +31,9 @@ def test_the_workers_port_is_closed_unless_the_user_opts_out(data, tmp_path, pri
     if subprocess.run(["unshare", "-rn", "true"]).returncode:
         pytest.skip("the kernel allows no private network")
     gate = {"at": "build", "do": "gate"}
-    run = Run(tmp_path, data, [gate], no_private_network=None if private else True)
+    run = Run(
+        tmp_path, data, [gate], no_shared_memory=True, no_private_network=None if private else True
+    )
     process = run.start()
     run.wait_at_gate()
     worker = psutil.Process(run.wait_for_status(lambda status: status.workers).workers[0].pid)

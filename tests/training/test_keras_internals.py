@@ -296,3 +296,24 @@ def test_the_heartbeat_of_tensorflows_peers_can_be_set():
     with keras_internals.peers_timing_out_after(7):
         own.configure_coordination_service("standalone")
     assert own.coordination_service.heartbeat_timeout_in_ms == 7000
+
+
+def test_function_names_do_not_count_tensors():
+    with keras_internals.repeatable_function_names():
+        names = [graphs.trace(lambda: tf.ones(2) + 1).name.decode() for _ in range(2)]
+    first, second = (int(name.rpartition("_n")[2]) for name in names)
+    assert second == first + 1
+
+
+def test_an_optimizers_slots_are_in_the_order_of_its_update():
+    weight, optimizer = keras.Variable([1.0]), keras.optimizers.Adam(beta_1=0.5, beta_2=0.75)
+    optimizer.apply([tf.constant([4.0])], [weight])
+    assert [float(slot[0]) for slot in keras_internals.slots_of(optimizer, weight)] == [2, 4]
+
+
+def test_slices_are_clipped_by_their_values():
+    table = keras.Variable(np.zeros((3, 1), "float32"))
+    gradient = tf.IndexedSlices(tf.constant([[3.0], [4.0]]), tf.constant([0, 2]), [3, 1])
+    with keras_internals.clipping_slices_by_their_values():
+        keras.optimizers.SGD(1.0, global_clipnorm=1).apply([gradient], [table])
+    np.testing.assert_allclose(table, [[-0.6], [0], [-0.8]], 1e-6)

@@ -71,11 +71,13 @@ class Node:
         """Returns at once, while the standby imports TensorFlow."""
         if not (self._standby and self._standby.is_running()):
             self.close()
-            log, shared = (
+            given = (
+                self._job,
                 Path(self.local_folder, self.standby_log),
-                [self._scratch.hold, *self._memory],
+                self._scratch,
+                self._memory,
             )
-            self._standby = Standby(self._job, log, shared, private_network=self._isolate)
+            self._standby = Standby(*given, private_network=self._isolate)
             self._refusal = None
         return self._standby
 

@@ -11,6 +11,7 @@ from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.storage import reporting
 from tfx_convoy.system import mpi_launch
 from tfx_convoy.system.linux import describe_exit
+from tfx_convoy.system.scratch import Scratch
 
 _POLL_SECONDS = 0.1
 _FORK_SECONDS = 5.0
@@ -45,7 +46,7 @@ def worker_defaults(workers: int, threads: int | None = None) -> dict[str, str]:
     }
 
 
-def worker_environment(job: JobSpec) -> dict[str, str]:
+def worker_environment(job: JobSpec, scratch_folder: str | None = None) -> dict[str, str]:
     fixed = {
         "KERAS_BACKEND": job.distribution.traits.keras_backend,
         # Importing TFX sets it to 1, and children inherit that.
@@ -58,6 +59,12 @@ def worker_environment(job: JobSpec) -> dict[str, str]:
     if job.distribution.shards:  # an op's result depends on how many threads share it
         threads = 1
     defaults = worker_defaults(len(job.ranks_of(0)), threads)
+    if scratch_folder and job.recipe and not {"'", '"', "\\"} & set(scratch_folder):
+        # So that a restart need not compile again.
+        defaults["TF_XLA_FLAGS"] = (
+            f"--tf_xla_persistent_cache_directory='{scratch_folder}/compiled' "
+            "--tf_xla_persistent_cache_device_types=CPU"
+        )
     if fixed["KERAS_BACKEND"] == "jax":
         # JAX has an XLA of its own, which ends the process at an unknown flag.
         del defaults["XLA_FLAGS"]
@@ -69,9 +76,8 @@ def worker_environment(job: JobSpec) -> dict[str, str]:
 
 class Standby:
     def __init__(
-        self, job: JobSpec, log: Path, shared: list[int], *, private_network: bool
+        self, job: JobSpec, log: Path, scratch: Scratch, memory: list[int], *, private_network: bool
     ) -> None:
-        """Each worker inherits the `shared` descriptors."""
         self._log = log
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._control.settimeout(_POLL_SECONDS)
@@ -94,10 +100,11 @@ class Standby:
                 stderr=output,
                 pass_fds=[
                     theirs.fileno(),
-                    *shared,
+                    scratch.hold,
+                    *memory,
                     *(mpi_launch.launcher_descriptors() if job.has_external_ranks else ()),
                 ],
-                env=worker_environment(job),
+                env=worker_environment(job, scratch.folder),
             )
 
     def is_running(self) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -20,9 +21,12 @@ from keras.src.utils import tracking
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import context as eager_context
+from tensorflow.python.eager.polymorphic_function import concrete_function
 
 from tfx_convoy.training import keras2_internals
 from tfx_convoy.training.patching import replacing, wrapping
+
+_function_numbers = itertools.count()
 
 
 def library_of(thing: Any) -> ModuleType:
@@ -155,6 +159,15 @@ def added_losses(layer: keras.Layer) -> list[list[Any]]:
 
 def creation_order(variable: tf.Variable) -> int:
     return int(variable.handle._id)
+
+
+def repeatable_function_names() -> AbstractContextManager[None]:
+    """XLA's cache goes by a function's name, whose number would count every tensor before it."""
+
+    def name(stem: str) -> str:
+        return f"__inference_{stem}_n{next(_function_numbers)}"
+
+    return replacing(concrete_function, "_inference_name", name)
 
 
 def rewinding_names() -> Callable[[], None]:

@@ -175,3 +175,13 @@ def test_a_model_that_looks_things_up_is_not_compiled(tmp_path, data, records):
     bad = [*records[1:], example(**data.train[0] | {"label": 2})]
     with pytest.raises(tf.errors.InvalidArgumentError, match="label value of 2"):
         Stepper(make_job(tmp_path, data, changes), bad, []).run(0, 1)
+
+
+def test_an_optimizer_that_xla_can_compile_is_compiled(tmp_path, data, records):
+    changes = """
+        layers = [network(), *(keras.layers.Dense(1) for _ in range(5))]
+        model_fn = lambda c: compiled(keras.Sequential(layers), keras.optimizers.SGD(lambda: 0.01))
+    """
+    notices = []
+    assert Stepper(make_job(tmp_path, data, changes), records, notices).run(0, 3).step == 3
+    assert notices == []

@@ -124,7 +124,12 @@ class Memory:
     def _age_if_whole(self, file: int) -> Age:
         try:
             return Recalled(self._content(file)).checked_age()
-        except (struct.error, ValueError, TypeError, OverflowError):  # never written, or cut short by a kill
+        except (
+            struct.error,
+            ValueError,
+            TypeError,
+            OverflowError,
+        ):  # never written, or cut short by a kill
             return _NOTHING
 
 

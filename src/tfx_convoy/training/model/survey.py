@@ -72,7 +72,26 @@ def inner_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     return list(getattr(optimizer, "optimizers", [optimizer]))
 
 
+def is_known_to_compile(optimizer: keras.Optimizer, weights: list[Any]) -> bool:
+    """Whether all of the update is Keras's own code, which XLA takes."""
+    parts = optimizer, keras_internals.rate_setting(optimizer)
+    return (
+        all(type(part).__module__.startswith("keras.") for part in parts)
+        and inner_optimizers(optimizer) == [optimizer]
+        and not any(getattr(weight, "constraint", None) for weight in weights)
+    )
+
+
+def _build_optimizer(model: keras.Model) -> None:
+    with tf.init_scope():
+        if not model.optimizer.built:
+            model.optimizer.build(model.trainable_weights)
+
+
 def survey_model(model: keras.Model, features: Features, rows: int, *, evaluates: bool) -> Survey:
+    is_whole = all(layer.built for layer in keras_internals.layers_of(model))
+    if is_whole and model.trainable_weights and not overrides(model, "train_step"):
+        _build_optimizer(model)  # a trace that makes variables is done twice
     surveyor = _RecordSurveyor(model, features, evaluates=evaluates)
     survey = surveyor.watch(surveyor.visit, tf.TensorSpec([rows], tf.string))
     own = [state.value for state in keras_internals.seed_states(model)]
@@ -189,9 +208,7 @@ class _RecordSurveyor(Surveyor):
         model.compute_metrics(x, y, outputs, weights)
         if not model.trainable_weights:
             raise InputError("the model has no trainable weights; unfreeze at least one layer")
-        with tf.init_scope():
-            if not model.optimizer.built:
-                model.optimizer.build(model.trainable_weights)
+        _build_optimizer(model)
         for optimizer in inner_optimizers(model.optimizer):
             self._note_optimizer(optimizer, optimizer.learning_rate)
         for weight in (weight for weight in model.trainable_weights if weight.constraint):

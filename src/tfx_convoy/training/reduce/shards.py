@@ -47,12 +47,13 @@ class ShardSums:
 
         def open_gate() -> Any:
             with tf.control_dependencies([tf.numpy_function(self._keep, [turn, exchange()], [])]):
-                return self._at_gate(
-                    turn, lambda gate: gate.enqueue_many(tf.zeros(lanes, tf.int32))
-                )
+                return tf.zeros(lanes, tf.int32)
 
-        with tf.control_dependencies([tf.cond(is_last, open_gate, lambda: turn)]):
-            passed = self._at_gate(turn, lambda gate: gate.dequeue())
+        tickets = tf.cond(is_last, open_gate, lambda: tf.zeros(0, tf.int32))
+        with tf.device("CPU:0"):
+            gate = tf.queue.QueueBase.from_list(turn, self._gates)
+            with tf.control_dependencies([gate.enqueue_many(tickets)]):
+                passed = turn + gate.dequeue()
         total = tf.numpy_function(lambda turn: self._totals[int(turn)], [passed], like.dtype)
         return tf.ensure_shape(total, like.shape)
 
@@ -64,13 +65,6 @@ class ShardSums:
             if self._counts == [1, 1]:  # two numbers have only one sum
                 return self._workers.sum_in_graph(nodes[0], key, None)
             return self._workers.add_in_graph(tf.stack(nodes), self._counts, self._add_rows, key)
-
-    def _at_gate(self, turn: Any, use: Any) -> Any:
-        def at(gate: Any) -> Any:
-            with tf.control_dependencies([use(gate)]):
-                return tf.identity(turn)
-
-        return tf.cond(turn == 0, lambda: at(self._gates[0]), lambda: at(self._gates[1]))
 
     def _add(self, vector: NDArray[Any], shards: NDArray[Any]) -> None:
         first, *rest = tree.whole_nodes(range(*shards), self._root)

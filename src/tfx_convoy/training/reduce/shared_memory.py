@@ -19,7 +19,7 @@ _ALIGNMENT = 64  # TensorFlow takes over an array that has it, and copies any ot
 
 
 class SharedMemory(Reducer):
-    """Making one is not collective, but all must have theirs before the first sum."""
+    """Making one is not collective."""
 
     def __init__(self, folder: Path, rank: int, workers: int) -> None:
         self.rank = rank

@@ -7,8 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfx_convoy.training import keras_internals
-from tfx_convoy.training.model.survey import inner_optimizers
+from tfx_convoy.training.model.survey import is_known_to_compile
 from tfx_convoy.training.patching import wrapping
 
 _FEW_NUMBERS = 50_000  # below this, the call into XLA costs more than it saves
@@ -33,12 +32,9 @@ def fused() -> contextlib.AbstractContextManager[None]:
 
 
 def _is_worth_fusing(optimizer: Any, gradients: Any, weights: Any) -> bool:
-    parts = optimizer, keras_internals.rate_setting(optimizer)
     return bool(
-        all(type(part).__module__.startswith("keras.") for part in parts)
-        and inner_optimizers(optimizer) == [optimizer]
+        is_known_to_compile(optimizer, weights)
         and optimizer.built
         and all(isinstance(each, tf.Tensor) for each in gradients)
-        and not any(getattr(weight, "constraint", None) for weight in weights)
         and sum(weight.shape.num_elements() for weight in weights) >= _FEW_NUMBERS
     )

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from tfx_convoy.training import graphs, keras_internals
+from tfx_convoy.training.model.survey import is_known_to_compile
 from tfx_convoy.training.step.devices import INDEX, Devices, Lane
 from tfx_convoy.training.step.exchange import GRADIENTS_KEY, Layout, change_to_merge
 from tfx_convoy.training.step.gradients import LocalGradients
@@ -56,22 +57,24 @@ class TrainStep:
 
     def _compile_apply(self, notice: Callable[[str], None]) -> Any:
         layout = self._layout
-        specs = [tf.TensorSpec([layout.size + 3], layout.dtype), INDEX, layout.gathered_specs]
+        specs = [tf.TensorSpec([layout.size + 3], layout.dtype), INDEX, *layout.gathered_specs]
         specs += [tf.TensorSpec(v.shape, v.dtype) for v in layout.statistics]
         is_small = len(self._trained) < _FEW_VARIABLES and layout.size < _FEW_NUMBERS
         is_small &= not layout.gathered_specs and self._devices.placement.device_type == "CPU"
         if is_small or layout.gives_slices:  # XLA cannot take a count of rows that varies
             return self._apply_sums
         compiled = tf.function(self._apply_sums, jit_compile=True, autograph=False)
-        if graphs.compiles(compiled, *specs):
+        is_known = is_known_to_compile(self._state.model.optimizer, self._trained)
+        if is_known or graphs.compiles(compiled, *specs):
             return compiled
         plain = graphs.trace(self._apply_sums, *specs)
         notice("XLA cannot compile this optimizer, so its update runs uncompiled.")
         return plain
 
-    def _apply_sums(
-        self, total: Any, step: Any, gathered: list[Any], *statistics_before: Any
-    ) -> Any:
+    def _apply_sums(self, total: Any, step: Any, *rest: Any) -> Any:
+        """The rest is the tables that were gathered, and then the statistics before the step."""
+        count = len(rest) - len(self._layout.statistics)
+        gathered, statistics_before = list(rest[:count]), rest[count:]
         flat, (loss, pauses, stops) = total[:-3], tf.unstack(total[-3:])
         sums, trained = self._layout.unpack(flat, gathered), self._trained
         optimizer = self._state.model.optimizer
@@ -118,7 +121,7 @@ class TrainStep:
         )
         gathered = self._layout.gather(used, replica)
         total, summed = graphs.clocked(total)
-        loss, *verdicts = self._apply(total, step, gathered, *before)
+        loss, *verdicts = self._apply(total, step, *gathered, *before)
         return loss, waited, summed - ready, *verdicts
 
     def _sum_one(

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run.rundir import Metrics, RunDirectory
+from tfx_convoy.training import keras_internals
 from tfx_convoy.training.backend import Backend
 from tfx_convoy.training.backends.tensorflow import planning
 from tfx_convoy.training.backends.tensorflow.per_row import PerRowProgram
@@ -62,11 +63,12 @@ class TensorFlowBackend(Backend):
         plan = planning.plan_split(job, user_model, run, devices.replicas, workers, reporter)
         tracing = Tracing(job, user_model, devices, workers, reporter)
         test_steps = TestSteps(tracing, plan.evaluation)
-        if planning.choose_per_row(user_model, plan, devices.replicas, reporter.notice):
-            return PerRowProgram(
-                job, user_model, state, devices, workers, reporter, audit, test_steps
-            )
-        return WholeBatchProgram(tracing, plan.training, state, audit, test_steps)
+        with keras_internals.repeatable_function_names():
+            if planning.choose_per_row(user_model, plan, devices.replicas, reporter.notice):
+                return PerRowProgram(
+                    job, user_model, state, devices, workers, reporter, audit, test_steps
+                )
+            return WholeBatchProgram(tracing, plan.training, state, audit, test_steps)
 
     def try_export(self, user_model: UserModel) -> None:
         try_export(user_model, self._job, self._reporter.notice)

@@ -46,23 +46,21 @@ def join(
         is_bound = assignment.has_external_ranks and len(os.sched_getaffinity(0)) != os.cpu_count()
         if not is_bound:  # by the user's launcher
             hardware.pin(world.local_rank, world.local_size)
-        cluster.set_tf_config(
-            assignment
-        )  # only so that a module can learn its rank in the same way
+        cluster.set_tf_config(assignment)  # only so that a module can learn its rank
         hardware.switch_threads_sooner()
         return Devices(placement, world.rank, world), world
-    members = Collective.of_workers if placement.shards else Collective.of_replicas
-    replicas: Reducer = members(placement, rank)
     if placement.strategy == "multi-worker":
+        if placement.device_type == "CPU":
+            hardware.pin(*hardware.place_of(assignment))
         on_cpus = (placement.device_type, placement.devices_per_worker) == ("CPU", 1)
         is_in_reach = on_cpus or placement.shards  # whose sums pass through the host
         if is_in_reach and placement.workers > 1 and job.agents == 1 and distribution.shared_memory:
-            replicas = SharedMemory(Path(assignment.meeting_folder), rank, placement.workers)
+            memory = SharedMemory(Path(assignment.meeting_folder), rank, placement.workers)
+            cluster.set_tf_config(assignment)  # only so that a module can learn its rank
             hardware.switch_threads_sooner()
-        if placement.device_type == "CPU":
-            hardware.pin(*hardware.place_of(assignment))
+            memory.barrier()
+            return Devices(placement, rank, memory), memory
         cluster.start_cluster(assignment)
-    # A program exchanges before each step, and has no thread that does so at the same time.
-    is_quicker = isinstance(replicas, SharedMemory) and not job.recipe
-    workers = replicas if is_quicker else Collective.of_workers(placement, rank)
+    workers = Collective.of_workers(placement, rank)
+    replicas = workers if placement.shards else Collective.of_replicas(placement, rank)
     return Devices(placement, rank, replicas), workers
