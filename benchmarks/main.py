@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -14,9 +15,21 @@ from tfx_convoy.run.status import read_status
 from tfx_convoy.system.linux import enter_private_network
 
 RECORDS = 100_000
-GOODPUT_SECONDS = 175
+GOODPUT_SECONDS = {60: 175, 10: 90}  # of training, by the seconds between kills
 MODELS = ("mlp", "deep", "cnn", "taxi")
-PARTS = (*MODELS, "mesh", "steps", "clocks", "save", "memory", "kill", "goodput", "nodes")
+SPEEDS = (*MODELS, "mesh", "steps", "shards")
+PARTS = (
+    *SPEEDS,
+    "packing",
+    "tables",
+    "clocks",
+    "save",
+    "keep",
+    "memory",
+    "kill",
+    "goodput",
+    "nodes",
+)
 
 
 def row(*cells):
@@ -71,32 +84,99 @@ def memory_row(folder, data):
     row(title, f"{more:.0f} MB", f"{RECORDS:,}: {less:.0f} MB", f"{more / less:.2f}", "< 1.2")
 
 
+def packing_rows(folder, rounds):
+    from benchmarks import packing
+
+    (_, tiny), (one, again), (ten, last) = (
+        packing.measure(folder / f"packing-{size}", size, rounds) for size in (10**6, 10**9, 10**10)
+    )
+    for title, field, unit, target in (
+        ("Packing 10 GB", "packing_seconds", "s", "about 10"),
+        ("Peak memory for that", "peak_megabytes", "MB", "about 1"),
+    ):
+        more, less = getattr(ten, field), getattr(one, field)
+        row(title, f"{more:.0f} {unit}", f"1 GB: {less:.0f} {unit}", f"{more / less:.1f}", target)
+    for size, run in (("1 GB", again), ("10 GB", last)):
+        times = f"{run.seconds:.1f} s", f"1 MB: {tiny.seconds:.1f} s"
+        row(
+            f"Step 1 of a second run, {size}",
+            *times,
+            f"{run.seconds / tiny.seconds:.2f}",
+            "within 2 s",
+        )
+
+
+def table_rows(folder, rounds):
+    from benchmarks import speed, workload
+
+    def step_ms(contender, optimizer, rows, steps):
+        os.environ["TABLE_ROWS"] = str(rows)
+        if not (data := folder / f"ids-{rows}").exists():
+            workload.WORKLOADS[optimizer].write_data(data)
+        place = Path(tempfile.mkdtemp(dir=folder))
+        timing = speed.time_run(contender, optimizer, data, place / "run", steps)
+        shutil.rmtree(place)
+        return timing.step_ms
+
+    for title, contender, optimizer, steps in (
+        ("SGD", "multi-worker", "SGD", 8000),
+        ("Adagrad", "multi-worker", "Adagrad", 8000),
+        ("LazyAdam", "multi-worker", "LazyAdam", 8000),
+        ("Adagrad, 1 worker", "single", "Adagrad", 8000),
+        ("Adagrad in Keras's fit", "Keras 3 fit, 1 worker", "Adagrad", 400),
+    ):
+        chosen = speed.CONTENDERS[contender]
+        pairs = [
+            [step_ms(chosen, optimizer, n, steps) for n in (10**6, 10**4)] for _ in range(rounds)
+        ]
+        large, small = map(statistics.median, zip(*pairs, strict=True))
+        figures = f"{large:.2f} ms", f"10,000: {small:.2f} ms", f"{large / small:.1f}"
+        row(f"A step with 1,000,000 rows, {title}", *figures, "" if "fit" in title else "< 2")
+
+
+def keep_row(folder):
+    from benchmarks import recovery, workload
+
+    os.environ["WORKLOAD"] = "wide"
+    data = workload.chosen().write_data(folder / "wide")
+    share, call = recovery.time_between_calls(data, folder / "keep")
+    row(
+        "Time between calls, 100 MB of weights", f"{share:.1%}", f"a call: {call:.1f} s", "", "< 3%"
+    )
+
+
 def kill_rows(folder, data, *, goodput):
-    from benchmarks import recovery
+    from benchmarks import recovery, workload
     from benchmarks.contenders import Convoy, Peer
 
-    ours, our_speed = recovery.kill_times(Convoy, data, folder / "kill-ours")
-    stock, stock_speed = recovery.kill_times(Peer, data, folder / "kill-stock")
+    ours, speed = recovery.kill_times(Convoy, data, folder / "kill-ours")
+    stock, _ = recovery.kill_times(Peer, data, folder / "kill-stock")
     ratio = statistics.median(stock) / statistics.median(ours)
-    row("Kill to next step", spread(ours), f"stock: {spread(stock)}", f"{ratio:.1f}", "≥ 4")
+    row("Kill to next step", spread(ours), f"stock: {spread(stock)}", f"{ratio:.1f}", "< 1 s")
+    for name in MODELS[1:]:
+        os.environ["WORKLOAD"] = name
+        files = workload.chosen().write_data(folder / f"kill-data-{name}", 4000)
+        seconds, _ = recovery.kill_times(Convoy, files, folder / f"kill-{name}")
+        row(f"The same, {name}", spread(seconds), "", "", "< 1 s")
+    os.environ["WORKLOAD"] = "mlp"
     if not goodput:
         return
 
-    shares = []
-    for contender, speed in ((Convoy, our_speed), (Peer, stock_speed)):
-        steps, name = int(speed * GOODPUT_SECONDS), contender.__name__
-        calm, _ = recovery.run_time(contender, data, folder / name, steps, disturbed=False)
-        rough, kills = recovery.run_time(
-            contender, data, folder / f"{name}-killed", steps, disturbed=True
+    for (every, seconds), target in zip(GOODPUT_SECONDS.items(), ("≥ 98%", "≥ 90%"), strict=True):
+        place = folder / f"killed-{every}"
+        took, kills = recovery.run_time(Convoy, data, place, int(speed * seconds), every)
+        counted = read_status(RunDirectory(str(place))).goodput
+        row(
+            f"Goodput, a kill every {every} s",
+            f"{counted:.1%}",
+            f"{kills} kills in {took:.0f} s",
+            "",
+            target,
         )
-        shares.append(f"{calm / rough:.0%} ({calm:.0f} s ÷ {rough:.0f} s, {kills} kills)")
-    row("Goodput, a kill every 60 s", shares[0], f"stock: {shares[1]}", "", "≥ 90%")
-    counted = read_status(RunDirectory(str(folder / "Convoy-killed"))).goodput
-    row("The same, by the run's own count", f"{counted:.0%}", "", "", "≥ 90%")
 
-    recovery.run_time(Convoy, data, folder / "short", 100, disturbed=False)
+    recovery.run_time(Convoy, data, folder / "short", 100)
     (early, first), (late, last) = (
-        recovery.resume_time(data, folder / name) for name in ("short", "Convoy")
+        recovery.resume_time(data, folder / name) for name in ("short", "killed-60")
     )
     other = f"at step {early:,}: {first:.1f} s"
     row(f"Resume at step {late:,}", f"{last:.1f} s", other, f"{last / first:.2f}", "about 1")
@@ -142,7 +222,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="bench-") as name:
         folder = Path(name)
         models = [model for model in MODELS if model in parts]
-        if models or {"mesh", "steps"} & {*parts}:
+        if {*SPEEDS} & {*parts}:
             header("Model", "Trained by", "ms a step", "Ratio", "First step", "Peak memory", "Loss")
         for model in models:
             for cells in speed.rows(model, speed.measure(model, folder, arguments.rounds)):
@@ -152,15 +232,22 @@ def main():
             timings = speed.measure(model, place, arguments.rounds, speed.ON_THE_MESH)
             for cells in speed.rows(model, timings):
                 row(*cells)
-        for model in ("mlp", "cnn") if "steps" in parts else ():
-            (place := folder / f"steps-{model}").mkdir()
-            timings = speed.measure(model, place, arguments.rounds, speed.OTHER_STEPS)
-            for cells in speed.rows(model, timings, "multi-worker"):
-                row(*cells)
-        if set(parts) <= {*MODELS, "mesh", "steps"}:
+        for part, contenders in (("steps", speed.OTHER_STEPS), ("shards", speed.IN_SHARDS)):
+            for model in ("mlp", "cnn") if part in parts else ():
+                (place := folder / f"{part}-{model}").mkdir()
+                timings = speed.measure(model, place, arguments.rounds, contenders)
+                for cells in speed.rows(model, timings, "multi-worker"):
+                    row(*cells)
+        if set(parts) <= {*SPEEDS}:
             return
-        os.environ["WORKLOAD"] = "mlp"
         header("Measure", "tfx-convoy", "Compared with", "Ratio", "Target")
+        if "packing" in parts:
+            packing_rows(folder, arguments.rounds)
+        if "tables" in parts:
+            table_rows(folder, arguments.rounds)
+        if "keep" in parts:
+            keep_row(folder)
+        os.environ["WORKLOAD"] = "mlp"
         data = workload.WORKLOADS["mlp"].write_data(folder / "data", RECORDS)
         if "clocks" in parts:
             clocks_row(folder, data)

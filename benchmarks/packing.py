@@ -1,6 +1,7 @@
 """Packing at production size: the time to step 1 and the memory, from a cold and a warm cache."""
 
 import contextlib
+import os
 import shutil
 import time
 from pathlib import Path
@@ -57,6 +58,7 @@ def start(data, folder, cache):
 
 def measure(folder, size, rounds):
     """A first run, and the middle one of those that follow it."""
+    os.environ["WORKLOAD"] = "cnn"
     folder.mkdir()
     data = write_parquet(folder / "data", size)
     first, *later = (start(data, folder / f"run-{n}", folder / "cache") for n in range(1 + rounds))

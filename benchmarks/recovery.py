@@ -1,6 +1,7 @@
 """What a kill costs, and whether that grows with the step or the data."""
 
 import contextlib
+import math
 import os
 import signal
 import statistics
@@ -8,8 +9,9 @@ import time
 from pathlib import Path
 
 from benchmarks.contenders import Convoy
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.status import newest_status
 
-KILL_EVERY_SECONDS = 60
 ENDLESS = 10**9
 
 
@@ -39,24 +41,23 @@ def kill_times(contender, data, folder, kills=5):
     """The seconds from each SIGKILL to the next step, and the steps a second before the first."""
     with contextlib.closing(contender(data, folder, ENDLESS)) as job:
         _wait(job, job.steps)
-        _sleep(job, 15)
-        (early, first), *_, (late, last) = job.steps()[10:]
+        _sleep(job, 8)
+        (early, first), *_, (late, last) = job.steps()[2:]
         seconds = []
         for number in range(kills):
             seconds.append(_kill_to_next_step(job, rank=number % 2))
-            _sleep(job, 3)
+            _sleep(job, 1.5)
     return seconds, (last - first) / (late - early)
 
 
-def run_time(contender, data, folder, steps, *, disturbed):
+def run_time(contender, data, folder, steps, kill_every=math.inf):
     """The seconds from the command to its end, and the number of kills."""
     started, kills = time.monotonic(), 0
     with contextlib.closing(contender(data, folder, steps)) as job:
-        while _sleep(job, KILL_EVERY_SECONDS):
-            if disturbed:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(job.pids()[kills % 2], signal.SIGKILL)
-                    kills += 1
+        while _sleep(job, kill_every):
+            with contextlib.suppress(ProcessLookupError, IndexError):
+                os.kill(job.pids()[kills % 2], signal.SIGKILL)
+                kills += 1
     return time.monotonic() - started, kills
 
 
@@ -75,3 +76,16 @@ def peak_worker_megabytes(data, folder, steps):
         _wait(job, lambda: job.steps() and job.steps()[-1][1] >= steps, 0.2)
         reports = [Path(f"/proc/{pid}/status").read_text() for pid in job.pids()]
     return max(int(report.split("VmHWM:")[1].split()[0]) for report in reports) / 1024
+
+
+def time_between_calls(data, folder, seconds=60):
+    """Its share of the time from one report to the next, and that time. No checkpoint is due."""
+    flags = [f"--checkpoint-every-steps={ENDLESS}"]
+    with contextlib.closing(Convoy(data, folder, ENDLESS, flags=flags)) as job:
+        _wait(job, lambda: len(job.steps()) > 6, 0.5)
+        began = newest_status(run := RunDirectory(str(folder)))
+        _sleep(job, seconds)
+        ended, calls = newest_status(run), job.events("progress")
+    steady = [each["seconds"] for each in calls if began.step < each["step"] <= ended.step]
+    in_calls = ended.rank_seconds[0].total - began.rank_seconds[0].total
+    return 1 - in_calls / sum(steady), statistics.median(steady)

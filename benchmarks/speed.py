@@ -36,6 +36,10 @@ OTHER_STEPS = {
     "a fit script, launched": Script,
     "the same script alone": functools.partial(Script, workers=0),
 }
+IN_SHARDS = {
+    "multi-worker": Convoy,
+    **{f"{n} shards": functools.partial(Convoy, flags=[f"--shards={n}"]) for n in (2, 8, 32)},
+}
 PEERS = {"single": "Keras 3 fit, 1 worker", "keras-distribution": "Keras 3 fit, same mesh"}
 # That also gives them our environment.
 MAY_BE_PINNED = ("tuned fit", "hand-written loop", "Keras 3 fit, same mesh")
@@ -55,8 +59,8 @@ def peak_megabytes(pids):
     return 0
 
 
-def time_run(contender, name, data, folder):
-    os.environ["WORKLOAD"], steps = name, workload.WORKLOADS[name].steps
+def time_run(contender, name, data, folder, steps=None):
+    os.environ["WORKLOAD"], steps = name, steps or workload.WORKLOADS[name].steps
     started, peak = time.time(), 0
     with contextlib.closing(contender(data, folder, steps)) as job:
         while job.is_running():

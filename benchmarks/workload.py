@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+import tfx_convoy
+
 TAXI_NUMERIC = ["fare", "trip_miles", "trip_seconds", "pickup_latitude", "pickup_longitude"]
 TAXI_CATEGORICAL = ["payment_type", "company", "trip_start_hour", "trip_start_day"]
 TAXI_CATEGORICAL += ["pickup_community_area", "dropoff_community_area"]
@@ -42,6 +44,26 @@ def taxi(keras):
     rows = [keras.layers.Embedding(n, 4, **penalty)(inputs[key]) for key, n in TAXI_TABLES.items()]
     hidden = keras.layers.Dense(32, activation="relu")(keras.layers.Concatenate()(rows))
     return inputs, keras.layers.Dropout(0.2)(hidden)
+
+
+def table(keras):
+    """$TABLE_ROWS gives its size."""
+    ids = keras.Input((8,), dtype="int64", name="x")
+    rows = keras.layers.Embedding(int(os.environ["TABLE_ROWS"]), 16)(ids)
+    return {"x": ids}, keras.layers.Dense(64, activation="relu")(keras.layers.Flatten()(rows))
+
+
+def wide(keras):
+    """With 100 MB of weights."""
+    hidden = x = keras.Input((32,), name="x")
+    for _ in range(5):
+        hidden = keras.layers.Dense(2500, activation="relu")(hidden)
+    return {"x": x}, hidden
+
+
+def lookups(records):
+    ids = np.random.default_rng(0).integers(int(os.environ["TABLE_ROWS"]), size=(records, 8))
+    return {"x": ids, "y": ids[:, 0] % 10}
 
 
 def blobs(shape):
@@ -80,12 +102,15 @@ class Workload:
     steps: int
     steps_per_call: int
     """For the peers: enough that their calls cost nothing."""
+    optimizer: str = "Adam"
 
     @property
     def spec(self):
         label = {"y": tf.io.FixedLenFeature([], tf.int64)}
         if self.body is taxi:
             return label | dict.fromkeys(TAXI_TABLES, label["y"])
+        if self.body is table:
+            return label | {"x": tf.io.FixedLenFeature([8], tf.int64)}
         return label | {
             "x": tf.io.FixedLenFeature([28, 28, 1] if self.body is cnn else [32], tf.float32)
         }
@@ -100,7 +125,8 @@ class Workload:
             (1, "sigmoid", 3e-3) if self.body is taxi else (10, "softmax", 1e-3)
         )
         model = keras.Model(inputs, keras.layers.Dense(width, activation=activation)(hidden))
-        return model, {"optimizer": keras.optimizers.Adam(rate), "loss": self.loss}
+        kind = getattr(keras.optimizers, self.optimizer, None) or tfx_convoy.LazyAdam
+        return model, {"optimizer": kind(rate), "loss": self.loss}
 
     def write_data(self, folder, records=None, files=4):
         folder.mkdir()
@@ -124,6 +150,11 @@ WORKLOADS = {
     "deep": Workload(deep, blobs([32]), 100_000, batch=256, steps=200, steps_per_call=25),
     "cnn": Workload(cnn, blobs([28, 28, 1]), 10_000, batch=128, steps=30, steps_per_call=5),
     "taxi": Workload(taxi, trips, 15_000, batch=128, steps=1200, steps_per_call=100),
+    "wide": Workload(wide, blobs([32]), 10_000, batch=64, steps=120, steps_per_call=5),
+    **{
+        name: Workload(table, lookups, 50_000, 256, steps=2000, steps_per_call=20, optimizer=name)
+        for name in ("SGD", "Adagrad", "LazyAdam")
+    },
 }
 
 

@@ -40,6 +40,7 @@ class Follower:
         self._number = node.number
         self._node = node
         self._stop = stop
+        self._may_lead = bool(launch.job.distribution.min_workers)
         self._gang = Gang()
         self._logs = LogUploader(RunDirectory(launch.job.run_dir), node.local_folder)
         self._reported: tuple[float, object] = (0, None)
@@ -55,7 +56,10 @@ class Follower:
                 if self._serve(chief):
                     chief.connection.detach()  # the chief waits for it to close with this process
                     return True
+                is_frozen = chief.is_open  # and its kernel would take a new connection too
                 chief.close()
+                if is_frozen:
+                    return False
                 self._end_workers()
                 time.sleep(HEARTBEAT_SECONDS)
             return chief
@@ -104,8 +108,9 @@ class Follower:
         return chief
 
     def _serve(self, chief: Channel[Message]) -> bool:
-        """True if dismissed, and False if the connection has ended."""
-        while chief.is_open:
+        """True if dismissed, and False if the connection has ended or fallen silent."""
+        heard, timeout = time.monotonic(), 2 * self._launch.job.recovery.node_timeout_seconds
+        while chief.is_open and not (self._may_lead and time.monotonic() - heard > timeout):
             lines = filter(None, [worker.connection() for worker in self._gang.workers])
             select.select([chief.connection, *lines], [], [], 0.05)
             for message in chief.drain():
@@ -117,6 +122,7 @@ class Follower:
                     chief.send(Failure(message=f"on node {self._number}, {error}"))
                 except StorageError as error:
                     chief.send(Failure.of(error))
+                heard = time.monotonic()
             self._report(chief)
             self._logs.tick()
         return False
@@ -151,7 +157,11 @@ class Follower:
                 worker.rank: Vital(pid=worker.pid, stat=worker.stat(), exit_code=worker.exit_code)
                 for worker in self._gang.workers
             }
-            chief.send(Vitals(workers=workers, is_leaving=bool(self._stop.cause)))
+            chief.send(
+                Vitals(
+                    workers=workers, is_leaving=bool(self._stop.cause), wants_answer=self._may_lead
+                )
+            )
 
     def _end_workers(self) -> None:
         self._gang.kill()

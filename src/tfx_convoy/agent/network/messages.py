@@ -72,9 +72,16 @@ class Vitals(Record):
     kind: Literal["vitals"] = "vitals"
     workers: dict[int, Vital]
     is_leaving: bool
+    wants_answer: bool
 
 
-Message = Hello | Prepare | Ready | Attempt | Relayed | Signal | Vitals | Command | Failure
+class Heard(Record):
+    """The answer to those, where a node must tell a frozen chief from a live one."""
+
+    kind: Literal["heard"] = "heard"
+
+
+Message = Hello | Heard | Prepare | Ready | Attempt | Relayed | Signal | Vitals | Command | Failure
 
 
 @functools.cache

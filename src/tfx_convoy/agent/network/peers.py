@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 from tfx_convoy.agent.network.messages import (
+    Heard,
     Hello,
     Prepare,
     Ready,
@@ -92,6 +93,8 @@ class Peer:
                     self.events.setdefault(rank, []).append(event)
                 case Vitals():
                     self.vitals, self.is_leaving = message.workers, message.is_leaving
+                    if message.wants_answer:
+                        self.channel.send(Heard())
                 case Failure():
                     self.failure = message
 
