@@ -8,11 +8,16 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.support import forks
 from tests.support.data import write_table
-from tests.support.runs import CLI, Run
+from tests.support.nodes import Nodes
+from tests.support.runs import CLI, Run, call, wait_for
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.status import newest_status
 
-FAULTS_PER_RUN = 4
+FAULTS_PER_RUN = 10
 STEPS = 400  # faults stay well short of it, so that each finds a step left to strike in
+SHARDS = 3
 
 KILLS = ["kill", "kill", "kill all"]
 HANGS = ["freeze", "stick"]
@@ -25,78 +30,139 @@ DAMAGE = [f"damage {how}" for how in ("cut", "flip", "lose-state", "lose-manifes
 PLACES = {
     "import": (0, 1, [*KILLS, "freeze", *STOPS]),
     "build": (0, 1, [*KILLS, "freeze", *OUTSIDE]),
-    "step": (1, 8, [*KILLS, *KILLS, *HANGS, *HANGS, *STOPS, *OUTSIDE, "raise"]),
-    "save": (1, 3, [*KILLS, "freeze", *STORAGE, *DAMAGE]),
-    "commit": (1, 2, [*KILLS, *STORAGE, *DAMAGE]),
-    "restore": (1, 2, [*KILLS, "freeze", "SIGTERM worker"]),
-    "evaluate": (2, 1, [*KILLS, *HANGS, "SIGTERM worker"]),
-    "export": (3, 1, [*KILLS, "freeze", *STORAGE]),
-    "export-commit": (3, 1, [*KILLS, "SIGKILL supervisor"]),
+    "pack": (1, 2, [*KILLS, *STORAGE, "SIGKILL agent"]),
+    "step": (2, 12, [*KILLS, *KILLS, *HANGS, *STOPS, *OUTSIDE, "raise", "corrupt"]),
+    "keep": (2, 2, KILLS),
+    "save": (2, 4, [*KILLS, "freeze", *STORAGE, *DAMAGE]),
+    "commit": (2, 3, [*KILLS, *STORAGE, *DAMAGE]),
+    "restore": (2, 2, [*KILLS, "freeze", "SIGTERM worker"]),
+    "evaluate": (3, 2, [*KILLS, *HANGS, "SIGTERM worker"]),
+    "export": (4, 2, [*KILLS, "freeze", *STORAGE]),
+    "export-commit": (4, 1, [*KILLS, "SIGKILL supervisor"]),
 }
-CHIEF_ONLY = ("save", "commit", "export", "export-commit")
+CHIEF_ONLY = ("pack", "keep", "save", "commit", "export", "export-commit")
+# On a cluster there is no supervisor to strike, and a full disk ends the job.
+ON_NODES = {
+    "SIGTERM supervisor": "SIGTERM agent",
+    "SIGINT supervisor": "SIGTERM agent",
+    "SIGKILL supervisor": "SIGKILL agent",
+    "fail ENOSPC": "fail EIO",
+    "corrupt": "SIGKILL agent",  # a lone worker has nobody to compare with
+}
 
 
-def draw_faults(seed):
-    chance = random.Random(seed)
-    places = chance.choices(list(PLACES), [p[1] for p in PLACES.values()], k=FAULTS_PER_RUN)
+def kind_of(seed):
+    """Two local workers; the same with shards; or nodes that come and go."""
+    return ("plain", "shards", "nodes")[seed % 3]
+
+
+def draw_faults(seed, count=FAULTS_PER_RUN):
+    chance, is_on_nodes = random.Random(seed), kind_of(seed) == "nodes"
+    places = chance.choices(list(PLACES), [p[1] for p in PLACES.values()], k=count)
     places.sort(key=lambda place: PLACES[place][0])
-    steps = sorted(chance.randrange(65, 240) for _ in places)
+    steps = sorted(chance.sample(range(65, 300, 20), count))
     faults = []
     for place, step in zip(places, steps, strict=True):
         if place == "restore" and not any("step" in fault for fault in faults):
             place = "step"  # there is nothing to restore yet
-        fault = {"at": place, "do": chance.choice(PLACES[place][2])}
+        action = chance.choice(PLACES[place][2])
+        if action == "raise" and any(fault["do"] == "raise" for fault in faults):
+            action = "kill"  # the same error twice counts as the model's
+        fault = {"at": place, "do": ON_NODES.get(action, action) if is_on_nodes else action}
         fault["rank"] = 0 if place in CHIEF_ONLY else chance.randrange(2)
-        if place in ("step", "save", "commit"):
+        if is_on_nodes and fault["rank"]:
+            fault["rank"] = "last"  # of however many there are
+        if place in ("step", "keep", "save", "commit"):
             fault["step"] = step
         if place == "step" and fault["do"] in [*KILLS, "freeze"]:
-            fault["delay"] = round(chance.uniform(0, 0.03), 3)  # to land anywhere in a step
+            fault["delay"] = round(chance.uniform(0, 0.01), 3)  # to land anywhere in a step
         faults.append(fault)
     return faults
 
 
-def survive(folder, data, seed):
-    """Run the same command until it finishes, as a scheduler would, and return the run."""
-    every = random.Random(seed).choice([7, 20])
-    options = {"steps": STEPS, "checkpoint_every_steps": every, "hang_timeout": 4}
-    run = Run(folder, data, draw_faults(seed), keep_checkpoints=6, **options)
-    for _ in range(FAULTS_PER_RUN + 1):
-        command = [*CLI, *run.arguments()]
-        if not subprocess.run(command, env=run.environment, capture_output=True).returncode:
+def survive(folder, data, seed, count=FAULTS_PER_RUN):
+    """Start again whatever ends before the run has finished, as a scheduler would."""
+    chance, kind = random.Random(seed), kind_of(seed)
+    options = {"steps": STEPS, "checkpoint_every_steps": chance.choice([7, 20]), "hang_timeout": 4}
+    options |= {"keep_checkpoints": 12, "max_restarts": 2 * count}
+    run = Run(folder, data, draw_faults(seed, count), **options)
+    if kind == "nodes":
+        _on_nodes(run, chance)
+        return run
+    for _ in range(count + 1):
+        arguments = run.arguments(shards=SHARDS if kind == "shards" else None)
+        if not call([*CLI, *arguments], env=run.environment)[0]:
             break
     return run
 
 
-def verdict(run, expected_bits):
-    """None if the run met all its faults and ended with the expected model."""
-    status = run.status()
-    if status["state"] != "finished":
-        return f"{status['state']}: {status['error']}"
-    if run.faults_fired() != FAULTS_PER_RUN:
-        return f"only {run.faults_fired()} faults struck"
-    return None if run.model_bits() == expected_bits else "another model"
+def _on_nodes(run, chance):
+    """A node that has ended is back after up to five seconds."""
+    run.train(launcher="manual", shards=SHARDS, min_workers=1, node_grace=0.5, detach=True)
+    pauses = {}
+
+    def is_over():
+        for number, node in list(nodes.processes.items()):
+            if node.poll() in (0, 1, 2):
+                return True
+            if node.poll() is not None:
+                pauses[number] = pauses.get(number, chance.randrange(250)) - 1
+                if pauses[number] < 0:
+                    del pauses[number]
+                    nodes.start(number)
+        return False
+
+    with Nodes(run) as nodes:
+        nodes.start(0, 1)
+        wait_for(is_over, 600)
+
+
+def final_state(run):
+    return run.model_bits(), [values.tobytes() for _, values in run.last_state()]
+
+
+def verdict(run, expected, count=FAULTS_PER_RUN):
+    """None if the run met all its faults, and ended with the expected model and state."""
+    status = newest_status(RunDirectory(str(run.dir)))
+    if status.state != "finished":
+        return f"{status.state}: {status.failure and status.failure.message}"
+    if final_state(run) != expected:
+        return "another model"
+    return None if run.faults_fired() == count else f"only {run.faults_fired()} faults struck"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--at-once", type=int, default=3, help="runs")
+    parser.add_argument("--fresh", action="store_true", help="import TensorFlow in each start")
     arguments = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
-    data = write_table(folder)
-    reference = Run(folder / "undisturbed", data, steps=STEPS)
-    reference.train()
+    servers = None if arguments.fresh else forks.share_servers()
+    subprocess.Popen = forks.Popen
+    data, expected = write_table(folder), {}
+    for name, options in {"plain": {}, "shards": {"shards": SHARDS, "workers": 1}}.items():
+        reference = Run(folder / name, data, steps=STEPS, **options)
+        reference.train(fresh=True)
+        expected[name] = expected["nodes"] = final_state(reference)
 
     def attempt(seed):
-        problem = verdict(survive(folder / str(seed), data, seed), reference.model_bits())
+        try:
+            problem = verdict(survive(folder / str(seed), data, seed), expected[kind_of(seed)])
+        except (AssertionError, subprocess.TimeoutExpired) as error:
+            problem = f"it has not ended ({error})"
         plan = ", ".join(f"{fault['do']} at {fault['at']}" for fault in draw_faults(seed))
-        print(f"seed {seed}: {problem or 'bit-identical'} after {plan}", flush=True)
+        print(
+            f"seed {seed}, {kind_of(seed)}: {problem or 'bit-identical'} after {plan}", flush=True
+        )
         return problem is None
 
     runs = -(-arguments.faults // FAULTS_PER_RUN)
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(arguments.at_once) as pool:
         good = sum(pool.map(attempt, range(arguments.first_seed, arguments.first_seed + runs)))
     print(f"{runs * FAULTS_PER_RUN} faults; {good} of {runs} runs ended bit-identical ({folder})")
+    del servers
     sys.exit(good != runs)
 
 

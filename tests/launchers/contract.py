@@ -11,7 +11,17 @@ import psutil
 import pytest
 
 from tests.support.modules import write_module
-from tests.support.runs import MODELS, Launch, Run, assert_close_states, cli, is_gone, wait_for
+from tests.support.runs import (
+    CLI,
+    MODELS,
+    Launch,
+    Run,
+    assert_close_states,
+    call,
+    cli,
+    is_gone,
+    wait_for,
+)
 from tfx_convoy.cli.main import app
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.launchers.platform import platform_for
@@ -50,10 +60,11 @@ def trains_on(run, workers):
     return run.wait_for_status(lambda status: is_training(status) and status.step > first.step)
 
 
-def finish_as_one_worker_would(run, data, folder):
+def finish_as_one_worker_would(run, data, folder, python=sys.executable):
+    """On the nodes' own interpreter, since another may have another C library."""
     assert "has stopped" in cli("cancel", run.dir)
     alone = Run(folder / "alone", data, shards=3, workers=1, checkpoint_every_steps=10**7)
-    alone.train(steps=run.status()["step"])
+    assert call([python, *CLI[1:], *alone.arguments(steps=run.status()["step"])])[0] == 0
     assert "the same at all 1 of these steps" in cli("audit", run.dir, "--against", alone.dir)
 
 
@@ -220,7 +231,8 @@ class ElasticContract(Contract):
         with cluster.without_a_node():
             trains_on(run, 1)
         trains_on(run, 2)
-        finish_as_one_worker_would(run, data, tmp_path)
+        python = read_launch(str(run.dir)).job.cluster.python
+        finish_as_one_worker_would(run, data, tmp_path, python)
 
 
 class ContainerContract(Contract):

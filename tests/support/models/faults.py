@@ -22,6 +22,9 @@ from tfx_convoy.training.checkpoint.memory import Memory
 FOLDER = Path(os.environ.get("FAULT_PLAN", "/nonexistent"))
 PLAN = json.loads((FOLDER / "plan.json").read_text()) if FOLDER.exists() else []
 RANK = json.loads(os.environ.get("TF_CONFIG", '{"task": {"index": 0}}'))["task"]["index"]
+LAST_RANK = (
+    len(json.loads(os.environ.get("TF_CONFIG", "{}")).get("cluster", {}).get("worker", [0])) - 1
+)
 # The first attempt's port differs from the next one's, so this names the attempt on every rank.
 ATTEMPT = json.dumps(json.loads(os.environ.get("TF_CONFIG", "{}")).get("cluster", os.getpid()))
 
@@ -36,7 +39,8 @@ def reach(place, step=0, store=None):
             if marker.read_text() in (ATTEMPT, "") and fault["do"] not in ("slow", "gate"):
                 return  # this attempt is already doomed
             continue
-        if (fault["at"], fault.get("rank", 0)) == (place, RANK) and step >= fault.get("step", 0):
+        rank = LAST_RANK if fault.get("rank") == "last" else fault.get("rank", 0)
+        if (fault["at"], rank) == (place, RANK) and step >= fault.get("step", 0):
             if not fault.get("always"):
                 marker.write_text(ATTEMPT)
             if "delay" in fault:
@@ -83,8 +87,10 @@ def act(fault, store):
         case ["damage", how]:
             manifests = sorted(Path(store.root).glob("checkpoints/*/manifest.json"))
             if len(manifests) > 1:
-                damage(manifests[-1].parent, how)
-            os.kill(os.getpid(), signal.SIGKILL)
+                with contextlib.suppress(FileNotFoundError):  # an earlier fault's work
+                    damage(manifests[-1].parent, how)
+            agent.kill()  # and with it the state in memory, so that the checkpoints are needed
+            time.sleep(1)
         case [name, whom]:
             target = {"worker": psutil.Process(), "agent": agent, "supervisor": agent.parent()}[
                 whom

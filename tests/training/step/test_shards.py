@@ -22,7 +22,8 @@ ALWAYS = [("tables", "3 over sockets"), ("gan", "2 in shared memory")]
 def sharded(folder, data, kind, faults=(), **options):
     usual = {"module": MODELS / "shards.py", "steps": 12, "shards": 7, "global_batch_size": 24}
     usual |= {"custom_config": json.dumps({"kind": kind}), "audit_steps": "1-3"}
-    usual |= {"label_key": None} if kind in ("gan", "retrieval") else {}
+    if kind in ("gan", "retrieval"):  # each of their shards has a trace to set up
+        usual |= {"label_key": None, "shards": 3 if kind == "gan" else 7}
     return Run(folder, data, faults, **usual | options)
 
 
@@ -51,6 +52,7 @@ def alone(data, tmp_path_factory):
         pytest.param(kind, layout, marks=[] if (kind, layout) in ALWAYS else [pytest.mark.soak])
         for kind in KINDS
         for layout in LAYOUTS
+        if kind != "gan" or layout[0] == "3" or "memory" in layout
     ],
 )
 def test_any_layout_gives_the_bits_of_one_worker(tmp_path, data, alone, kind, layout):
