@@ -1,5 +1,6 @@
 import datetime
 import gzip
+import itertools
 
 import pytest
 
@@ -7,6 +8,7 @@ from tests.support.data import customers
 from tfx_convoy.data.tables.dates import format_of
 from tfx_convoy.data.tables.drift import check_drift
 from tfx_convoy.data.tables.options import CsvFormat, Spans
+from tfx_convoy.data.tables.profile import profile
 from tfx_convoy.data.tables.spans import find_window
 from tfx_convoy.data.tables.survey import columns_of, open_table, sample_of, survey_file
 from tfx_convoy.errors import InputError
@@ -203,3 +205,11 @@ def test_a_pattern_that_finds_nothing_is_named(tmp_path):
         find_window(str(tmp_path), Spans(pattern="day-{SPAN}"))
     with pytest.raises(InputError, match="absent is not a folder with files"):
         find_window(str(tmp_path / "absent"), None)
+
+
+def test_init_says_why_it_leaves_out_amounts_that_are_text(tmp_path):
+    serial = itertools.count(1000)
+    columns, rows = read(tmp_path, with_column("fee", lambda _: f'"${next(serial):,}.50"'))
+    left_out = profile(rows, columns, "churned", None, ".").left_out
+    assert "write amounts as plain numbers" in left_out["fee"]
+    assert left_out["Customer ID"] == "nearly every row has its own value"

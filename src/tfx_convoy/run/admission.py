@@ -117,9 +117,7 @@ def _wait_until_free(
     # The nodes of this launch have already missed its chief for their grace time.
     last = newest().note if is_election else None
     is_missed = last and last.launch == launch_name
-    return await_end(
-        newest, on_renewal, on_wait, 3 * RENEW_SECONDS if is_missed else EXPIRY_SECONDS
-    )
+    return await_end(newest, on_renewal, on_wait, 3 * RENEW_SECONDS if is_missed else None)
 
 
 def _has_chief() -> SupersededError:

@@ -23,7 +23,7 @@ def await_end(
     newest: Callable[[], Lease[NoteT]],
     on_renewal: Callable[[NoteT | None], None],
     on_wait: Callable[[float], None] = lambda _: None,
-    expiry_seconds: float = EXPIRY_SECONDS,
+    expiry_seconds: float | None = None,
 ) -> int:
     """Return the newest lease's number once it has ended or expired. Either callback may raise.
 
@@ -38,7 +38,7 @@ def await_end(
             on_renewal(lease.note)
             since = time.monotonic()
         seen, silence = lease, time.monotonic() - since
-        if silence > expiry_seconds:
+        if silence > (expiry_seconds or EXPIRY_SECONDS):
             return lease.number
         on_wait(silence)
         time.sleep(POLL_SECONDS)

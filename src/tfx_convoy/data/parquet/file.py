@@ -51,6 +51,11 @@ def open_parquet(url: str) -> Iterator["ParquetFile"]:
             yield ParquetFile(url, _Reporting(stream, url))
         except (pa.ArrowException, OSError) as error:
             cause = " ".join(str(error).split())
+            if "LogicalType that is not recognized" in cause:
+                raise InputError(
+                    f"{url} has a column of a type that is newer than pyarrow {pa.__version__}; "
+                    "upgrade that, or write the file without the column"
+                ) from None
             raise InputError(
                 f"{url} is not a Parquet file, or is damaged or encrypted ({cause:.200}); "
                 "write the file again, or leave it out"
@@ -69,8 +74,8 @@ class ParquetFile:
             page_checksum_verification=True,
         )
         metadata = self._file.metadata
-        self.rows: int = metadata.num_rows
         self._groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
+        self.rows: int = sum(group.num_rows for group in self._groups)  # some writers' total is 0
         self.empty: dict[str, Leaf] = {}
         """Each column with no rows, which shows its type."""
         self._owners: dict[str, str] = {}
@@ -110,9 +115,13 @@ class ParquetFile:
         size = sum(chunk.total_uncompressed_size for name in stored for chunk in self.chunks(name))
         rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * self.rows // max(1, size)))
         owners = list(dict.fromkeys(self._owners[name] for name in stored))
+        found = 0
         for batch in self._file.iter_batches(rows, columns=owners, use_threads=False):
+            found += batch.num_rows
             leaves = columns.leaves_of(batch) | self._partition_columns(names, batch.num_rows)
             yield Batch(batch.num_rows, {name: leaves[name] for name in names if name in leaves})
+        if found != self.rows:
+            raise pa.ArrowInvalid(f"its footer counts {self.rows} rows, and its pages {found}")
 
     def _partition_columns(self, names: Collection[str], rows: int) -> dict[str, Leaf]:
         values = {

@@ -1,6 +1,7 @@
 """A first guess at a model for a table: its task, its features, and a bar to clear."""
 
 import collections
+import re
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from tfx_convoy.errors import InputError
 
 _MOST_CLASSES = 200
 _MOST_NUMBERED_CLASSES = 20
+_AMOUNT = re.compile(r"[-+]?[^\w\s]? ?\d[\d.,'\s]*\D{0,4}")  # with a currency, groups or a unit
 _POSITIVE_WORDS = ("yes", "y", "true", "t")
 
 
@@ -97,8 +99,8 @@ def _flaw(rows: Sequence[Row], key: str, column: Column) -> str | None:
     if len({row.get(key) for row in rows}) < 2:
         return "it never changes"
     is_key = column.kind == "text" or (column.kind == "integer" and key.endswith("id"))
-    return (
-        "nearly every row has its own value"
-        if is_key and len(set(cells)) > 0.9 * len(rows)
-        else None
-    )
+    if not (is_key and len(set(cells)) > 0.9 * len(rows)):
+        return None
+    if all(map(_AMOUNT.fullmatch, cells)) and not all(cell.lstrip("-").isdigit() for cell in cells):
+        return f"it is text, such as {max(cells, key=len)!r}; write amounts as plain numbers"
+    return "nearly every row has its own value"
