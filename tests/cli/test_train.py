@@ -79,7 +79,7 @@ def test_without_a_terminal_the_lines_are_plain_and_the_noise_is_in_logs(undistu
     (warning,) = (line for line in lines[1:] if not re.match(ours, line))
     assert re.match("WARNING: .* BatchNormalization", warning)
     assert "evaluation     loss" in undisturbed.output
-    assert "Started server" in (undisturbed.dir / "logs/term-1-rank-1.log").read_text()
+    assert "cuInit" in (undisturbed.dir / "logs/term-1-rank-1.log").read_text()
 
 
 def test_a_terminal_gets_a_bar(data, tmp_path):

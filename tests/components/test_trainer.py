@@ -131,7 +131,8 @@ def test_a_run_is_kept_until_tfx_has_recorded_its_model(data, tmp_path, monkeypa
             run_pipeline()
     cache = tmp_path / "root/Trainer/runs/cache"
     (run,) = set(cache.parent.iterdir()) - {cache}
-    assert {"checkpoints", "data"} & {each.name for each in run.iterdir()} == {"checkpoints"}
+    assert list(run.glob("checkpoints/*"))
+    assert not list(run.rglob("part-*"))
     assert "had already finished" in run_pipeline()
     assert not run.exists()
     assert len(list(cache.glob("packs/*/manifest.json"))) == 1, "both splits have one content"

@@ -41,7 +41,7 @@ def test_only_the_chief_reads_a_checkpoint_and_the_manifests(
 ):
     faults = [{"at": "step", "step": 150, "rank": 1, "do": "kill"}]
     run = Run(tmp_path, data, faults, run_dir=f"{bucket}/passed-on", checkpoint_every_steps=60)
-    run.train()
+    run.train(no_state_in_memory=True)
     reads = [request.path for request in proxy.requests if request.method == "GET"]
     assert run.status()["restart_log"][0]["resumed_step"]
     assert sum(path.endswith("/state-0.safetensors") for path in reads) == 2  # header and values

@@ -1,7 +1,6 @@
 """There is no TPU here. For slices of several hosts, see the tests of the launchers."""
 
 import _ctypes
-import contextlib
 import json
 import os
 import shutil
@@ -14,7 +13,7 @@ import pytest
 from tests.support.modules import make_job
 from tests.support.runs import Run
 from tests.support.servers import free_port
-from tfx_convoy.agent.standby import Standby
+from tfx_convoy.agent.node import opened_node
 from tfx_convoy.config.options import Distribution
 from tfx_convoy.run.node_identity import own_node
 from tfx_convoy.supervisor import supervise
@@ -40,8 +39,9 @@ def test_without_a_tpu_the_run_fails_at_once_and_says_why(tmp_path, data, librar
 def test_the_standby_leaves_the_tpu_alone(tmp_path, data, library):
     """Only one process may have it, and a fork cannot use it."""
     job = make_job(tmp_path, data).model_copy(update={"distribution": Distribution(strategy="tpu")})
-    with contextlib.closing(Standby(job, tmp_path / "log", private_network=False)) as standby:
-        standby.wait_until_ready(300, lambda: None)
+    with opened_node(job, 0) as node:
+        node.standby_log = "log"
+        (standby := node.warm_up()).wait_until_ready(300, lambda: None)
         loaded = Path(f"/proc/{standby._process.pid}/maps").read_text()
     assert "jaxlib" in loaded
     assert library.name not in loaded
