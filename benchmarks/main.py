@@ -119,11 +119,10 @@ def table_rows(folder, rounds):
         return timing.step_ms
 
     for title, contender, optimizer, steps in (
-        ("SGD", "multi-worker", "SGD", 8000),
-        ("Adagrad", "multi-worker", "Adagrad", 8000),
-        ("LazyAdam", "multi-worker", "LazyAdam", 8000),
-        ("Adagrad, 1 worker", "single", "Adagrad", 8000),
-        ("Adagrad in Keras's fit", "Keras 3 fit, 1 worker", "Adagrad", 400),
+        ("Adagrad", "multi-worker", "Adagrad", 3000),
+        ("LazyAdam", "multi-worker", "LazyAdam", 3000),
+        ("Adagrad, 1 worker", "single", "Adagrad", 3000),
+        ("Adagrad in Keras's fit", "Keras 3 fit, 1 worker", "Adagrad", 100),
     ):
         chosen = speed.CONTENDERS[contender]
         pairs = [

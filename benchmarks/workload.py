@@ -153,7 +153,7 @@ WORKLOADS = {
     "wide": Workload(wide, blobs([32]), 10_000, batch=64, steps=120, steps_per_call=5),
     **{
         name: Workload(table, lookups, 50_000, 256, steps=2000, steps_per_call=20, optimizer=name)
-        for name in ("SGD", "Adagrad", "LazyAdam")
+        for name in ("Adagrad", "LazyAdam")
     },
 }
 
