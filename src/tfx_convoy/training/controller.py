@@ -160,7 +160,11 @@ class Controller:
         # With a save before each evaluation, a stop request need not wait for its end.
         must_save, keeper = is_leaving or self._epochs.is_end(step), self._keeper
         if keeper:
-            if not (must_save or keeper.is_due(step)):
+            is_fixed = (
+                self._epochs.has_batch_hooks or self._user_model.model.steps_per_execution > 1
+            )
+            calls_adapt = not is_fixed and keeper.interval <= _LONGEST_CALL_SECONDS
+            if not (must_save or calls_adapt or keeper.is_due(step)):
                 return
             keeper.keep(step, self._epochs.remembered, shows=must_save)
         if checkpointer := self._checkpointer:

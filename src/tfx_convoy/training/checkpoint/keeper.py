@@ -62,9 +62,10 @@ class Keeper:
         shows |= self._is_shown(step)
         if not (given.memory or workers.size > 1 or shows):
             return
-        contents = self._contents()
+        started, contents = time.monotonic(), self._contents()
+        read = time.monotonic()
         self._make_room(sum(map(len, contents)))
-        started = time.monotonic()
+        started += time.monotonic() - read  # that takes long only the first time
         checksums = [*map(self._memory.append if self._is_writer else checksum, contents)]
         del contents  # while one is held, a change to its variable would copy that
         callbacks = plain_data.packed(remembered()) if given.memory and not workers.rank else b""
