@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.modules import write_module
 from tests.support.runs import MODELS, STOPPED, Launch, Run, assert_close_states, cli
 from tfx_convoy.errors import InputError
 
@@ -125,3 +126,23 @@ def test_an_unchanged_script(tmp_path, library):
 def test_what_cannot_hold_is_refused(tmp_path, data, options, message):
     with pytest.raises(InputError, match=message):
         Run(tmp_path, data, **options).call()
+
+
+@pytest.mark.soak
+def test_a_shard_bounds_the_memory(tmp_path, data):
+    """A row's activations take 2 MB, several times over."""
+    changes = """
+        import atexit, os
+        peak = lambda: open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+        atexit.register(lambda: open(os.environ["FAULT_PLAN"] + "/peak", "w").write(peak()))
+        L = keras.layers
+        wide = L.RepeatVector(1 << 13), L.Dense(64, "tanh"), L.GlobalAveragePooling1D()
+        layers = keras.Input((4,)), *wide, L.Dense(1, "sigmoid")
+        model_fn = lambda context: compiled(keras.Sequential(layers))
+    """
+    megabytes = []
+    for shards in (1, 16):
+        run = Run(tmp_path / str(shards), data, module=write_module(tmp_path, changes), eval=None)
+        run.train(workers=1, steps=2, global_batch_size=256, shards=shards)
+        megabytes.append(int((run.plan / "peak").read_text()) / 1024)
+    assert megabytes[1] < megabytes[0] - 512
