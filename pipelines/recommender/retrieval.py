@@ -32,8 +32,11 @@ def padded(history: tf.RaggedTensor) -> tf.Tensor:
 def query_tower() -> keras.Model:
     user = keras.Input((), dtype="int64", name="user")
     history = keras.Input((RECENT,), dtype="int64", name="history")
-    recent = layers.GlobalAveragePooling1D()(layers.Embedding(FILMS + 1, WIDTH)(history))
-    query = layers.Embedding(USERS + 1, WIDTH)(user) + layers.Dense(WIDTH)(recent)
+    is_film = ops.cast(ops.expand_dims(history > 0, -1), "float32")
+    recent = ops.mean(layers.Embedding(FILMS + 1, WIDTH)(history) * is_film, axis=1)
+    # Half of the rows train without their history, since a request may have none.
+    recent = layers.Dropout(0.5, noise_shape=(None, 1))(recent)
+    query = layers.Embedding(USERS + 1, WIDTH)(user) + recent
     return keras.Model([user, history], query, name="query_tower")
 
 

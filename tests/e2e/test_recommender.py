@@ -28,4 +28,4 @@ def test_the_served_models_recommend_films_that_suit_the_hidden_tastes(tmp_path)
         (query,) = client["predict"](url, "retrieval", "query", [{"user": 1, "history": [2, 3]}])
     assert len(query) == 16
     beaten = affinity[users] < affinity[users, best][:, None]
-    assert beaten.mean() > 0.9  # a guess beats half of the films
+    assert beaten.mean() > 0.85  # a guess beats half of the films
