@@ -71,13 +71,10 @@ class Node:
         """Returns at once, while the standby imports TensorFlow."""
         if not (self._standby and self._standby.is_running()):
             self.close()
-            given = (
-                self._job,
-                Path(self.local_folder, self.standby_log),
-                self._scratch,
-                self._memory,
+            log = Path(self.local_folder, self.standby_log)
+            self._standby = Standby(
+                self._job, log, self._scratch, self._memory, private_network=self._isolate
             )
-            self._standby = Standby(*given, private_network=self._isolate)
             self._refusal = None
         return self._standby
 

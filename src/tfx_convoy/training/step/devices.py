@@ -73,9 +73,7 @@ class Devices:
         else:
             with tf.control_dependencies([self._shard_sums.add(vector, self._lane.read_value())]):
                 total = self._total(tf.TensorSpec(vector.shape, vector.dtype), key)
-        # The next sum begins by reading that variable, and so only after this one.
-        with tf.control_dependencies([total]):
-            self._lane.assign_add([0, 0], read_value=False)
+        self._hold_next_sum(total)
         return tf.ensure_shape(tf.reshape(total, tf.shape(tensor)), tensor.shape)
 
     def add(self, vector: Any, shard: Any) -> Any:
@@ -86,8 +84,7 @@ class Devices:
     def total(self, like: tf.TensorSpec, key: int) -> Any:
         with tf.control_dependencies([self._counted(tf.zeros([]))]):
             total = self._total(like, key)
-        with tf.control_dependencies([total]):
-            self._lane.assign_add([0, 0], read_value=False)
+        self._hold_next_sum(total)
         return total
 
     def trace_each(
@@ -146,6 +143,11 @@ class Devices:
     def _total(self, like: tf.TensorSpec, key: int) -> Any:
         assert self._shard_sums
         return self._shard_sums.total(like, key, self._lane_count)
+
+    def _hold_next_sum(self, total: Any) -> None:
+        """It begins by reading this variable, and so only after the total is there."""
+        with tf.control_dependencies([total]):
+            self._lane.assign_add([0, 0], read_value=False)
 
     def _counted(self, tensor: Any) -> Any:
         with tf.control_dependencies([tensor]):
