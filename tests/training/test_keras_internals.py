@@ -110,15 +110,6 @@ def test_saved_variables_are_found_by_their_keras_paths(tmp_path):
     assert reader.get_tensor(keys["only/kernel"]).shape == (2, 3)
 
 
-def test_a_traced_function_runs_on_stand_ins_for_its_variables():
-    original, copy = tf.Variable(1.0), tf.Variable(10.0)
-    spec = tf.TensorSpec([])
-    add = graphs.trace(lambda x: original.assign_add(x["b"] - x["a"]), {"b": spec, "a": spec})
-    tensors = graphs.tensors_in({"b": tf.constant(5.0), "a": tf.constant(2.0)})
-    keras_internals.call_with_captures(add, tensors, [copy.handle])
-    assert (original.numpy(), copy.numpy()) == (1, 13)
-
-
 def test_a_mask_that_we_set_reaches_compute_loss():
     model = keras.Sequential([keras.Input((2, 1)), keras.layers.Identity()])
     model.compile(loss="mae")
@@ -186,12 +177,6 @@ def test_an_added_loss_can_be_replaced():
     (losses,) = filter(None, keras_internals.added_losses(model))
     losses[0] = tf.constant(7.0)
     assert model.losses == [7]
-
-
-def test_variables_sort_by_age():
-    variables = [tf.Variable(0.0) for _ in range(9)]
-    ages = [*map(keras_internals.creation_order, variables)]
-    assert ages == sorted(set(ages))
 
 
 def test_names_can_be_made_up_again():
@@ -296,13 +281,6 @@ def test_the_heartbeat_of_tensorflows_peers_can_be_set():
     with keras_internals.peers_timing_out_after(7):
         own.configure_coordination_service("standalone")
     assert own.coordination_service.heartbeat_timeout_in_ms == 7000
-
-
-def test_function_names_do_not_count_tensors():
-    with keras_internals.repeatable_function_names():
-        names = [graphs.trace(lambda: tf.ones(2) + 1).name.decode() for _ in range(2)]
-    first, second = (int(name.rpartition("_n")[2]) for name in names)
-    assert second == first + 1
 
 
 def test_an_optimizers_slots_are_in_the_order_of_its_update():

@@ -41,6 +41,7 @@ class Follower:
         self._node = node
         self._stop = stop
         self._may_lead = bool(launch.job.distribution.min_workers)
+        self._is_over = False
         self._gang = Gang()
         self._logs = LogUploader(RunDirectory(launch.job.run_dir), node.local_folder)
         self._reported: tuple[float, object] = (0, None)
@@ -52,7 +53,7 @@ class Follower:
         """
         self._node.warm_up()
         try:
-            while isinstance(chief := self._find_chief(grace_seconds), Channel):
+            while chief := self._find_chief(grace_seconds):
                 if self._serve(chief):
                     chief.connection.detach()  # the chief waits for it to close with this process
                     return True
@@ -62,15 +63,15 @@ class Follower:
                     return False
                 self._end_workers()
                 time.sleep(HEARTBEAT_SECONDS)
-            return chief
+            return self._is_over
         finally:
             self._end_workers()
 
     def close(self) -> None:
         self._logs.close()
 
-    def _find_chief(self, grace_seconds: float) -> Channel[Message] | bool:
-        """Or else tell whether the launch is over."""
+    def _find_chief(self, grace_seconds: float) -> Channel[Message] | None:
+        """None once the launch or the grace time is over."""
         folder, job = self._launch.folder, self._launch.job
         patience = job.seconds_for_a_node * (job.recovery.max_restarts + 2)
         started, problem = time.monotonic(), "it has not started"
@@ -78,7 +79,8 @@ class Follower:
             point = None
             with contextlib.suppress(StorageError):
                 if {files.END, files.STOP} & set(present := self._launch.files()):
-                    return True
+                    self._is_over = True
+                    return None
                 if files.MEETING_POINT in present:
                     point = folder.read_document(files.MEETING_POINT, MeetingPoint)
             self._stop.raise_if_made()
@@ -89,7 +91,7 @@ class Follower:
                 except OSError as error:
                     problem = f"{host}, port {point.port}: {error.strerror or error}"
             if time.monotonic() >= started + grace_seconds:
-                return False
+                return None
             time.sleep(0.1 if folder.is_on_disk else 1)
         raise ConvoyError(
             f"node {self._number} could not reach node 0 in {patience:g} s ({problem}); let the "

@@ -195,6 +195,12 @@ class Checkpoints(Settings):
         True, description="Also keep the newest state in memory, so that a fault loses no step."
     )
 
+    def is_fixed_at(self, step: int) -> bool:
+        return bool(self.every_steps and step % self.every_steps == 0)
+
+    def next_fixed(self, step: int) -> int | None:
+        return (step // self.every_steps + 1) * self.every_steps if self.every_steps else None
+
 
 class Recovery(Settings):
     """When workers count as hung, and how often they are restarted."""

@@ -132,7 +132,8 @@ class Feed:
 
         self._fetch, self._finish = map(tf.autograph.experimental.do_not_convert, (fetch, finish))
         self._is_ready = self._is_dense and features.only_picks
-        element_spec = self._dataset(0).element_spec
+        self._first = self._dataset(0)
+        element_spec = self._first.element_spec
         self.iterator_spec = tf.data.IteratorSpec(element_spec)
         self.batch_spec = self.split(element_spec)[1]
 
@@ -177,7 +178,7 @@ class Feed:
 
     def iterate(self, stream: Iterator[Columns]) -> Any:
         self._streams.append(stream)
-        return iter(self._dataset(len(self._streams) - 1))
+        return iter(self._dataset(len(self._streams) - 1) if self._streams[1:] else self._first)
 
     def _next_handover(self, stream: int) -> Columns:
         try:

@@ -129,8 +129,7 @@ class Controller:
         agent, last_step = self._agent, self._schedule.last_step
         agent.enter("training" if self._call_length else "compiling")
         length = max(1, self._call_length)
-        every = self._job.checkpoints.every_steps or last_step
-        next_save = (step // every + 1) * every
+        next_save = self._job.checkpoints.next_fixed(step) or last_step
         pause_at = min(step + length, last_step, next_save, self._epochs.next_pause(step))
         if self._keeper:
             pause_at = min(pause_at, self._keeper.next_audited(step) or pause_at)
@@ -284,8 +283,8 @@ class Controller:
             self._start_monitor(step)
             kept = self._checkpointer.kept
             self._agent.send(events.Restored(step=step, last_step=last_step, kept=kept))
-            every = job.checkpoints.every_steps or last_step
-            was_due = step == last_step or step % every == 0 or self._epochs.is_end(step)
+            is_end = step == last_step or self._epochs.is_end(step)
+            was_due = is_end or job.checkpoints.is_fixed_at(step)
             if restored and was_due and step not in [each.step for each in kept]:
                 self._save(self._checkpointer, step, waits=True)  # the fault has cut it short
         return step

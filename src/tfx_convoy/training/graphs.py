@@ -21,6 +21,8 @@ _STATEFUL_RANDOM = {
     "RandomUniformInt",
     "TruncatedNormal",
 }
+PYTHON_FUNCTIONS = [time.time]
+"""Those that this module puts into graphs."""
 
 
 def trace(function: Callable[..., Any], *specs: Any) -> Any:

@@ -1,8 +1,7 @@
-"""Every use of a private Keras or TensorFlow API. test_keras_internals.py pins each one."""
+"""The uses of private Keras and TensorFlow APIs. test_keras_internals.py pins each one."""
 
 import collections
 import contextlib
-import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -21,12 +20,9 @@ from keras.src.utils import tracking
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import context as eager_context
-from tensorflow.python.eager.polymorphic_function import concrete_function
 
 from tfx_convoy.training import keras2_internals
 from tfx_convoy.training.patching import replacing, wrapping
-
-_function_numbers = itertools.count()
 
 
 def library_of(thing: Any) -> ModuleType:
@@ -157,19 +153,6 @@ def added_losses(layer: keras.Layer) -> list[list[Any]]:
     return [getattr(each, name) for each in layer._flatten_layers()]
 
 
-def creation_order(variable: tf.Variable) -> int:
-    return int(variable.handle._id)
-
-
-def repeatable_function_names() -> AbstractContextManager[None]:
-    """XLA's cache goes by a function's name, whose number would count every tensor before it."""
-
-    def name(stem: str) -> str:
-        return f"__inference_{stem}_n{next(_function_numbers)}"
-
-    return replacing(concrete_function, "_inference_name", name)
-
-
 def rewinding_names() -> Callable[[], None]:
     """Return a function after which Keras makes up the same names as it will from now."""
     counts = collections.defaultdict(
@@ -202,11 +185,6 @@ def mask_of(tensor: Any) -> Any:
 
 def set_mask(tensor: Any, mask: Any) -> None:
     tensor._keras_mask = mask
-
-
-def call_with_captures(function: Any, tensors: list[Any], captured: list[Any]) -> Any:
-    """Call a traced function with stand-ins for its `captured_inputs`."""
-    return function._call_flat(tensors, captured)
 
 
 def layers_of(model: keras.Model) -> list[keras.Layer]:

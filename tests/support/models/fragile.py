@@ -31,6 +31,7 @@ class Probe(keras.Layer):
         if tf.executing_eagerly():  # in the split check, which would find the counts coupled
             return inputs
         if training:
+            print("The probe is traced for training.")
             self.kept.assign_add(self.dropout(tf.ones(64), training=True) / 2)
         # The exported function, named serve, must hold no Python call.
         if "serve" in tf.compat.v1.get_default_graph().name:

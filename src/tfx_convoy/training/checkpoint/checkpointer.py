@@ -69,7 +69,7 @@ class Checkpointer:
         if self._writing and self._writing.done():
             self.wait()
         if self._options.every_steps:
-            return step % self._options.every_steps == 0
+            return self._options.is_fixed_at(step)
         return self._writing is None and time.monotonic() >= self._due_at
 
     def save(self, step: int, callbacks: Encoded) -> None:

@@ -91,8 +91,7 @@ class Keeper:
         self._show(step, checksums)
 
     def _is_shown(self, step: int) -> bool:
-        every = self._given.job.checkpoints.every_steps
-        return bool(every and step % every == 0) or self.next_audited(step - 1) == step
+        return self._given.job.checkpoints.is_fixed_at(step) or self.next_audited(step - 1) == step
 
     def _contents(self) -> list[NDArray[np.uint8]]:
         return [block.values.reshape(-1).view(np.uint8) for block in self._state.blocks()]

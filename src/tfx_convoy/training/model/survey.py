@@ -13,7 +13,7 @@ import keras
 import tensorflow as tf
 
 from tfx_convoy.errors import InputError
-from tfx_convoy.training import graphs, keras_internals
+from tfx_convoy.training import function_internals, graphs, keras_internals
 from tfx_convoy.training.model import per_row
 from tfx_convoy.training.model.features import Features
 from tfx_convoy.training.patching import wrapping
@@ -26,8 +26,10 @@ class Survey:
     library: ModuleType = keras
     captured: list[tf.Variable] = field(default_factory=list)
     """Every variable that a step or `inputs_fn` uses, oldest first, but for the generators'."""
+    tensors: list[Any] = field(default_factory=list)
+    """All that it takes from outside, oldest first: variables' handles, tables, large constants."""
     written_in_layers: list[tf.Variable] = field(default_factory=list)
-    """Those of them that a layer's call may change, but for trainable weights."""
+    """The variables that a layer's call may change, but for trainable weights."""
     generators: list[tf.Variable] = field(default_factory=list)
     """The states of the seed generators."""
     layers: list[keras.Layer] = field(default_factory=list)
@@ -124,7 +126,9 @@ class Surveyor:
         self.traced = traced = graphs.trace(watched, *specs)
         survey = self.survey
         variables = {id(each.handle): each for each in (*traced.variables, *self.settings)}
-        for variable in sorted(variables.values(), key=keras_internals.creation_order):
+        age = function_internals.creation_order
+        survey.tensors = sorted(traced.captured_inputs, key=age)
+        for variable in sorted(variables.values(), key=lambda each: age(each.handle)):
             is_generator = "seed_generator_state" in variable.name
             (survey.generators if is_generator else survey.captured).append(variable)
         weights = (weight for layer in survey.layers for weight in layer.trainable_weights)

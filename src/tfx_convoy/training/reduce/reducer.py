@@ -10,6 +10,7 @@ _BROADCAST_BYTES = 16 << 20  # at a time, since a carrier makes several copies
 
 AddRows = Callable[[NDArray[Any], NDArray[Any]], None]
 """Adds up rows in an order of its own, into a total that may be the first of them."""
+Adder = Callable[[NDArray[Any]], NDArray[Any]]
 
 
 class Reducer(Protocol):
@@ -49,18 +50,23 @@ class Reducer(Protocol):
     def deal_in_graph(self, rows: Any, key: int) -> Any:
         return in_graph(self.deal, rows, rows.shape)
 
-    def add_in_graph(self, rows: Any, counts: list[int], add: AddRows, key: int) -> Any:
-        """The total of all members' rows, of which each has its count. `add` gets them by rank.
+    def adder(self, counts: list[int], add: AddRows) -> Adder:
+        """The part of `add_in_graph` that is Python's. `add` gets all members' rows, by rank."""
+
+        def add_own_columns(dealt: NDArray[Any]) -> NDArray[Any]:
+            parts = zip(dealt.reshape(self.size, max(counts), -1), counts, strict=True)
+            own = np.concatenate([part[:count] for part, count in parts])
+            add(own, own[0])
+            return np.asarray(own[0])
+
+        return add_own_columns
+
+    def add_in_graph(self, rows: Any, counts: list[int], adder: Adder, key: int) -> Any:
+        """The total of all members' rows, of which each has its count.
 
         Each member adds up a share of the columns, so no more travels than around a ring.
         """
         import tensorflow as tf
-
-        def add_own_columns(dealt: NDArray[Any]) -> NDArray[Any]:
-            parts = zip(dealt.reshape(self.size, most, -1), counts, strict=True)
-            own = np.concatenate([part[:count] for part, count in parts])
-            add(own, own[0])
-            return np.asarray(own[0])
 
         most, known = max(counts), rows.shape[1]
         length = tf.shape(rows)[1] if known is None else known
@@ -68,7 +74,7 @@ class Reducer(Protocol):
         padded = tf.pad(rows, [[0, most - counts[self.rank]], [0, width * self.size - length]])
         by_rank = tf.transpose(tf.reshape(padded, [most, self.size, width]), [1, 0, 2])
         dealt = self.deal_in_graph(tf.reshape(by_rank, [self.size, most * width]), key)
-        own = in_graph(add_own_columns, dealt, [None if known is None else width])
+        own = in_graph(adder, dealt, [None if known is None else width])
         return tf.reshape(self.gather_in_graph(own, key), [-1])[:length]
 
     def _exactly(self, array: NDArray[Any], own_row: int | None, rows: int) -> NDArray[Any]:

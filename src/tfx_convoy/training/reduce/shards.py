@@ -1,5 +1,6 @@
 """Sums over logical shards inside a graph: first over a worker's own, and then over the workers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,9 @@ class ShardSums:
         self._root = root = range(placement.replicas)
         owned = [tree.whole_nodes(placement.replicas_of(n), root) for n in range(workers.size)]
         self._nodes, self._counts = owned[workers.rank], [len(nodes) for nodes in owned]
-        self._add_rows = tree.adding([node for nodes in owned for node in nodes], root)
+        add_rows = tree.adding([node for nodes in owned for node in nodes], root)
+        self._adder = workers.adder(self._counts, add_rows)
+        self.python_functions: list[Callable[..., Any]] = [self._add, self._take, self._adder]
         self._sums = tree.PartialSums(root)
         self._arrived = self._turn = 0
         self._totals: dict[int, NDArray[Any]] = {}
@@ -64,7 +67,7 @@ class ShardSums:
                 return nodes[0]
             if self._counts == [1, 1]:  # two numbers have only one sum
                 return self._workers.sum_in_graph(nodes[0], key, None)
-            return self._workers.add_in_graph(tf.stack(nodes), self._counts, self._add_rows, key)
+            return self._workers.add_in_graph(tf.stack(nodes), self._counts, self._adder, key)
 
     def _add(self, vector: NDArray[Any], shards: NDArray[Any]) -> None:
         first, *rest = tree.whole_nodes(range(*shards), self._root)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tfx_convoy.config.options import split_evenly
 from tfx_convoy.storage import reporting
-from tfx_convoy.training.reduce.reducer import AddRows, Reducer, in_graph
+from tfx_convoy.training.reduce.reducer import Adder, AddRows, Reducer, in_graph
 
 _CHUNK_BYTES = 1 << 20  # small enough to stay in a core's cache between its writing and reading
 _SHARED_WORK_BYTES = 64 << 10  # below this, a second meeting costs more than sharing the work saves
@@ -39,8 +39,11 @@ class SharedMemory(Reducer):
         """Added in the order of the ranks, so every worker and every run gets the same bits."""
         return self.add(array.reshape(1, -1), [1] * self.size, _add_rows).reshape(array.shape)
 
-    def add_in_graph(self, rows: Any, counts: list[int], add: AddRows, key: int) -> Any:
-        return in_graph(lambda own: self.add(own, counts, add), rows, rows.shape[1:])
+    def adder(self, counts: list[int], add: AddRows) -> Adder:
+        return lambda own: self.add(own, counts, add)
+
+    def add_in_graph(self, rows: Any, counts: list[int], adder: Adder, key: int) -> Any:
+        return in_graph(adder, rows, rows.shape[1:])
 
     def add(self, rows: NDArray[Any], counts: list[int], add: AddRows) -> NDArray[Any]:
         total, first, count = aligned_like(rows[0]), sum(counts[: self.rank]), sum(counts)

@@ -43,6 +43,17 @@ class Devices:
         # Sums that name it start in the order of their tracing, or NCCL could deadlock.
         self._order = tf.Variable(0.0, trainable=False)
 
+    @property
+    def handles(self) -> list[Any]:
+        """Of the variables that its sums put into a graph."""
+        return [variable.handle for variable in (self._exchanges, self._lane, self._order)]
+
+    @property
+    def python_functions(self) -> list[Callable[..., Any]]:
+        """Those that its sums put into the graph of a lone lane."""
+        of_shards = self._shard_sums.python_functions if self._shard_sums else []
+        return [self._reducer.sum, self._reducer.gather, self._reducer.deal, *of_shards]
+
     def lanes(self, *, side_by_side: bool) -> list[Lane]:
         """One for each device; or for each replica, if they must wait for each other."""
         return [range(n, n + 1) for n in self.own_replicas] if side_by_side else self._by_device
@@ -88,13 +99,15 @@ class Devices:
         return total
 
     def trace_each(
-        self, functions: Mapping[Lane, Callable[..., Any]], *specs: Any, own: Any = None
+        self, functions: Mapping[Lane, Callable[..., Any]], *specs: Any
     ) -> Callable[..., Any]:
-        """Return a function that runs one in each lane, and gives the first's result.
+        """Return a function that runs one in each lane, and gives the first's result."""
+        return self.running_each(self.traces(functions, *specs))
 
-        Each takes its lane's first replica, and then the same arguments. With `own`, which has a
-        spec for each lane, the first argument is likewise a mapping by lane.
-        """
+    def traces(
+        self, functions: Mapping[Lane, Callable[..., Any]], *specs: Any, own: Any = None
+    ) -> dict[Lane, Any]:
+        """Each takes its lane's first replica, then its `own` argument if any, then the same."""
         traced: dict[Any, Any] = {}
         self._lane_count = len(functions)
         try:
@@ -105,14 +118,14 @@ class Devices:
                 self._mirror(traced[function], lane)
         finally:
             self._lane_count = len(self.own_replicas)
-        ends = {lane: tf.constant([lane.start, lane.stop], tf.int64) for lane in functions}
+        return {lane: traced[function] for lane, function in functions.items()}
 
-        def run_all(*arguments: Any) -> Any:
-            def given(lane: Lane) -> tuple[Any, ...]:
-                return (arguments[0][lane], *arguments[1:]) if own else arguments
+    def running_each(self, traces: Mapping[Lane, Any]) -> Callable[..., Any]:
+        ends = {lane: tf.constant([lane.start, lane.stop], tf.int64) for lane in traces}
 
-            calls = {n: (traced[each], (ends[n], *given(n))) for n, each in functions.items()}
-            return self._call_each(calls)[0]
+        def run_all(*arguments: Any, own: Any = None) -> Any:
+            given = {n: (ends[n], *([own[n]] if own else []), *arguments) for n in traces}
+            return self._call_each({n: (each, given[n]) for n, each in traces.items()})[0]
 
         return run_all
 

@@ -23,25 +23,17 @@ was finite.
 """
 
 
+Feeds = Mapping[Lane, Sequence[Feed]]
+Audit = Callable[[Any, Any, Any], None]
+
+
 class StepLoop:
-    def __init__(
-        self,
-        steps: Mapping[Lane, OneStep],
-        feeds: Mapping[Lane, Sequence[Feed]],
-        state: RunState,
-        devices: Devices,
-        audit: Callable[[Any, Any, Any], None] | None,
-    ) -> None:
-        """Lanes with one step share a trace."""
+    def __init__(self, loops: Mapping[Lane, Any], feeds: Feeds, devices: Devices) -> None:
+        """`loops` are what `trace_loops` has made, here or in an earlier worker."""
+        self.loops = loops
         self.feeds = [feed for own in feeds.values() for feed in own]
         self._feed_counts = {lane: len(own) for lane, own in feeds.items()}
-        self._state = state
-        self._audit = audit
-        loops = {step: functools.partial(self._loop, step) for step in steps.values()}
-        specs = {lane: [feed.iterator_spec for feed in own] for lane, own in feeds.items()}
-        self._run = devices.trace_each(
-            {lane: loops[step] for lane, step in steps.items()}, INDEX, INDEX, FLAG, own=specs
-        )
+        self._run = devices.running_each(loops)
 
     def __call__(
         self, iterators: Sequence[Any], step: int, pause_at: int, *, stop: bool
@@ -50,41 +42,54 @@ class StepLoop:
         rest = iter(iterators)
         own = {lane: [next(rest) for _ in range(n)] for lane, n in self._feed_counts.items()}
         arguments = tf.constant(step, tf.int64), tf.constant(pause_at, tf.int64), tf.constant(stop)
-        reached, sums, _, stopped, finite = (x.numpy() for x in self._run(own, *arguments))
+        reached, sums, _, stopped, finite = (x.numpy() for x in self._run(*arguments, own=own))
         loss_sum, *seconds = sums.tolist()
         mean_loss = loss_sum / int(reached - step)
         return StepsResult(int(reached), mean_loss, bool(finite), bool(stopped), *seconds)
 
-    def _fetch(self, iterator: Any, step: Any, replica: Any) -> tuple[Any, Any]:
+
+def trace_loops(
+    steps: Mapping[Lane, OneStep],
+    feeds: Feeds,
+    state: RunState,
+    devices: Devices,
+    audit: Audit | None,
+) -> StepLoop:
+    """Lanes with one step share a trace."""
+
+    def fetch(iterator: Any, step: Any, replica: Any) -> tuple[Any, Any]:
         _, asked = graphs.clocked(step)
         with tf.control_dependencies([asked]):
             ids, batch = Feed.split(iterator.get_next())
         batch, arrived = graphs.clocked(batch)
-        if self._audit:
-            self._audit(step + 1, replica, ids)
+        if audit:
+            audit(step + 1, replica, ids)
         return batch, arrived - asked
 
-    def _loop(
-        self, advance: OneStep, replica: Any, iterators: Any, first: Any, pause_at: Any, stop: Any
+    def loop(
+        advance: OneStep, replica: Any, iterators: Any, first: Any, pause_at: Any, stop: Any
     ) -> Any:
         def one_step(step: Any, sums: Any, *_: Any) -> tuple[Any, ...]:
-            fetches = [functools.partial(self._fetch, iterator, step) for iterator in iterators]
+            fetches = [functools.partial(fetch, iterator, step) for iterator in iterators]
             results = advance(fetches, replica, step, step + 1 >= pause_at, stop)
             loss, *seconds = (tf.cast(x, tf.float64) for x in results[:3])
-            self._state.count_loss(loss)
+            state.count_loss(loss)
             return step + 1, sums + [loss, *seconds], *results[3:]  # noqa: RUF005
 
         return tf.while_loop(
             lambda _step, _loss, paused, stopped, finite: finite & ~(paused | stopped),
             one_step,
-            (first, tf.zeros(3, tf.float64), False, False, True),
+            (first, tf.zeros(3, tf.float64), first >= pause_at, False, True),
             parallel_iterations=1,
         )
 
+    loops = {step: functools.partial(loop, step) for step in steps.values()}
+    by_lane = {lane: loops[step] for lane, step in steps.items()}
+    specs = {lane: [feed.iterator_spec for feed in own] for lane, own in feeds.items()}
+    return StepLoop(devices.traces(by_lane, INDEX, INDEX, FLAG, own=specs), feeds, devices)
 
-def auditing(
-    log: AuditLog | None, slots: list[range] | None = None
-) -> Callable[[Any, Any, Any], None] | None:
+
+def auditing(log: AuditLog | None, slots: list[range] | None = None) -> Audit | None:
     """`slots` are each replica's rows, where every feed reads the whole batch."""
     if log is None:
         return None

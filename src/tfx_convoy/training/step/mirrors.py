@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfx_convoy.training import graphs, keras_internals
+from tfx_convoy.training import function_internals, graphs
 
 
 class Mirrors:
@@ -34,7 +34,9 @@ class Mirrors:
             self._pairs[id(tensor)][1][replica].handle if id(tensor) in self._pairs else tensor
             for tensor in function.captured_inputs
         ]
-        return keras_internals.call_with_captures(function, graphs.tensors_in(arguments), captured)
+        return function_internals.call_with_captures(
+            function, graphs.tensors_in(arguments), captured
+        )
 
     def refresh(self) -> None:
         """Call after any change to the originals that a step did not make."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run.rundir import Metrics, RunDirectory
-from tfx_convoy.training import keras_internals
+from tfx_convoy.training import function_internals
 from tfx_convoy.training.backend import Backend
 from tfx_convoy.training.backends.tensorflow import planning
 from tfx_convoy.training.backends.tensorflow.per_row import PerRowProgram
@@ -23,6 +23,7 @@ from tfx_convoy.training.export.saved_model import export, try_export
 from tfx_convoy.training.model.user_model import Builder, UserModel, build_user_model
 from tfx_convoy.training.reduce.reducer import Counting, Reducer
 from tfx_convoy.training.step.devices import Devices
+from tfx_convoy.training.step.kept_loop import KeptLoop
 from tfx_convoy.training.step.program import Reporter, StepProgram
 from tfx_convoy.training.step.state import RunState
 
@@ -32,13 +33,19 @@ class TensorFlowBackend(Backend):
     tracer = tf.profiler.experimental.start, tf.profiler.experimental.stop
 
     def __init__(
-        self, job: JobSpec, devices: Devices, workers: Reducer, reporter: Reporter
+        self,
+        job: JobSpec,
+        devices: Devices,
+        workers: Reducer,
+        reporter: Reporter,
+        scratch_folder: str | None = None,
     ) -> None:
         self.placement = devices.placement
         self.workers = Counting(workers)
         self._job = job
         self._devices = devices
         self._reporter = reporter
+        self._scratch_folder = scratch_folder
 
     def count_exchanges(self) -> int:
         return self._devices.count_exchanges() + self.workers.exchanges
@@ -53,6 +60,7 @@ class TensorFlowBackend(Backend):
         return RunState(model, recipe, self.placement.replicas, user_model.survey)
 
     def survey_again(self, user_model: UserModel) -> None:
+        self._scratch_folder = None  # the graph that is kept there is no longer the step
         given = user_model.model, user_model.features, user_model.sample
         user_model.survey = Builder().survey(self._job, *given)
 
@@ -60,15 +68,22 @@ class TensorFlowBackend(Backend):
         self, user_model: UserModel, state: RunState, run: RunDirectory, audit: AuditLog | None
     ) -> StepProgram:
         job, devices, workers, reporter = self._job, self._devices, self.workers, self._reporter
+        survey = user_model.survey
+        tensors = [*(each.value.handle for each in state.variables), *survey.tensors]
+        tensors += [generator.handle for generator in survey.generators]
+        called = [*function_internals.python_functions().values()]  # before the split check's
+        # Where XLA may refuse the user's code, its message must show the user's lines.
+        folder = None if user_model.model.jit_compile else self._scratch_folder
+        kept = KeptLoop(folder, devices, workers, tensors, called)
         plan = planning.plan_split(job, user_model, run, devices.replicas, workers, reporter)
         tracing = Tracing(job, user_model, devices, workers, reporter)
         test_steps = TestSteps(tracing, plan.evaluation)
-        with keras_internals.repeatable_function_names():
+        with function_internals.repeatable_function_names():
             if planning.choose_per_row(user_model, plan, devices.replicas, reporter.notice):
                 return PerRowProgram(
-                    job, user_model, state, devices, workers, reporter, audit, test_steps
+                    job, user_model, state, devices, workers, reporter, audit, test_steps, kept
                 )
-            return WholeBatchProgram(tracing, plan.training, state, audit, test_steps)
+            return WholeBatchProgram(tracing, plan.training, state, audit, test_steps, kept)
 
     def try_export(self, user_model: UserModel) -> None:
         try_export(user_model, self._job, self._reporter.notice)

@@ -21,7 +21,8 @@ from tfx_convoy.training.step.devices import Devices, Lane
 from tfx_convoy.training.step.evaluation import Evaluation, rows_to_evaluate
 from tfx_convoy.training.step.exchange import Layout
 from tfx_convoy.training.step.gradients import LocalGradients
-from tfx_convoy.training.step.loop import StepLoop, auditing
+from tfx_convoy.training.step.kept_loop import KeptLoop
+from tfx_convoy.training.step.loop import Feeds, StepLoop, auditing, trace_loops
 from tfx_convoy.training.step.objective import Objective
 from tfx_convoy.training.step.program import BatchHook, Reporter
 from tfx_convoy.training.step.seeds import Seeds
@@ -41,6 +42,7 @@ class PerRowProgram(DeviceProgram):
         reporter: Reporter,
         audit: AuditLog | None,
         test_steps: TestSteps,
+        kept: KeptLoop,
     ) -> None:
         self.state = state
         self._test_steps = test_steps
@@ -49,29 +51,33 @@ class PerRowProgram(DeviceProgram):
         )
         self._job = job
         self._devices = devices
-        model, recipe = user_model.model, job.training
-        slots = devices.placement.slots(recipe.global_batch_size)
+        self._user_model = user_model
+        self._reporter = reporter
+        self._gradients: dict[int, LocalGradients] = {}
+        size = job.training.global_batch_size
+        self._slots = devices.placement.slots(size)
         with blaming_module(job.module, CANNOT_TRAIN):
-            self._seeds = Seeds(user_model.generators, recipe.seed, devices.replicas)
-            objective = Objective(model, devices, recipe.global_batch_size)
-            feeds = _feeds(user_model, slots, devices.lanes(side_by_side=False))
-            specs = {feed.rows: feed.batch_spec for own in feeds.values() for feed in own}
-            traces = {  # replicas with as many rows share one
-                rows: LocalGradients(model, objective, devices, spec, rows, reporter.notice)
-                for rows, spec in specs.items()
-            }
+            self._seeds = Seeds(user_model.generators, job.training.seed, devices.replicas)
+            self._objective = Objective(user_model.model, devices, size)
+            feeds = _feeds(user_model, self._slots, devices.lanes(side_by_side=False))
+        self._take_loop(kept, reporter, feeds, lambda: self._trace(feeds, workers, audit))
+        self._evaluation = Evaluation(user_model, self._objective, devices, workers, reporter, size)
+
+    def _trace(self, feeds: Feeds, workers: Reducer, audit: AuditLog | None) -> StepLoop:
+        job, devices, reporter, slots = self._job, self._devices, self._reporter, self._slots
+        with blaming_module(job.module, CANNOT_TRAIN):
+            traces = {f.rows: self._gradients_for(f) for own in feeds.values() for f in own}
             if any(local.exchanges for local in traces.values()) and devices.placement.shards:
-                feeds = _feeds(user_model, slots, devices.lanes(side_by_side=True))
-            self._gradients = traces
+                feeds = _feeds(self._user_model, slots, devices.lanes(side_by_side=True))
         reporter.enter("waiting")
         compressed = job.distribution.compression == "float16"
-        by_rows = row_updates([model.optimizer])
+        by_rows = row_updates([self.state.model.optimizer])
         own = [traces[len(slots[replica])] for replica in devices.own_replicas]
         self.layout = Layout(own, devices, workers, by_rows, compressed=compressed)
         reporter.enter("building")
         with blaming_module(job.module, CANNOT_TRAIN):
             step = TrainStep(
-                state,
+                self.state,
                 {n: tuple((traces[f.rows], f.parts) for f in own) for n, own in feeds.items()},
                 self.layout,
                 self._seeds,
@@ -79,11 +85,14 @@ class PerRowProgram(DeviceProgram):
                 reporter.notice,
                 may_compile=job.distribution.xla,
             )
-            self._loop = StepLoop(step.by_lane, feeds, state, devices, auditing(audit))
-        self.feeds = self._loop.feeds
-        self._evaluation = Evaluation(
-            user_model, objective, devices, workers, reporter, recipe.global_batch_size
-        )
+            return trace_loops(step.by_lane, feeds, self.state, devices, auditing(audit))
+
+    def _gradients_for(self, feed: Feed) -> LocalGradients:
+        """Replicas with as many rows share one."""
+        if feed.rows not in self._gradients:
+            given = self.state.model, self._objective, self._devices, feed.batch_spec, feed.rows
+            self._gradients[feed.rows] = LocalGradients(*given, self._reporter.notice)
+        return self._gradients[feed.rows]
 
     def evaluate(self, data: PackedSplit, step: int, hook: BatchHook | None = None) -> Metrics:
         if self._is_tested_by_keras:
@@ -104,12 +113,12 @@ class PerRowProgram(DeviceProgram):
     def explain_divergence(self, iterators: Sequence[Any]) -> None:
         """XLA turns a label that is out of range into a NaN. The plain ops name it."""
         for feed, iterator in zip(self.feeds, iterators, strict=True):
-            local = self._gradients[feed.rows]
+            local = self._gradients_for(feed)
             for _ in range(feed.parts if local.suits_xla else 0):
                 local.compute(Feed.split(next(iterator))[1])
 
 
-def _feeds(user_model: UserModel, slots: list[range], lanes: list[Lane]) -> dict[Lane, list[Feed]]:
+def _feeds(user_model: UserModel, slots: list[range], lanes: list[Lane]) -> Feeds:
     """A lane has one for each size among its replicas."""
 
     def feeds_of(lane: Lane) -> Iterator[Feed]:

@@ -13,7 +13,7 @@ from tfx_convoy.run.rundir import Metrics
 from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.backends.tensorflow.program import DeviceProgram
 from tfx_convoy.training.diagnostics.audit import AuditLog
-from tfx_convoy.training.model.module import CANNOT_EVALUATE, CANNOT_TRAIN
+from tfx_convoy.training.model.module import CANNOT_EVALUATE, CANNOT_TRAIN, blaming_module
 from tfx_convoy.training.model.survey import overrides, run_step
 from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.reduce.reducer import Reducer
@@ -21,7 +21,8 @@ from tfx_convoy.training.split.rows import Rows
 from tfx_convoy.training.split.tracing import Splits, SplitTracing, loss_in, numbers_in
 from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.evaluation import batches_of, plain, rows_to_evaluate
-from tfx_convoy.training.step.loop import Fetch, StepLoop, auditing
+from tfx_convoy.training.step.kept_loop import KeptLoop
+from tfx_convoy.training.step.loop import Fetch, StepLoop, auditing, trace_loops
 from tfx_convoy.training.step.program import BatchHook, Reporter
 from tfx_convoy.training.step.seeds import Seeds
 from tfx_convoy.training.step.state import RunState, as_logs
@@ -102,6 +103,7 @@ class WholeBatchProgram(DeviceProgram):
         state: RunState,
         audit: AuditLog | None,
         test_steps: TestSteps,
+        kept: KeptLoop,
     ) -> None:
         self.state = state
         self._tracing = tracing
@@ -110,13 +112,18 @@ class WholeBatchProgram(DeviceProgram):
         size = tracing.job.training.global_batch_size
         note = auditing(audit, devices.placement.slots(size))
 
+        self._ops: set[str] = set()
+        whole = functools.partial(Feed, tracing.user_model.features, range(size))
+        with blaming_module(tracing.job.module, CANNOT_TRAIN):
+            first = whole()
+
         def trace(splits: Splits) -> StepLoop:
             steps = tracing.for_each_lane(functools.partial(self._one_step, splits), size, splits)
-            feeds = {lane: [Feed(tracing.user_model.features, range(size))] for lane in steps}
-            return StepLoop(steps, feeds, state, devices, note)
+            feeds = {lane: [whole() if number else first] for number, lane in enumerate(steps)}
+            return trace_loops(steps, feeds, state, devices, note)
 
-        self._loop = tracing.split_if_possible(trace, splits, CANNOT_TRAIN)
-        self.feeds = self._loop.feeds
+        attempt = functools.partial(tracing.split_if_possible, trace, splits, CANNOT_TRAIN)
+        self._take_loop(kept, tracing.reporter, {devices.own_replicas: [first]}, attempt)
         if text := graphs.unrepeatable(self._ops):
             tracing.reporter.notice(text)
 

@@ -29,7 +29,8 @@ def work(assignment: Assignment, agent: AgentClient) -> None:
 
 def train(assignment: Assignment, agent: AgentClient, world: mpi.World | None) -> None:
     devices, workers = join(assignment, agent, world)
-    backend = TensorFlowBackend(assignment.job, devices, workers, agent)
+    scratch = None if assignment.has_external_ranks else assignment.scratch_folder
+    backend = TensorFlowBackend(assignment.job, devices, workers, agent, scratch)
     with hardware.compiling_as_asked(assignment.job, devices.placement):
         controller.train(assignment, agent, backend)
 

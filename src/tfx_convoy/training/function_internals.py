@@ -1,0 +1,169 @@
+"""The private parts of TensorFlow's functions. test_function_internals.py pins each."""
+
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.framework import function_pb2
+from tensorflow.python.eager import context, execute
+from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.framework import op_def_registry
+from tensorflow.python.ops import script_ops
+
+from tfx_convoy.training.patching import replacing
+
+_builds = itertools.count()
+_registered: list[Any] = []  # TensorFlow holds them only weakly
+_TENSORFLOWS_WRAPPER = "do_not_convert.<locals>.wrapper"
+_REPEATABLE_NAME = re.compile(r".*_b\d+n\d+")
+
+
+def repeatable_function_names() -> AbstractContextManager[None]:
+    """XLA's cache goes by a function's name, whose number would count every tensor before it."""
+    build, numbers = next(_builds), itertools.count()
+
+    def name(stem: str) -> str:
+        return f"__inference_{stem}_b{build}n{next(numbers)}"
+
+    return replacing(concrete_function, "_inference_name", name)
+
+
+def call_with_captures(function: Any, tensors: list[Any], captured: list[Any]) -> Any:
+    """Call a traced function with stand-ins for its `captured_inputs`."""
+    return function._call_flat(tensors, captured)
+
+
+def creation_order(tensor: Any) -> int:
+    return int(tensor._id)
+
+
+def python_functions() -> dict[str, Any]:
+    """What `tf.numpy_function` has been given so far, by the tokens that graphs know it by."""
+    wrappers = script_ops._py_funcs._funcs.copy().items()
+    return {token: _unwrapped(wrapper) for token, wrapper in wrappers}
+
+
+def _unwrapped(function: Any) -> Any:
+    while inspect.isfunction(function) and function.__code__.co_qualname == _TENSORFLOWS_WRAPPER:
+        function = inspect.getclosurevars(function).nonlocals["func"]
+    return function
+
+
+def optimized(function: Any, tensors: list[Any]) -> Any:
+    """Make a traced function's first call, and return a library of what TensorFlow has run.
+
+    The last function in it stands for the traced one. None if that cannot be told for sure.
+    """
+    traced = function.function_def
+    for compiled in _reached_from(filter(_must_compile, _reached_from([traced]))):
+        # This drops its stack traces, which XLA's cache goes by and which no copy would have.
+        context.remove_function(compiled.signature.name)
+        context.context().add_function_def(compiled)
+    with context.collect_graphs() as ran:
+        call_with_captures(function, tensors, function.captured_inputs)
+    arguments = {argument.name for argument in traced.signature.input_arg}
+    graph = next((g for g in ran if {n.name for n in g.node if n.op == "_Arg"} == arguments), None)
+    if not graph or not all(map(_is_plain, graph.node)):
+        return None
+    # XLA compiles a function as it was traced, whatever the optimizer has made of its copy.
+    functions = _reached_from([_with_body(traced, graph)])
+    return _renamed(function_pb2.FunctionDefLibrary(function=functions[::-1]))
+
+
+def _reached_from(callers: Iterable[Any]) -> list[Any]:
+    functions = list(callers)
+    names = {function.signature.name for function in functions}
+    for caller in functions:
+        new = {called.name for node in caller.node_def for called in _callees(node)} - names
+        functions += map(context.get_function_def, sorted(new))
+        names |= new
+    return functions
+
+
+def _must_compile(node_or_function: Any) -> bool:
+    return "_XlaMustCompile" in node_or_function.attr and node_or_function.attr["_XlaMustCompile"].b
+
+
+def _callees(node: Any) -> list[Any]:
+    values = node.attr.values()
+    return [each for v in values for each in ([v.func] if v.HasField("func") else v.list.func)]
+
+
+def _is_plain(node: Any) -> bool:
+    """Whether it runs no function, but for one that XLA compiles."""
+    if _callees(node):
+        return _must_compile(node)
+    return bool(op_def_registry.get(node.op)) and (node.op != "_Retval" or len(node.input) == 1)
+
+
+def _with_body(traced: Any, graph: Any) -> Any:
+    made = function_pb2.FunctionDef(
+        signature=traced.signature,
+        attr=traced.attr,
+        arg_attr=traced.arg_attr,
+        control_ret=traced.control_ret,
+    )
+    names = {
+        f"{node.name}:{index}" if index else node.name: output
+        for node in graph.node
+        for index, output in enumerate(_outputs(node))
+    }
+    for node in graph.node:
+        node.input[:] = [name if name.startswith("^") else names[name] for name in node.input]
+        if node.op == "_Retval":
+            made.ret[traced.signature.output_arg[node.attr["index"].i].name] = node.input[0]
+        elif node.op != "_Arg":
+            made.node_def.append(node)
+    return made
+
+
+def _outputs(node: Any) -> Iterator[str]:
+    """As a function's body names them."""
+    if node.op == "_Arg":
+        yield node.name
+        return
+    for output in op_def_registry.get(node.op).output_arg:
+        count = node.attr[output.number_attr].i if output.number_attr else 1
+        count = len(node.attr[output.type_list_attr].list.type) if output.type_list_attr else count
+        yield from (f"{node.name}:{output.name}:{index}" for index in range(count))
+
+
+def _renamed(library: Any) -> Any:
+    """Another process may give a numbered name to another function."""
+    *inner, outer = (function.signature.name for function in library.function)
+    unsafe = [outer, *(name for name in inner if not _REPEATABLE_NAME.fullmatch(name))]
+    names = {name: f"{name}_kept" for name in unsafe}
+    for function in library.function:
+        function.signature.name = names.get(function.signature.name, function.signature.name)
+        for node in function.node_def:
+            for called in _callees(node):
+                called.name = names.get(called.name, called.name)
+    return library
+
+
+def parse_library(content: bytes) -> Any:
+    return function_pb2.FunctionDefLibrary.FromString(content)
+
+
+def token_for(function: Callable[..., Any]) -> str:
+    """By which a graph can call it, for as long as this process lives."""
+    _registered.append(function)
+    return str(script_ops._py_funcs.insert(function))
+
+
+def as_it_stands(library: Any) -> Callable[[list[Any]], list[Any]]:
+    """A way to call the last function, from tensors to tensors, with no more optimizing."""
+    runtime = context.context()
+    for function in library.function:
+        runtime.add_function_def(function)
+    config = tf.compat.v1.ConfigProto.FromString(
+        runtime.function_call_options.config_proto_serialized
+    )
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    options = "executor_type", "", "config_proto", config.SerializeToString()
+    name, outputs = library.function[-1].signature.name, len(library.function[-1].ret)
+    return lambda tensors: list(execute.execute(name, outputs, tensors, options, runtime))
