@@ -32,7 +32,7 @@ def test_the_workers_port_is_closed_unless_the_user_opts_out(data, tmp_path, pri
         pytest.skip("the kernel allows no private network")
     gate = {"at": "build", "do": "gate"}
     run = Run(
-        tmp_path, data, [gate], no_shared_memory=True, no_private_network=None if private else True
+        tmp_path, data, [gate], devices_per_worker=2, no_private_network=None if private else True
     )
     process = run.start()
     run.wait_at_gate()

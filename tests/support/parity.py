@@ -1,6 +1,7 @@
 """Trains a model module twice in this process: on several devices, and by Keras's own `fit`."""
 
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import keras
@@ -10,7 +11,9 @@ import tensorflow as tf
 
 from tests.support.data import example
 from tests.support.modules import Stepper, cpu_devices, make_job
+from tfx_convoy.config.placement import Placement
 from tfx_convoy.training.backends.tensorflow.per_row import PerRowProgram
+from tfx_convoy.training.step.devices import Devices
 
 ROWS, STEPS = 11, 4  # neither two devices nor three share the batch evenly
 
@@ -18,13 +21,19 @@ ROWS, STEPS = 11, 4  # neither two devices nor three share the batch evenly
 class Pair:
     """Each step has the same rows. Evaluation has two full batches and one of four rows."""
 
-    def __init__(self, folder, data, changes, devices=3, **recipe):
+    def __init__(self, folder, data, changes, devices=3, hosts=(), distribution=None, **recipe):
+        """With `hosts`, which are reducers, each is a worker on a thread, and none can evaluate."""
         job = make_job(folder, data, changes, **recipe)
-        job = job.model_copy(update={"eval_files": job.train_files})
+        job = job.model_copy(
+            update={"eval_files": job.train_files, "distribution": distribution or job.distribution}
+        )
         self._train = [example(**row) for row in data.train[:ROWS]]
         self._eval = [example(**row) for row in data.eval[: 2 * ROWS + 4]]
         self._recipe, self.notices = job.recipe, []
-        self.stepper = Stepper(job, self._train, self.notices, cpu_devices(devices))
+        placement = Placement(strategy="multi-worker", workers=len(hosts))
+        each = [Devices(placement, host.rank, host) for host in hosts] or [cpu_devices(devices)]
+        self.steppers = [Stepper(job, self._train, self.notices, own) for own in each]
+        self.stepper = self.steppers[0]
         self.ours = self.stepper.user_model.model
 
         self._module = runpy.run_path(str(folder / "module_under_test.py"))
@@ -35,12 +44,16 @@ class Pair:
     def is_split(self):
         return not any("WARNING" in notice for notice in self.notices)
 
+    def run(self, first, last):
+        with ThreadPoolExecutor(len(self.steppers)) as pool:
+            return list(pool.map(lambda stepper: stepper.run(first, last), self.steppers))
+
     def assert_equal_training(self, tolerance=1e-5):
         _sum_repeated_rows_first(self.theirs.optimizer)
         batches = self._dataset(self._train)
         self._start_alike(next(iter(batches)))
         history = self.theirs.fit(batches.repeat(STEPS), shuffle=False, verbose=0).history
-        assert self.stepper.run(0, STEPS).finite
+        assert all(result.finite for result in self.run(0, STEPS))
 
         for ours, theirs in zip(self.ours.weights, self.theirs.weights, strict=True):
             np.testing.assert_allclose(ours, theirs, tolerance, tolerance, err_msg=ours.path)

@@ -63,8 +63,8 @@ class Node:
         elif self._refusal:
             reason = f"the kernel refused a private network: {self._refusal}"
         return (
-            f"The workers' ports are open to other hosts, without authentication, because {reason}."
-            " Close them with a firewall."
+            f"The workers' ports are open to other hosts, because {reason}. Close them with a "
+            "firewall: those of TensorFlow, JAX and MPI have no authentication."
         )
 
     def warm_up(self) -> Standby:
@@ -98,6 +98,7 @@ class Node:
                 job=job,
                 rank=rank,
                 addresses=attempt.addresses,
+                secret=attempt.secret,
                 term=attempt.term,
                 attempt=attempt.number,
                 checkpoints=attempt.checkpoints,

@@ -5,6 +5,7 @@ An error on one worker poisons the collectives of every other, so recovery means
 
 import collections
 import re
+import secrets
 import time
 
 from tfx_convoy.agent.gang import Gang
@@ -206,6 +207,7 @@ class RestartLoop:
             number=self._count,
             nodes=[self._node.number, *(peer.number for peer in peers)],
             addresses=addresses,
+            secret=secrets.token_hex(16),
             checkpoints=rundir.oldest_first(
                 [*self._recorder.status.saved, *self._run.checkpoints()]
             ),

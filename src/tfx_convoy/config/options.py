@@ -26,7 +26,7 @@ Seconds = Annotated[float, Field(gt=0)]
 Name = Annotated[str, Field(min_length=1)]
 RateScaling = Literal["none", "linear", "sqrt"]
 Problem = Literal["binary", "multiclass", "regression"]
-Compression = Literal["none", "float16"]
+Compression = Literal["none", "float16", "bfloat16"]
 StepRange = tuple[Count, Count]
 """The first and the last step, counted from 1."""
 
@@ -59,9 +59,16 @@ class Distribution(Settings):
     )
     xla: bool = Field(True, description="Compile the gradients and the update where that gains.")
     shared_memory: bool = Field(
-        True, description="For multi-worker on CPUs: exchange in memory, not over sockets."
+        True, description="For multi-worker on CPUs: exchange in memory inside a node."
     )
-    compression: Compression = Field("none", description="For mpi: how gradients travel.")
+    compression: Compression = Field(
+        "none", description="Round the gradients to this type on their way between workers."
+    )
+    update: Literal["auto", "sliced", "whole"] = Field(
+        "auto",
+        description="Whether each worker updates only a slice of each large weight. "
+        "auto slices among the workers of one machine.",
+    )
     share_fit: bool = Field(
         True, description="For a script or a run_fn: share out fit, and resume it."
     )
@@ -85,8 +92,20 @@ class Distribution(Settings):
             raise InputError(
                 "strategy mpi runs one device in each process; raise --workers instead"
             )
-        if self.compression != "none" and self.strategy != "mpi":
-            raise InputError("compression is for strategy mpi; choose that, or leave it out")
+        return self
+
+    @model_validator(mode="after")
+    def _check_exchange(self) -> Self:
+        is_joined = self.chosen_strategy in ("multi-worker", "mpi")
+        if self.wire_type and not is_joined:
+            raise InputError(
+                "compression is for strategy multi-worker or mpi; raise --workers, or leave it out"
+            )
+        if self.update == "sliced" and (self.wire_type or self.shards or not is_joined):
+            raise InputError(
+                "a sliced update is for strategy multi-worker or mpi, with neither --shards nor "
+                "--compression; leave out --update"
+            )
         return self
 
     @model_validator(mode="after")
@@ -98,7 +117,7 @@ class Distribution(Settings):
                 f"with strategy {self.strategy}, XLA chooses the order of each sum; "
                 "leave out --shards, or the strategy"
             )
-        if self.compression != "none":
+        if self.wire_type:
             raise InputError("compression rounds each worker's sum; leave it out, or --shards")
         if not self.share_fit:
             raise InputError("only a fit that is shared out has shards; leave out --no-share-fit")
@@ -155,6 +174,10 @@ class Distribution(Settings):
         return (
             math.prod(self.mesh.values()) // self.workers if self.mesh else self.devices_per_worker
         )
+
+    @property
+    def wire_type(self) -> str | None:
+        return None if self.compression == "none" else self.compression
 
     @property
     def traits(self) -> Strategy:

@@ -52,7 +52,8 @@ class JobSpec(Settings, Document):
     # The label is optional from then on, and each output may have a sample weight.
     # A job may be a script, and has a node timeout and on Kubernetes a TPU topology.
     # 3: there are shards and packing options, and a file's place no longer shapes the order.
-    migrations = (unchanged, lambda fields: fields | {"mixes_by_place": True})
+    # 4: the update may be sliced, and gradients may travel as bfloat16.
+    migrations = (unchanged, lambda fields: fields | {"mixes_by_place": True}, unchanged)
 
     run_dir: str
     module: ModuleSources
@@ -87,6 +88,10 @@ class JobSpec(Settings, Document):
             raise InputError("share_fit is for a script or a run_fn; leave out --no-share-fit")
         if not self.recipe and self.packing != Packing():
             raise InputError("a run_fn reads its data by itself; leave out the packing options")
+        if not self.recipe and (
+            self.distribution.wire_type or self.distribution.update == "sliced"
+        ):
+            raise InputError("--compression and --update sliced need a model_fn; leave them out")
         if self.packing.cache_size_gb and not self.packing.cache_dir:
             raise InputError("a cache size is set, but there is no cache; give --cache-dir too")
         if self.eval_steps and not self.eval_files:

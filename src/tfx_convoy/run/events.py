@@ -49,6 +49,8 @@ class Assignment(Record):
     job: JobSpec
     rank: int
     addresses: list[str]
+    secret: str = ""
+    """Of this attempt. The workers know each other by it."""
     term: int
     attempt: int
     checkpoints: list[CheckpointId]

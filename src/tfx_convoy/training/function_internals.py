@@ -37,6 +37,10 @@ def call_with_captures(function: Any, tensors: list[Any], captured: list[Any]) -
     return function._call_flat(tensors, captured)
 
 
+def add_control_input(operation: Any, earlier: Any) -> None:
+    operation._add_control_input(earlier)
+
+
 def creation_order(tensor: Any) -> int:
     return int(tensor._id)
 

@@ -117,6 +117,17 @@ def slots_of(optimizer: keras.Optimizer, variable: Any) -> list[keras.Variable]:
     return [getattr(optimizer, name)[index] for name in names if hasattr(optimizer, name)]
 
 
+@contextlib.contextmanager
+def standing_in(pairs: list[tuple[keras.Variable, tf.Variable]]) -> Iterator[None]:
+    """In the block each has the other's values and shape, and its optimizer still knows it."""
+    with contextlib.ExitStack() as stack:
+        for variable, stand_in in pairs:
+            stack.enter_context(replacing(stand_in, "_unique_id", variable.value._unique_id))
+            stack.enter_context(replacing(variable, "_value", stand_in))
+            stack.enter_context(replacing(variable, "_shape", tuple(stand_in.shape)))
+        yield
+
+
 def clipping_slices_by_their_values() -> AbstractContextManager[None]:
     """Keras would make whole tables of them. No row may be there twice."""
 

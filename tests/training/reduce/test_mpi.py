@@ -86,10 +86,11 @@ def test_each_launchers_environment(environment, mpi_rank):
 
 
 @pytest.mark.parametrize(
-    "options", [{"strategy": "mpi", "devices_per_worker": 2}, {"compression": "float16"}]
+    "options",
+    [{"strategy": "mpi", "devices_per_worker": 2}, {"compression": "float16", "workers": 1}],
 )
 def test_options_that_do_not_go_together(options):
-    with pytest.raises(InputError, match="strategy mpi"):
+    with pytest.raises(InputError, match=r"strategy (multi-worker or )?mpi"):
         Distribution(**options)
 
 

@@ -41,6 +41,7 @@ class Attempt(Record):
     nodes: list[int]
     """Those that take part, in the order of their ranks."""
     addresses: list[str]
+    secret: str
     checkpoints: list[CheckpointId]
     seconds_between_faults: float | None
     mismatch_step: int

@@ -30,7 +30,7 @@ class RunStorage(Settings):
 
 
 class TrainerOptions(Settings, Document):
-    migrations = (unchanged,)  # 2 has the packing options
+    migrations = (unchanged, unchanged)  # 2 has the packing options, and 3 the sliced update
 
     recipe: dict[str, Any]
     """Recipe's settings. Whether they are needed is known only once the module is."""

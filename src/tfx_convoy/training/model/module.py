@@ -12,6 +12,7 @@ from types import ModuleType
 
 from tfx_convoy.config.module_sources import ModuleSources, describe_user_error, offline_note
 from tfx_convoy.errors import ConvoyError, InputError
+from tfx_convoy.training.reduce.sockets import PeerLostError
 
 CANNOT_TRAIN = "the model cannot train on this data"
 CANNOT_EVALUATE = "the model cannot be evaluated on this data"
@@ -85,7 +86,7 @@ def blaming_module(
     """Report any error in the block as the module's, with its own traceback if it has one."""
     try:
         yield
-    except ConvoyError:
+    except (ConvoyError, PeerLostError):
         raise
     except (Exception, SystemExit) as error:
         if trace := describe_user_error(error, sources.paths):

@@ -1,17 +1,15 @@
 """Tells a worker of its peers, and starts the server that TensorFlow's collective ops need."""
 
-import contextlib
 import json
 import math
 import os
-import socket
-import time
 from typing import Any
 
 import tensorflow as tf
 
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.training import keras_internals
+from tfx_convoy.training.reduce import sockets
 
 _servers: list[Any] = []
 
@@ -26,8 +24,7 @@ def set_tf_config(assignment: Assignment) -> None:
 
 def start_cluster(assignment: Assignment) -> None:
     set_tf_config(assignment)
-    if assignment.rank:
-        wait_until_listening(assignment.addresses[0])
+    wait_for_chief(assignment)
     # Only for its server, which collective ops need, and for its checks on the peers' health.
     with keras_internals.peers_timing_out_after(heartbeat_seconds(assignment)):
         _servers.append(tf.distribute.MultiWorkerMirroredStrategy())
@@ -38,10 +35,7 @@ def heartbeat_seconds(assignment: Assignment) -> int:
     return math.ceil(2 * assignment.job.recovery.node_timeout_seconds) + 5
 
 
-def wait_until_listening(address: str) -> None:
-    """TensorFlow would wait too, but it backs off for a second after the first refusal."""
-    host, _, port = address.rpartition(":")
-    while True:
-        with contextlib.suppress(OSError), socket.create_connection((host.strip("[]"), int(port))):
-            return
-        time.sleep(0.01)
+def wait_for_chief(assignment: Assignment) -> None:
+    """TensorFlow and JAX would wait too, but they back off after the first refusal."""
+    if assignment.rank:
+        sockets.reach(assignment.addresses[0]).close()

@@ -10,8 +10,11 @@ from tfx_convoy.config.placement import Placement
 from tfx_convoy.errors import ConvoyError, InputError, graph_error_cause
 from tfx_convoy.run import rundir
 from tfx_convoy.run.events import Assignment, Failure
+from tfx_convoy.training.reduce.sockets import PeerLostError
 
+_PEER_LOST = re.compile(f"Collective ops is aborted|{PeerLostError.__name__}")  # inside a graph
 _PEER_ERRORS = (
+    PeerLostError,
     tf.errors.AbortedError,
     tf.errors.CancelledError,
     tf.errors.DeadlineExceededError,
@@ -45,8 +48,8 @@ def describe(error: BaseException, assignment: Assignment, placement: Placement 
     cause = str(error)
     if isinstance(error, tf.errors.OpError):
         cause = graph_error_cause(error.message)
-        if isinstance(error, _PEER_ERRORS) or "Collective ops is aborted" in error.message:
-            return Failure(message=f"{who} lost contact with a peer; see {log}", collateral=True)
+    if isinstance(error, _PEER_ERRORS) or _PEER_LOST.search(str(error)):
+        return Failure(message=f"{who} lost contact with a peer; see {log}", collateral=True)
     message = f"{who} raised {type(error).__name__}: {cause}; see {log}"
     is_mistake = isinstance(error, tf.errors.UnknownError) and _MISTAKE.search(cause)
     if is_mistake or isinstance(error, _WRONG_GRAPH):

@@ -1,6 +1,5 @@
-"""TensorFlow's collective op: over gRPC between workers, and over NCCL between GPUs."""
+"""TensorFlow's collective op, for GPUs and for several devices in a worker: over NCCL or gRPC."""
 
-import functools
 import zlib
 from typing import Any, Self
 
@@ -38,21 +37,11 @@ class Collective(Reducer):
             return np.asarray(self.sum_in_graph(tf.constant(array), _BETWEEN_STEPS, None))
 
     def sum_in_graph(self, tensor: Any, key: int, order: Any) -> Any:
-        op = functools.partial(tf.raw_ops.CollectiveReduceV2, merge_op="Add", final_op="Id")
         if tensor.shape.is_fully_defined():
-            return self._run(op, tensor, str(key), order)
-        return tf.reshape(
-            self._run(op, tf.reshape(tensor, [-1]), str(key), order), tf.shape(tensor)
-        )
+            return self._run(tensor, key, order)
+        return tf.reshape(self._run(tf.reshape(tensor, [-1]), key, order), tf.shape(tensor))
 
-    def gather_in_graph(self, vector: Any, key: int) -> Any:
-        gathered = self._run(tf.raw_ops.CollectiveGatherV2, vector[None], f"gather {key}")
-        return tf.ensure_shape(gathered, [self.size, *vector.shape])
-
-    def deal_in_graph(self, rows: Any, key: int) -> Any:
-        return self._run(tf.raw_ops.CollectiveAllToAllV2, rows, f"deal {key}", hint="auto")
-
-    def _run(self, op: Any, tensor: Any, key: str, order: Any = None, hint: str = "ring") -> Any:
+    def _run(self, tensor: Any, key: int, order: Any) -> Any:
         """An instance of an op keeps its first shape for ever, so each shape has its own."""
         instance = zlib.crc32(f"{key} {tensor.shape} {tensor.dtype.name}".encode()) >> 6 << 5
         length = None
@@ -60,15 +49,17 @@ class Collective(Reducer):
             length = tf.shape(tensor)[-1]  # rounded up to a power of two, so the instances are few
             powers = 2 ** tf.range(31)
             exponent = tf.searchsorted(powers, [length])[0]
-            padding = [*[[0, 0]] * (tensor.shape.rank - 1), [0, powers[exponent] - length]]
+            padding = [[0, powers[exponent] - length]]
             tensor, instance = tf.pad(tensor, padding), instance + exponent
-        result = op(
+        result = tf.raw_ops.CollectiveReduceV2(
             input=tensor,
+            merge_op="Add",
+            final_op="Id",
             group_size=self.size,
             group_key=self._group,
             instance_key=instance,
             ordering_token=[] if order is None else [order.handle],
             # A ring adds in an order that the devices' names decide, so each run has the same bits.
-            communication_hint="nccl" if self._on_gpus else hint,
+            communication_hint="nccl" if self._on_gpus else "ring",
         )
-        return result if length is None else result[..., :length]
+        return result if length is None else result[:length]

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib.metadata
 import os
 import select
@@ -16,11 +17,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tfx_convoy.config.options import split_evenly
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.system import linux, mpi_launch
-from tfx_convoy.training.reduce.reducer import Reducer, broadcast_bytes
-from tfx_convoy.training.reduce.shared_memory import aligned_like
+from tfx_convoy.training.reduce.reducer import Reducer, aligned, broadcast_bytes
 
 _LAUNCHERS_OWN = ("HYDRA_", "OMPI_COMM_", "PMI_", "PMIX_", "SLURM_")
 _kept_open: list[Any] = []
@@ -42,15 +43,33 @@ class World(Reducer):
         self.rank, self.size = self._all.Get_rank(), self._all.Get_size()
         neighbours = self._all.Split_type(MPI.COMM_TYPE_SHARED)
         self.local_rank, self.local_size = neighbours.Get_rank(), neighbours.Get_size()
-        self._add_halves = MPI.Op.Create(_add_halves, commute=True)
+        self.is_remote = self.local_size < self.size
+        self._add_halves: dict[Any, Any] = {}
 
     def sum(self, array: NDArray[Any]) -> NDArray[Any]:
-        total, mpi = aligned_like(array), self._mpi
-        if array.dtype == np.float16:  # which MPI has no sum for
-            self._all.Allreduce([array, mpi.UINT16_T], [total, mpi.UINT16_T], self._add_halves)
+        total, mpi, kind = aligned(array.shape, array.dtype), self._mpi, array.dtype
+        if kind.name in ("float16", "bfloat16"):  # which MPI has no sum for
+            if kind not in self._add_halves:
+                self._add_halves[kind] = mpi.Op.Create(functools.partial(_add, kind), commute=True)
+            self._all.Allreduce(
+                array.view(np.uint16), total.view(np.uint16), self._add_halves[kind]
+            )
         else:
             self._all.Allreduce(array, total)
         return total
+
+    def sum_own_rows(self, array: NDArray[Any]) -> NDArray[Any]:
+        total = aligned(array[self.own_rows(len(array))].shape, array.dtype)
+        self._all.Reduce_scatter(array, total, self._share_sizes(array))
+        return total
+
+    def join_rows(self, own: NDArray[Any], rows: int) -> NDArray[Any]:
+        whole = aligned((int(rows), *own.shape[1:]), own.dtype)
+        self._all.Allgatherv(own, [whole, self._share_sizes(whole)])
+        return whole
+
+    def _share_sizes(self, array: NDArray[Any]) -> list[int]:
+        return [len(rows) * array[0].size for rows in split_evenly(len(array), self.size)]
 
     def gather(self, array: NDArray[Any]) -> NDArray[Any]:
         content = bytearray(self.size * array.nbytes)
@@ -58,7 +77,7 @@ class World(Reducer):
         return np.frombuffer(content, array.dtype).reshape(self.size, *array.shape)
 
     def deal(self, rows: NDArray[Any]) -> NDArray[Any]:
-        dealt = aligned_like(rows)
+        dealt = aligned(rows.shape, rows.dtype)
         self._all.Alltoall(rows, dealt)
         return dealt
 
@@ -85,17 +104,17 @@ class World(Reducer):
             )
 
 
-def _add_halves(source: Any, target: Any, _: Any) -> None:
+def _add(kind: Any, source: Any, target: Any, _: Any) -> None:
     with np.errstate(all="ignore"):
-        total = np.frombuffer(target, np.float16)
-        total += np.frombuffer(source, np.float16)
+        total = np.frombuffer(target, kind)
+        total += np.frombuffer(source, kind)
 
 
 def join(assignment: Assignment) -> World:
     """For a worker that the agent has started."""
     size = assignment.job.distribution.workers
     if not assignment.has_external_ranks:
-        # What a launcher of a single user_model, or a Slurm allocation, has left would mislead MPI.
+        # What a launcher of a single program, or a Slurm allocation, has left would mislead MPI.
         for name in [name for name in os.environ if name.startswith(_LAUNCHERS_OWN)]:
             del os.environ[name]
         _take_over_rank(assignment, size)

@@ -1,16 +1,25 @@
 """What a way of exchanging tensors must offer."""
 
-from collections.abc import Callable
+import math
+import os
+import select
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-_BROADCAST_BYTES = 16 << 20  # at a time, since a carrier makes several copies
+from tfx_convoy.config.options import split_evenly
 
-AddRows = Callable[[NDArray[Any], NDArray[Any]], None]
+SMALL_BYTES = 64 << 10
+"""Below this, a second round of an exchange costs more than sharing out its work saves."""
+_BROADCAST_BYTES = 16 << 20  # at a time, since a carrier makes several copies
+_ALIGNMENT = 64  # TensorFlow takes over an array that has it, and copies any other
+_SPIN_SECONDS = 3e-4
+
+AddRows = Callable[[Any, NDArray[Any]], None]
 """Adds up rows in an order of its own, into a total that may be the first of them."""
-Adder = Callable[[NDArray[Any]], NDArray[Any]]
 
 
 class Reducer(Protocol):
@@ -21,9 +30,27 @@ class Reducer(Protocol):
 
     rank: int
     size: int
+    is_remote: bool = False
+    """Whether it waits for a network, and may be called from a thread that waits in our place."""
 
     def sum(self, array: NDArray[Any]) -> NDArray[Any]:
         """With the same bits for every member, and in every run."""
+
+    def sum_own_rows(self, array: NDArray[Any]) -> NDArray[Any]:
+        """This member's `own_rows` of the sum."""
+        return self.sum(array)[self.own_rows(len(array))]
+
+    def join_rows(self, own: NDArray[Any], rows: int) -> NDArray[Any]:
+        """The array of which each member gives its `own_rows`."""
+        shares = split_evenly(int(rows), self.size)
+        padded = np.zeros((max(map(len, shares)), *own.shape[1:]), own.dtype)
+        padded[: len(own)] = own
+        pairs = zip(self.gather(padded), shares, strict=True)
+        return np.concatenate([each[: len(share)] for each, share in pairs])
+
+    def own_rows(self, rows: int) -> slice:
+        own = split_evenly(rows, self.size)[self.rank]
+        return slice(own.start, own.stop)
 
     def gather(self, array: NDArray[Any]) -> NDArray[Any]:
         """Each member's array, stacked in the order of the ranks."""
@@ -40,42 +67,23 @@ class Reducer(Protocol):
     def barrier(self) -> None:
         self.sum(np.zeros(1, np.int64))
 
-    def sum_in_graph(self, tensor: Any, key: int, order: Any) -> Any:
-        """Members pair up by `key`, or by order alone. Sums that name one `order` start in turn."""
-        return in_graph(self.sum, tensor, tensor.shape)
-
-    def gather_in_graph(self, vector: Any, key: int) -> Any:
-        return in_graph(self.gather, vector, [self.size, *vector.shape])
-
-    def deal_in_graph(self, rows: Any, key: int) -> Any:
-        return in_graph(self.deal, rows, rows.shape)
-
-    def adder(self, counts: list[int], add: AddRows) -> Adder:
-        """The part of `add_in_graph` that is Python's. `add` gets all members' rows, by rank."""
-
-        def add_own_columns(dealt: NDArray[Any]) -> NDArray[Any]:
-            parts = zip(dealt.reshape(self.size, max(counts), -1), counts, strict=True)
-            own = np.concatenate([part[:count] for part, count in parts])
-            add(own, own[0])
-            return np.asarray(own[0])
-
-        return add_own_columns
-
-    def add_in_graph(self, rows: Any, counts: list[int], adder: Adder, key: int) -> Any:
-        """The total of all members' rows, of which each has its count.
+    def add(self, rows: NDArray[Any], counts: list[int], add: AddRows) -> NDArray[Any]:
+        """The total of all members' rows, of which each has its count. `add` gets them by rank.
 
         Each member adds up a share of the columns, so no more travels than around a ring.
         """
-        import tensorflow as tf
-
-        most, known = max(counts), rows.shape[1]
-        length = tf.shape(rows)[1] if known is None else known
+        length, most = rows.shape[1], max(counts)
         width = -(-length // self.size)
-        padded = tf.pad(rows, [[0, most - counts[self.rank]], [0, width * self.size - length]])
-        by_rank = tf.transpose(tf.reshape(padded, [most, self.size, width]), [1, 0, 2])
-        dealt = self.deal_in_graph(tf.reshape(by_rank, [self.size, most * width]), key)
-        own = in_graph(adder, dealt, [None if known is None else width])
-        return tf.reshape(self.gather_in_graph(own, key), [-1])[:length]
+        padded = np.zeros((most, self.size * width), rows.dtype)
+        padded[: len(rows), :length] = rows
+        dealt = self.deal(np.ascontiguousarray(padded.reshape(most, self.size, -1).swapaxes(0, 1)))
+        own = np.concatenate([part[:count] for part, count in zip(dealt, counts, strict=True)])
+        add(own, own[0])
+        return self.gather(own[0]).reshape(-1)[:length]
+
+    def sum_in_graph(self, tensor: Any, key: int, order: Any) -> Any:
+        """Members pair up by `key`, or by order alone. Sums that name one `order` start in turn."""
+        return in_graph(self.sum, tensor, tensor.shape)
 
     def _exactly(self, array: NDArray[Any], own_row: int | None, rows: int) -> NDArray[Any]:
         """Summed as integers with zeros, which is exact for any type."""
@@ -84,6 +92,34 @@ class Reducer(Protocol):
             words.view(np.uint8)[own_row, : array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
         content = self.sum(words).view(np.uint8)[:, : array.nbytes]
         return np.ascontiguousarray(content).view(array.dtype).reshape(rows, *array.shape)
+
+
+def add_in_order(rows: Any, total: NDArray[Any]) -> None:
+    """Numbers of 16 bits are rounded only once, at the end."""
+    with np.errstate(all="ignore"):  # a loss scaler expects overflows
+        if total.itemsize == 2 and total.dtype.kind not in "iu":
+            total[...] = sum(row.astype(np.float32) for row in rows)
+            return
+        np.add(rows[0], rows[1], out=total)
+        for row in rows[2:]:
+            total += row
+
+
+def aligned(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An empty array."""
+    if (size := math.prod(shape) * dtype.itemsize) < SMALL_BYTES:
+        return np.empty(shape, dtype)
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    return room[start : start + size].view(dtype).reshape(shape)
+
+
+def ready_soon(poller: "select.poll") -> list[tuple[int, int]]:
+    """A peer is seldom far behind, and a sleeper takes longer to wake than a small step takes."""
+    deadline = time.perf_counter() + _SPIN_SECONDS
+    while not (ready := poller.poll(0)) and time.perf_counter() < deadline:
+        os.sched_yield()
+    return ready or poller.poll()
 
 
 def in_graph(function: Callable[[NDArray[Any]], NDArray[Any]], tensor: Any, shape: Any) -> Any:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.training.reduce import tree
-from tfx_convoy.training.reduce.reducer import Reducer
+from tfx_convoy.training.reduce.reducer import Reducer, in_graph
 
 
 class ShardSums:
@@ -23,9 +23,8 @@ class ShardSums:
         self._root = root = range(placement.replicas)
         owned = [tree.whole_nodes(placement.replicas_of(n), root) for n in range(workers.size)]
         self._nodes, self._counts = owned[workers.rank], [len(nodes) for nodes in owned]
-        add_rows = tree.adding([node for nodes in owned for node in nodes], root)
-        self._adder = workers.adder(self._counts, add_rows)
-        self.python_functions: list[Callable[..., Any]] = [self._add, self._take, self._adder]
+        self._add_rows = tree.adding([node for nodes in owned for node in nodes], root)
+        self.python_functions: list[Callable[..., Any]] = [self._add, self._take, self._add_all]
         self._sums = tree.PartialSums(root)
         self._arrived = self._turn = 0
         self._totals: dict[int, NDArray[Any]] = {}
@@ -67,7 +66,10 @@ class ShardSums:
                 return nodes[0]
             if self._counts == [1, 1]:  # two numbers have only one sum
                 return self._workers.sum_in_graph(nodes[0], key, None)
-            return self._workers.add_in_graph(tf.stack(nodes), self._counts, self._adder, key)
+            return in_graph(self._add_all, tf.stack(nodes), nodes[0].shape)
+
+    def _add_all(self, nodes: NDArray[Any]) -> NDArray[Any]:
+        return self._workers.add(nodes, self._counts, self._add_rows)
 
     def _add(self, vector: NDArray[Any], shards: NDArray[Any]) -> None:
         first, *rest = tree.whole_nodes(range(*shards), self._root)

@@ -3,6 +3,8 @@
 import contextlib
 import mmap
 import os
+import select
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,16 @@ from numpy.typing import NDArray
 
 from tfx_convoy.config.options import split_evenly
 from tfx_convoy.storage import reporting
-from tfx_convoy.training.reduce.reducer import Adder, AddRows, Reducer, in_graph
+from tfx_convoy.training.reduce.reducer import (
+    SMALL_BYTES,
+    AddRows,
+    Reducer,
+    add_in_order,
+    aligned,
+    ready_soon,
+)
 
 _CHUNK_BYTES = 1 << 20  # small enough to stay in a core's cache between its writing and reading
-_SHARED_WORK_BYTES = 64 << 10  # below this, a second meeting costs more than sharing the work saves
-_ALIGNMENT = 64  # TensorFlow takes over an array that has it, and copies any other
 
 
 class SharedMemory(Reducer):
@@ -31,69 +38,83 @@ class SharedMemory(Reducer):
             folder.mkdir(exist_ok=True)
             descriptor = os.open(folder / "slots", os.O_RDWR | os.O_CREAT, 0o600)
             os.posix_fallocate(descriptor, 0, size)
-            self._memory = mmap.mmap(descriptor, size)
+            self._memory = np.frombuffer(mmap.mmap(descriptor, size), np.uint8).reshape(2, -1)
             os.close(descriptor)
-            self._bells = [_open_pipe(folder / f"bell-{other}") for other in range(workers)]
+            self._peers_bells = [_open_pipe(folder / f"bell-{n}") for n in range(workers)]
+        self._bell = self._peers_bells.pop(rank)
+        self._ringing = select.poll()
+        self._ringing.register(self._bell, select.POLLIN)
 
     def sum(self, array: NDArray[Any]) -> NDArray[Any]:
         """Added in the order of the ranks, so every worker and every run gets the same bits."""
-        return self.add(array.reshape(1, -1), [1] * self.size, _add_rows).reshape(array.shape)
-
-    def adder(self, counts: list[int], add: AddRows) -> Adder:
-        return lambda own: self.add(own, counts, add)
-
-    def add_in_graph(self, rows: Any, counts: list[int], adder: Adder, key: int) -> Any:
-        return in_graph(adder, rows, rows.shape[1:])
+        return self.add(array.reshape(1, -1), [1] * self.size, add_in_order).reshape(array.shape)
 
     def add(self, rows: NDArray[Any], counts: list[int], add: AddRows) -> NDArray[Any]:
-        total, first, count = aligned_like(rows[0]), sum(counts[: self.rank]), sum(counts)
-        halves = np.frombuffer(self._memory, rows.dtype).reshape(2, -1)
-        width = halves.shape[1] // count
-        for start in range(0, total.size, width):
-            chunk = total[start : start + width]
-            self._turn ^= 1
-            slots = halves[self._turn, : count * width].reshape(count, width)[:, : chunk.size]
-            slots[first : first + len(rows)] = rows[:, start : start + width]
-            self._add_chunk(slots, add, chunk)
+        total, first = aligned(rows.shape[1:], rows.dtype), sum(counts[: self.rank])
+        for columns, slots in self._chunks(total.size, sum(counts), rows.dtype):
+            chunk = total[columns]
+            slots[first : first + len(rows), : chunk.size] = rows[:, columns]
+            self._add_chunk(slots[:, : chunk.size], add, chunk)
         return total
+
+    def sum_own_rows(self, array: NDArray[Any]) -> NDArray[Any]:
+        shares = _flat_shares(array, self.size)
+        total = aligned(array[self.own_rows(len(array))].shape, array.dtype)
+        for columns, slots in self._chunks(max(map(len, shares)), self.size**2, array.dtype):
+            to_each = slots.reshape(self.size, self.size, -1)
+            for rank, share in enumerate(shares):
+                if rank != self.rank:
+                    to_each[rank, self.rank, : len(share[columns])] = share[columns]
+            self._meet()
+            own = shares[self.rank][columns]
+            rows = [*to_each[self.rank, :, : len(own)]]
+            rows[self.rank] = own
+            add_in_order(rows, total.reshape(-1)[columns])
+        return total
+
+    def join_rows(self, own: NDArray[Any], rows: int) -> NDArray[Any]:
+        whole, flat = aligned((int(rows), *own.shape[1:]), own.dtype), own.reshape(-1)
+        shares = _flat_shares(whole, self.size)
+        for columns, slots in self._chunks(max(map(len, shares)), self.size, own.dtype):
+            slots[self.rank, : len(flat[columns])] = flat[columns]
+            self._meet()
+            for slot, share in zip(slots, shares, strict=True):
+                share[columns] = slot[: len(share[columns])]
+        return whole
+
+    def _chunks(self, length: int, count: int, dtype: Any) -> Iterator[tuple[slice, NDArray[Any]]]:
+        """Some columns at a time, and so many slots for them."""
+        width = self._memory.shape[1] // dtype.itemsize // count
+        for start in range(0, length, width):
+            self._turn ^= 1
+            slots = self._memory[self._turn].view(dtype)[: count * width]
+            yield slice(start, start + width), slots.reshape(count, width)
 
     def _add_chunk(self, slots: NDArray[Any], add: AddRows, total: NDArray[Any]) -> None:
         self._meet()
-        if self.size == 2 or total.nbytes < _SHARED_WORK_BYTES:
+        if self.size == 2 or total.nbytes < SMALL_BYTES:
             add(slots, total)
             return
-        own = split_evenly(total.size, self.size)[self.rank]
-        columns = slots[:, own.start : own.stop]
+        columns = slots[:, self.own_rows(total.size)]
         add(columns, columns[0])
         self._meet()
         total[:] = slots[0]
 
     def _meet(self) -> None:
         """A ring from a later meeting may stand in for one: its sender has seen everybody come."""
-        for other, bell in enumerate(self._bells):
-            if other != self.rank:
-                os.write(bell, b"!")
+        for bell in self._peers_bells:
+            os.write(bell, b"!")
         missing = self.size - 1
         while missing:
-            missing -= len(os.read(self._bells[self.rank], missing))
+            ready_soon(self._ringing)
+            missing -= len(os.read(self._bell, missing))
 
 
-def _add_rows(rows: NDArray[Any], total: NDArray[Any]) -> None:
-    with np.errstate(all="ignore"):  # a loss scaler expects overflows
-        np.add(rows[0], rows[1], out=total)
-        for row in rows[2:]:
-            total += row
+def _flat_shares(array: NDArray[Any], count: int) -> list[NDArray[Any]]:
+    return [array[rows.start : rows.stop].reshape(-1) for rows in split_evenly(len(array), count)]
 
 
 def _open_pipe(path: Path) -> int:
     with contextlib.suppress(FileExistsError):
         os.mkfifo(path, 0o600)
     return os.open(path, os.O_RDWR)
-
-
-def aligned_like(array: NDArray[Any]) -> NDArray[Any]:
-    if array.nbytes < _SHARED_WORK_BYTES:
-        return np.empty_like(array)
-    room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    start = -room.ctypes.data % _ALIGNMENT
-    return room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)

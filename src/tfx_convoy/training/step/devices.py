@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tfx_convoy.config.options import split_evenly
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.training import graphs
+from tfx_convoy.training.reduce.queued import QueuedSums
 from tfx_convoy.training.reduce.reducer import Reducer
 from tfx_convoy.training.reduce.shards import ShardSums
 from tfx_convoy.training.step.mirrors import Mirrors
@@ -33,7 +34,11 @@ class Devices:
         self.mirrors = Mirrors()
         self._by_device = placement.replicas_by_device(rank)
         self._threads = concurrent.futures.ThreadPoolExecutor(len(self.own_replicas), "convoy_lane")
-        self._reducer = reducer
+        self.reducer = reducer
+        self.queued_sums = QueuedSums(reducer)
+        self.is_plain_host = placement.device_type == "CPU" and not placement.shards
+        """Whether each of several workers is one replica, whose sums are Python's."""
+        self.is_plain_host &= self.replicas == placement.workers > 1
         self._shard_sums = ShardSums(placement, reducer) if placement.shards else None
         self._lane_count = len(self.own_replicas)  # of the function that is being traced
         self.restart_keys()
@@ -52,7 +57,12 @@ class Devices:
     def python_functions(self) -> list[Callable[..., Any]]:
         """Those that its sums put into the graph of a lone lane."""
         of_shards = self._shard_sums.python_functions if self._shard_sums else []
-        return [self._reducer.sum, self._reducer.gather, self._reducer.deal, *of_shards]
+        return [
+            self.reducer.sum,
+            self.reducer.join_rows,
+            *self.queued_sums.python_functions,
+            *of_shards,
+        ]
 
     def lanes(self, *, side_by_side: bool) -> list[Lane]:
         """One for each device; or for each replica, if they must wait for each other."""
@@ -71,13 +81,13 @@ class Devices:
 
         A lane of several shards may give only what adds up exactly. For the rest it has `add`.
         """
-        tensor = self._counted(tensor)
+        tensor = self.counted(tensor)
         if self.replicas == 1:
             return tensor
         if key is None:
             key = self.sums_traced = self.sums_traced + 1
         if not self._shard_sums:
-            return self._reducer.sum_in_graph(tensor, key, self._order)
+            return self.reducer.sum_in_graph(tensor, key, self._order)
         vector = tf.reshape(tensor, [-1])
         if len(self.own_replicas) == 1:
             total = self._shard_sums.over_workers([vector], key)
@@ -93,7 +103,7 @@ class Devices:
         return self._shard_sums.add(vector, tf.stack([shard, shard + 1]))
 
     def total(self, like: tf.TensorSpec, key: int) -> Any:
-        with tf.control_dependencies([self._counted(tf.zeros([]))]):
+        with tf.control_dependencies([self.counted(tf.zeros([]))]):
             total = self._total(like, key)
         self._hold_next_sum(total)
         return total
@@ -162,7 +172,8 @@ class Devices:
         with tf.control_dependencies([total]):
             self._lane.assign_add([0, 0], read_value=False)
 
-    def _counted(self, tensor: Any) -> Any:
+    def counted(self, tensor: Any) -> Any:
+        """The same, once the watchdog can see that this worker has come to an exchange."""
         with tf.control_dependencies([tensor]):
             entered = self._exchanges.assign_add(1, read_value=False)
         with tf.control_dependencies([entered]):

@@ -1,6 +1,7 @@
 """The second phase of a step: the layout of the one buffer that replicas sum."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,11 +105,15 @@ class Layout:
         devices: Devices,
         workers: Reducer,
         row_updates: dict[int, RowUpdate],
-        *,
-        compressed: bool,
+        ahead: Mapping[int, tf.TensorSpec],
+        wire: Any,
     ) -> None:
-        """`own` has an entry for each of this worker's replicas."""
-        local, self._devices = own[0], devices
+        """`own` has an entry for each of this worker's replicas.
+
+        The gradients at the places `ahead` are in buckets. `wire` is the others' type, or None.
+        """
+        local, self._devices, self._ahead, self.wire = own[0], devices, ahead, wire
+        compressed = wire is not None
         metrics = local.metric_variables if devices.replicas > 1 else []
         self.statistics = local.statistics + metrics if devices.replicas > 1 else []
         variables = local.variables + self.statistics
@@ -120,6 +125,8 @@ class Layout:
         self._apart: dict[int, _Table] = {}
         """The tables that have exchanges of their own, by their places among the gradients."""
         for place, rows in enumerate(workers.sum(counts)):
+            if place in ahead:
+                continue
             whole = _Whole(variable := local.variables[place])
             update = row_updates.get(id(variable.value))
             firsts = (np.cumsum(rows) - rows).tolist()
@@ -137,7 +144,7 @@ class Layout:
         ]
         self.gives_slices = any(table.as_slices for table in tables)
         self.compressed_size = sum(part.size for part in self._parts) if compressed else 0
-        """How many numbers at the start travel as float16, which row numbers could not."""
+        """How many numbers at the start travel as `wire`, which row numbers could not."""
         self._parts += map(_Whole, self.statistics)
         self.size = sum(part.size for part in self._parts)
         self.model_size = self.size - sum(_Whole(variable).size for variable in metrics)
@@ -148,7 +155,8 @@ class Layout:
 
         Return the buffer, and the gradients for `with_rows`.
         """
-        riding = (value for place, value in enumerate(values) if place not in self._apart)
+        outside = {*self._apart, *self._ahead}
+        riding = (value for place, value in enumerate(values) if place not in outside)
         pairs = zip(self._parts, riding, strict=True)
         packed = [part.pack(value, self.dtype, replica) for part, value in pairs]
         packed += [tf.cast(scalar, self.dtype) for scalar in scalars]
@@ -171,10 +179,10 @@ class Layout:
             for (numbers, rows), more in zip(earlier, own, strict=True)
         ]
 
-    def gather(self, own: list[tuple[Any, Any]], replica: Any) -> list[Any]:
+    def gather(self, own: list[tuple[Any, Any]], replica: Any) -> dict[int, Any]:
         """The lanes tell each other how many rows they have, and then exchange those."""
         if not own:
-            return []
+            return {}
         devices, tables = self._devices, list(self._apart.values())
         sizes = tf.stack([tf.size(numbers, tf.int64) for numbers, _ in own])
         counts = tf.one_hot(replica, devices.replicas, dtype=tf.int64)[:, None] * sizes
@@ -191,16 +199,18 @@ class Layout:
             tf.concat([*(tf.reshape(part, [-1]) for part in parts), spare], 0), GRADIENTS_KEY
         )
         *totals, _ = tf.split(total, [*map(tf.size, parts), 1])
-        return [table.unpack(flat) for table, flat in zip(tables, totals, strict=True)]
+        pairs = zip(self._apart.items(), totals, strict=True)
+        return {place: table.unpack(flat) for (place, table), flat in pairs}
 
     @property
-    def gathered_specs(self) -> list[tf.TensorSpec]:
-        """Unless it `gives_slices`."""
-        return [tf.TensorSpec(t.variable.shape, t.variable.dtype) for t in self._apart.values()]
+    def outside_specs(self) -> dict[int, tf.TensorSpec]:
+        """Of the sums that are not in the buffer, unless it `gives_slices`."""
+        tables = {place: table.variable for place, table in self._apart.items()}
+        return {n: tf.TensorSpec(v.shape, v.dtype) for n, v in tables.items()} | dict(self._ahead)
 
-    def unpack(self, flat: Any, gathered: list[Any]) -> list[Any]:
+    def unpack(self, flat: Any, outside: dict[int, Any]) -> list[Any]:
         chunks = tf.split(flat, [part.size for part in self._parts]) if self._parts else []
         values = [part.unpack(chunk) for part, chunk in zip(self._parts, chunks, strict=True)]
-        for place, gradient in zip(self._apart, gathered, strict=True):
-            values.insert(place, gradient)
+        for place in sorted(outside):
+            values.insert(place, outside[place])
         return values

@@ -50,12 +50,14 @@ class LocalGradients:
         self.variables: list[keras.Variable] = []
         self.rows_used: list[int | None] = []
         """For each, how many it has: None if that varies, and 0 if it is no table."""
+        self.dense_in_order: list[int] = []
+        """The places of those that are no tables, as the backward pass comes to them."""
         self._model = model
         self._objective = objective
         self._rows = rows
 
         devices.restart_keys()
-        self.compute = traced = graphs.trace(self._compute, batch_spec)
+        self.compute = traced = graphs.trace(self.compute_in_line, batch_spec)
         self.statistics = graphs.possibly_written(traced, model.non_trainable_weights)
         """State that the forward pass updates, such as BatchNorm's."""
         self.metric_variables = graphs.possibly_written(traced, model.metrics_variables)
@@ -79,13 +81,15 @@ class LocalGradients:
         )
         """Decided by the graph and never by timing, so that every run has the same bits."""
 
-    def _compute(self, batch: Batch) -> tuple[Any, list[Any]]:
+    def compute_in_line(self, batch: Batch) -> tuple[Any, list[Any]]:
+        """Traced anew, into the caller's graph."""
         weights = self._model.trainable_weights
         with tf.GradientTape() as tape:
             loss, outputs = self._objective.training_loss(batch, self._rows)
             scaled = self._model.optimizer.scale_loss(loss)
         keras_internals.update_compiled_metrics(self._model, batch[1], outputs, batch[2])
-        gradients, self.variables, self.rows_used = [], [], []
+        gradients: list[Any] = []
+        self.variables, self.rows_used = [], []
         for weight, gradient in zip(weights, tape.gradient(scaled, weights), strict=True):
             if gradient is None:
                 continue
@@ -97,4 +101,7 @@ class LocalGradients:
             )
         if not gradients:
             raise InputError("the loss depends on no trainable weight; check model.compile's loss")
+        made = {op: n for n, op in enumerate(tf.compat.v1.get_default_graph().get_operations())}
+        dense = [place for place, each in enumerate(gradients) if not isinstance(each, tuple)]
+        self.dense_in_order = sorted(dense, key=lambda place: made[gradients[place].op])
         return loss, gradients

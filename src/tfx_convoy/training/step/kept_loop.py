@@ -5,6 +5,7 @@ list that every worker makes alike, without tracing the loop, and it names them 
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import traceback
@@ -37,13 +38,21 @@ class KeptLoop:
         self._is_wanted = folder is not None
         self._tensors = [*tensors, *devices.handles]
         self._functions = [*functions, *devices.python_functions, *graphs.PYTHON_FUNCTIONS]
+        self._placement = devices.placement
         self._lane, *others = devices.lanes(side_by_side=False)
-        self._file = None
-        if folder and not others and devices.placement.device_type == "CPU":
-            facts = [devices.placement, workers.rank]
-            facts += [(each.dtype, each.shape) for each in self._tensors]
-            facts += [getattr(each, "__qualname__", "") for each in self._functions]
-            self._file = Path(folder, f"loop-{hashlib.sha256(repr(facts).encode()).hexdigest()}")
+        self._folder = folder if not others and self._placement.device_type == "CPU" else None
+
+    def know(self, tensors: Sequence[Any]) -> None:
+        """More of them, before `load`."""
+        self._tensors += tensors
+
+    @functools.cached_property
+    def _file(self) -> Path | None:
+        facts: list[Any] = [self._placement, self._workers.rank]
+        facts += [(each.dtype, each.shape) for each in self._tensors]
+        facts += [getattr(each, "__qualname__", "") for each in self._functions]
+        name = f"loop-{hashlib.sha256(repr(facts).encode()).hexdigest()}"
+        return Path(self._folder, name) if self._folder else None
 
     def load(self) -> Loops | None:
         """Every worker must call this. Tracing has exchanges, so all are spared it or none is."""

@@ -1,7 +1,9 @@
 """Runs many steps in one call of a graph."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
@@ -54,8 +56,9 @@ def trace_loops(
     state: RunState,
     devices: Devices,
     audit: Audit | None,
+    around: Callable[[Any], AbstractContextManager[Any]] = contextlib.nullcontext,
 ) -> StepLoop:
-    """Lanes with one step share a trace."""
+    """Lanes with one step share a trace. `around` is given how many steps are asked for."""
 
     def fetch(iterator: Any, step: Any, replica: Any) -> tuple[Any, Any]:
         _, asked = graphs.clocked(step)
@@ -76,12 +79,13 @@ def trace_loops(
             state.count_loss(loss)
             return step + 1, sums + [loss, *seconds], *results[3:]  # noqa: RUF005
 
-        return tf.while_loop(
-            lambda _step, _loss, paused, stopped, finite: finite & ~(paused | stopped),
-            one_step,
-            (first, tf.zeros(3, tf.float64), first >= pause_at, False, True),
-            parallel_iterations=1,
-        )
+        with around(pause_at - first):
+            return tf.while_loop(
+                lambda _step, _loss, paused, stopped, finite: finite & ~(paused | stopped),
+                one_step,
+                (first, tf.zeros(3, tf.float64), first >= pause_at, False, True),
+                parallel_iterations=1,
+            )
 
     loops = {step: functools.partial(loop, step) for step in steps.values()}
     by_lane = {lane: loops[step] for lane, step in steps.items()}

@@ -86,8 +86,7 @@ def _meet(assignment: Assignment, own_gpus: list[int] | None = None) -> None:
     if job.distribution.workers == 1:
         return
     jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
-    if assignment.rank:
-        cluster.wait_until_listening(assignment.addresses[0])
+    cluster.wait_for_chief(assignment)
     jax.distributed.initialize(
         assignment.addresses[0],
         job.distribution.workers,

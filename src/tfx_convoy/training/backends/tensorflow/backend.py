@@ -25,6 +25,7 @@ from tfx_convoy.training.reduce.reducer import Counting, Reducer
 from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.kept_loop import KeptLoop
 from tfx_convoy.training.step.program import Reporter, StepProgram
+from tfx_convoy.training.step.sliced_update import NOT_SLICED
 from tfx_convoy.training.step.state import RunState
 
 
@@ -83,6 +84,10 @@ class TensorFlowBackend(Backend):
                 return PerRowProgram(
                     job, user_model, state, devices, workers, reporter, audit, test_steps, kept
                 )
+            if job.distribution.update == "sliced":
+                reporter.notice(NOT_SLICED.format("the step works on the whole batch"))
+            if job.distribution.wire_type:
+                reporter.notice("--compression is off, since the step works on the whole batch.")
             return WholeBatchProgram(tracing, plan.training, state, audit, test_steps, kept)
 
     def try_export(self, user_model: UserModel) -> None:

@@ -12,11 +12,12 @@ from tfx_convoy.run.rundir import Metrics
 from tfx_convoy.training.backends.tensorflow.program import DeviceProgram
 from tfx_convoy.training.backends.tensorflow.whole_batch import TestSteps
 from tfx_convoy.training.diagnostics.audit import AuditLog
-from tfx_convoy.training.model.callbacks import TEST_BATCH_HOOKS
+from tfx_convoy.training.model.callbacks import TEST_BATCH_HOOKS, TRAIN_BATCH_HOOKS
 from tfx_convoy.training.model.module import CANNOT_EVALUATE, CANNOT_TRAIN, blaming_module
 from tfx_convoy.training.model.survey import overrides
 from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.reduce.reducer import Reducer
+from tfx_convoy.training.step.buckets import Buckets
 from tfx_convoy.training.step.devices import Devices, Lane
 from tfx_convoy.training.step.evaluation import Evaluation, rows_to_evaluate
 from tfx_convoy.training.step.exchange import Layout
@@ -26,6 +27,7 @@ from tfx_convoy.training.step.loop import Feeds, StepLoop, auditing, trace_loops
 from tfx_convoy.training.step.objective import Objective
 from tfx_convoy.training.step.program import BatchHook, Reporter
 from tfx_convoy.training.step.seeds import Seeds
+from tfx_convoy.training.step.sliced_update import NOT_SLICED, SlicedUpdate, obstacle
 from tfx_convoy.training.step.state import RunState
 from tfx_convoy.training.step.tables import row_updates
 from tfx_convoy.training.step.train_step import TrainStep
@@ -60,8 +62,21 @@ class PerRowProgram(DeviceProgram):
             self._seeds = Seeds(user_model.generators, job.training.seed, devices.replicas)
             self._objective = Objective(user_model.model, devices, size)
             feeds = _feeds(user_model, self._slots, devices.lanes(side_by_side=False))
+            self.sliced = SlicedUpdate(user_model.model, devices, is_wanted=self._may_slice())
+        kept.know(self.sliced.handles)
         self._take_loop(kept, reporter, feeds, lambda: self._trace(feeds, workers, audit))
         self._evaluation = Evaluation(user_model, self._objective, devices, workers, reporter, size)
+
+    def _may_slice(self) -> bool:
+        """Over a network only if asked, since no backward pass hides the weights' way back."""
+        built, distribution = self._user_model, self._job.distribution
+        has_hooks = bool(built.callbacks.having(*TRAIN_BATCH_HOOKS))
+        reason = obstacle(built.model, self._devices, has_batch_hooks=has_hooks)
+        if distribution.update == "auto":
+            return not (reason or self._devices.reducer.is_remote or distribution.wire_type)
+        if distribution.update == "sliced" and reason:
+            self._reporter.notice(NOT_SLICED.format(reason))
+        return distribution.update == "sliced" and not reason
 
     def _trace(self, feeds: Feeds, workers: Reducer, audit: AuditLog | None) -> StepLoop:
         job, devices, reporter, slots = self._job, self._devices, self._reporter, self._slots
@@ -70,22 +85,28 @@ class PerRowProgram(DeviceProgram):
             if any(local.exchanges for local in traces.values()) and devices.placement.shards:
                 feeds = _feeds(self._user_model, slots, devices.lanes(side_by_side=True))
         reporter.enter("waiting")
-        compressed = job.distribution.compression == "float16"
-        by_rows = row_updates([self.state.model.optimizer])
+        wire, by_rows = job.distribution.wire_type, row_updates([self.state.model.optimizer])
         own = [traces[len(slots[replica])] for replica in devices.own_replicas]
-        self.layout = Layout(own, devices, workers, by_rows, compressed=compressed)
+        self.sliced.choose(own[0])
+        if job.distribution.update == "sliced" and self.sliced.is_wanted and not self.sliced.places:
+            reporter.notice(NOT_SLICED.format("no dense weight is large and free of constraints"))
+        buckets = Buckets(own[0], devices, self.sliced.places, wire)
+        self.layout = Layout(own, devices, workers, by_rows, buckets.specs, wire)
         reporter.enter("building")
         with blaming_module(job.module, CANNOT_TRAIN):
             step = TrainStep(
                 self.state,
                 {n: tuple((traces[f.rows], f.parts) for f in own) for n, own in feeds.items()},
                 self.layout,
+                buckets,
+                self.sliced,
                 self._seeds,
                 devices,
                 reporter.notice,
                 may_compile=job.distribution.xla,
             )
-            return trace_loops(step.by_lane, feeds, self.state, devices, auditing(audit))
+            note, around = auditing(audit), self.sliced.calling
+            return trace_loops(step.by_lane, feeds, self.state, devices, note, around)
 
     def _gradients_for(self, feed: Feed) -> LocalGradients:
         """Replicas with as many rows share one."""

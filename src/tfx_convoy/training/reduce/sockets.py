@@ -1,0 +1,176 @@
+"""Sums arrays over TCP, with a connection between each two workers."""
+
+import contextlib
+import hmac
+import select
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfx_convoy.config.options import split_evenly
+from tfx_convoy.training.reduce.reducer import (
+    SMALL_BYTES,
+    Reducer,
+    add_in_order,
+    aligned,
+    ready_soon,
+)
+
+_GREETING_SECONDS = 5
+_RANK_BYTES = 4
+
+Arrays = Mapping[int, NDArray[Any]]
+"""By the rank that each goes to, or comes from."""
+
+
+class PeerLostError(ConnectionError):
+    """Another worker's failure says more."""
+
+
+def reach(address: str) -> socket.socket:
+    """Waits until something listens there."""
+    host, _, port = address.rpartition(":")
+    while True:
+        with contextlib.suppress(OSError):
+            return socket.create_connection((host.strip("[]"), int(port)))
+        time.sleep(0.01)
+
+
+def connect_all(addresses: Sequence[str], rank: int, secret: bytes) -> list[socket.socket | None]:
+    """A connection for each rank but this. The port closes once all have shown the secret."""
+    connections: list[socket.socket | None] = [None] * len(addresses)
+    host, _, port = addresses[rank].rpartition(":")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server(("", int(port)), family=family, backlog=len(addresses)) as listener:
+        for other in range(rank):
+            connections[other] = connection = reach(addresses[other])
+            connection.sendall(secret + rank.to_bytes(_RANK_BYTES))
+        while connections.count(None) > 1:
+            connection = listener.accept()[0]
+            if (caller := _greeted(connection, secret)) is None:
+                connection.close()
+            else:
+                connections[caller] = connection
+    for connection in filter(None, connections):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setblocking(False)
+    return connections
+
+
+def _greeted(connection: socket.socket, secret: bytes) -> int | None:
+    connection.settimeout(_GREETING_SECONDS)
+    with contextlib.suppress(OSError), connection.makefile("rb", buffering=0) as stream:
+        greeting, size = b"", len(secret) + _RANK_BYTES
+        while more := stream.read(size - len(greeting)):
+            greeting += more
+        if len(greeting) == size and hmac.compare_digest(greeting[: len(secret)], secret):
+            return int.from_bytes(greeting[len(secret) :])
+    return None
+
+
+class Sockets(Reducer):
+    """Each member adds up a share in the order of the ranks, so the bits are shared memory's."""
+
+    is_remote = True
+
+    def __init__(self, connections: Sequence[socket.socket | None]) -> None:
+        self.rank, self.size = connections.index(None), len(connections)
+        self._peers = {rank: each for rank, each in enumerate(connections) if each}
+
+    def sum(self, array: NDArray[Any]) -> NDArray[Any]:
+        flat = np.ascontiguousarray(array).reshape(-1)
+        if array.nbytes * (self.size - 1) >= SMALL_BYTES:
+            return self.join_rows(self.sum_own_rows(flat), flat.size).reshape(array.shape)
+        return self._add_dealt([flat] * self.size).reshape(array.shape)
+
+    def sum_own_rows(self, array: NDArray[Any]) -> NDArray[Any]:
+        return self._add_dealt(self._shares(np.ascontiguousarray(array)))
+
+    def join_rows(self, own: NDArray[Any], rows: int) -> NDArray[Any]:
+        whole = aligned((int(rows), *own.shape[1:]), own.dtype)
+        shares = self._shares(whole)
+        shares[self.rank][...] = own
+        self._swap([shares[self.rank]] * self.size, shares)
+        return whole
+
+    def gather(self, array: NDArray[Any]) -> NDArray[Any]:
+        return self.join_rows(array[None], self.size)
+
+    def deal(self, rows: NDArray[Any]) -> NDArray[Any]:
+        dealt = rows.copy()
+        self._swap(self._shares(np.ascontiguousarray(rows)), self._shares(dealt))
+        return dealt
+
+    def broadcast(self, array: NDArray[Any], root: int = 0) -> NDArray[Any]:
+        copy = array.copy()
+        if self.rank == root:
+            self._exchange(dict.fromkeys(self._peers, copy), {})
+        else:
+            self._exchange({}, {root: copy})
+        return copy
+
+    def _shares(self, array: NDArray[Any]) -> list[NDArray[Any]]:
+        return [array[rows.start : rows.stop] for rows in split_evenly(len(array), self.size)]
+
+    def _add_dealt(self, for_each: list[NDArray[Any]]) -> NDArray[Any]:
+        own = for_each[self.rank]
+        rows = [own if n == self.rank else aligned(own.shape, own.dtype) for n in range(self.size)]
+        self._swap(for_each, rows)
+        add_in_order(rows, total := rows[0 if self.rank else 1])
+        return total
+
+    def _swap(self, given: list[NDArray[Any]], taken: list[NDArray[Any]]) -> None:
+        self._exchange({n: given[n] for n in self._peers}, {n: taken[n] for n in self._peers})
+
+    def _exchange(self, given: Arrays, taken: Arrays) -> None:
+        """All at once, since a peer may take ours only after it has sent its own."""
+        sending, receiving = (
+            {self._peers[n]: each.reshape(-1).view(np.uint8).data for n, each in some.items()}
+            for some in (given, taken)
+        )
+        ready = [*sending, *receiving]
+        while True:
+            for connection in ready:
+                _move(sending, connection, connection.send)
+                _move(receiving, connection, connection.recv_into)
+            if not (waiting := {each.fileno(): each for each in (*sending, *receiving)}):
+                return
+            poller = select.poll()
+            for each in waiting.values():
+                wanted = select.POLLOUT * (each in sending) | select.POLLIN * (each in receiving)
+                poller.register(each, wanted)
+            is_small = all(len(rest) < SMALL_BYTES for rest in receiving.values()) and not sending
+            ready = [waiting[n] for n, _ in (ready_soon(poller) if is_small else poller.poll())]
+
+
+def _move(rests: dict[socket.socket, memoryview], connection: socket.socket, move: Any) -> None:
+    """As many bytes as can go without waiting."""
+    if rest := rests.pop(connection, None):
+        try:
+            if not (moved := move(rest)):
+                raise ConnectionError("it has closed the connection")
+        except BlockingIOError:
+            moved = 0
+        except OSError as error:
+            raise PeerLostError(str(error)) from None
+        if moved < len(rest):
+            rests[connection] = rest[moved:]
+
+
+class NodesFirst(Sockets):
+    """Sums inside each node first, so that a node sends each number once, not once a worker."""
+
+    def __init__(self, connections: Sequence[socket.socket | None], node: Reducer) -> None:
+        super().__init__(connections)
+        self._node = node
+        self._counterparts = Sockets(connections[node.rank :: node.size])
+
+    def sum(self, array: NDArray[Any]) -> NDArray[Any]:
+        if array.nbytes < SMALL_BYTES:
+            return self._counterparts.sum(self._node.sum(array))
+        own = self._counterparts.sum(self._node.sum_own_rows(array.reshape(-1)))
+        return self._node.join_rows(own, array.size).reshape(array.shape)
