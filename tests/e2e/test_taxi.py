@@ -88,3 +88,11 @@ def test_named_features_and_examples_get_the_same_answers_with_gaps(taxi):
     with SessionModel(version) as model:
         named = {key: [value] for key, value in (trip | {"pickup_latitude": math.nan}).items()}
         assert model.run(named, "serving_features") == model.predict([example(**present)])
+
+
+@pytest.mark.soak
+def test_editing_a_file_that_the_model_does_not_import_trains_nothing(taxi):
+    (taxi[0] / "taxi/notes.py").write_text("print('unrelated')")
+    output = cli("run", "taxi/pipeline.py", cwd=taxi[0])
+    assert "Training to step" not in output
+    assert len(artifacts(taxi[0] / "runs/taxi", "ModelRun")) == 1

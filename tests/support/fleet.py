@@ -104,7 +104,7 @@ def _be_standby():
     from tfx_convoy.training.process import standby
 
     sys.modules["tfx_convoy.training.process.failures"] = types.ModuleType("needs TensorFlow")
-    standby.preload = lambda: __import__("tfx_convoy.training.process.main")
+    standby.preload = lambda **_: __import__("tfx_convoy.training.process.main")
     sys.argv[3] = "tests.support.fleet"
     standby.main()
 

@@ -95,7 +95,11 @@ class DataOrder:
     def _line_up(self, epoch: int, places: NDArray[np.int64]) -> NDArray[np.int64]:
         block_size = max(1, min(self.span, self.records) // _BLOCKS_PER_SPAN)
         whole_blocks = self.records // block_size
-        blocks, block_of_place = np.unique(places // block_size, return_inverse=True)
+        if not len(places):
+            return places
+        block_of_place = places // block_size
+        blocks = np.arange(block_of_place.min(), block_of_place.max() + 1)
+        block_of_place -= blocks[0]
         whole = blocks < whole_blocks
         key = int(scramble(self.seed, _BLOCKS, epoch)[0])
         blocks[whole] = permute(blocks[whole], whole_blocks, key)

@@ -1,5 +1,6 @@
 """Runs a pipeline file on this machine, with a line for each component."""
 
+import contextlib
 import copy
 import os
 import runpy
@@ -17,12 +18,15 @@ from tfx.dsl.compiler import constants
 from tfx.orchestration.portable import runtime_parameter_utils
 
 from tfx_convoy import storage
+from tfx_convoy.components import ServingCheck
 from tfx_convoy.components.logbook.component import Logbook
 from tfx_convoy.components.logbook.executor import reason_to_rest
+from tfx_convoy.components.module_wheels import package_only_imports
 from tfx_convoy.config.module_sources import describe_user_error
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.pipelines.outcome import raise_if_unservable, report_outcome
 from tfx_convoy.pipelines.parameters import parameters_of, set_defaults, with_defaults
+from tfx_convoy.serving import check
 from tfx_convoy.storage import lock
 from tfx_convoy.supervisor import terminal, wording
 
@@ -95,8 +99,12 @@ def _run(pipeline: tfx.dsl.Pipeline, file: Path, log: Path) -> None:
     os.environ.setdefault("PIP_DISABLE_PIP_VERSION_CHECK", "1")
     terminal.console().print(f"Running {pipeline.pipeline_info.pipeline_name}; the log is {log}")
     runner = _AnnouncingRunner()
+    for component in pipeline.components:
+        package_only_imports(component)
+    will_check = any(isinstance(component, ServingCheck) for component in pipeline.components)
     try:
-        runner.run(pipeline)
+        with check.warmed_up() if will_check else contextlib.nullcontext():
+            runner.run(pipeline)
     except ConvoyError:
         raise
     except Exception as error:

@@ -26,6 +26,7 @@ from tfx_convoy.components import (
 )
 from tfx_convoy.components.logbook.component import Logbook
 from tfx_convoy.components.logbook.executor import LogbookOptions
+from tfx_convoy.components.module_wheels import package_only_imports
 from tfx_convoy.components.trainer.options import listing_keywords
 from tfx_convoy.config.deployment import being_compiled
 from tfx_convoy.config.module_sources import read_module_file
@@ -92,6 +93,7 @@ def standard_pipeline(
     transform = tfx.components.Transform(
         examples=examples, schema=schema, module_file=preprocessing_file, disable_statistics=True
     )
+    package_only_imports(transform)
     transform.add_upstream_nodes(data_steps)
     baseline = Baseline(serving_dir)
     trainer = Trainer(

@@ -3,10 +3,13 @@
 In the process that built a model, its Python functions and custom ops would still be there.
 """
 
+import contextlib
 import os
 import subprocess
 import sys
 import tempfile
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import Field
@@ -43,6 +46,54 @@ class Verdict(Document):
         return "\n".join(f"  {kind:<9}{line}" for kind, lines in kinds.items() for line in lines)
 
 
+class _Inspector:
+    """A process that imports TensorFlow, and then waits for one order."""
+
+    def __init__(self) -> None:
+        # Named only, so that a kill while the process waits leaves nothing behind.
+        self._result = Path(tempfile.gettempdir(), f"tfx-convoy-{uuid.uuid4()}-{VERDICT}")
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        command = [sys.executable, "-P", "-m", "tfx_convoy.serving.inspection", str(os.getpid())]
+        self._process = subprocess.Popen(
+            [*command, str(self._result)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=self._errors,
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "TF_USE_LEGACY_KERAS": "0"},
+        )
+
+    def judge(self, order: Order) -> Verdict:
+        try:
+            self._process.communicate(order.to_bytes(), limit := order.demands.timeout_seconds)
+        except subprocess.TimeoutExpired:
+            return Verdict(refusals=[f"it did not load and answer in {limit:g} s"])
+        if not self._result.exists():
+            self._errors.seek(0)
+            last = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            ending = describe_exit(self._process.returncode)
+            return Verdict(refusals=[f"the process that loaded it {ending}: {last}"])
+        return Verdict.from_bytes(self._result.read_bytes(), str(self._result))
+
+    def close(self) -> None:
+        with self._process, self._errors:
+            self._process.kill()
+        self._result.unlink(missing_ok=True)
+
+
+_warm: list[_Inspector] = []
+
+
+@contextlib.contextmanager
+def warmed_up() -> Iterator[None]:
+    """The first check in the block need not wait for its process to import TensorFlow."""
+    _warm.append(_Inspector())
+    try:
+        yield
+    finally:
+        while _warm:
+            _warm.pop().close()
+
+
 def check_model(
     model: str,
     example_files: list[str],
@@ -63,26 +114,8 @@ def check_model(
         demands=demands,
         warmup_file=warmup_file,
     )
-    with tempfile.TemporaryDirectory(prefix="tfx-convoy-") as folder:
-        result = Path(folder, VERDICT)
-        command = [sys.executable, "-P", "-m", "tfx_convoy.serving.inspection", str(os.getpid())]
-        try:
-            process = subprocess.run(
-                [*command, str(result)],
-                input=order.to_bytes(),
-                capture_output=True,
-                timeout=demands.timeout_seconds,
-                env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "TF_USE_LEGACY_KERAS": "0"},
-            )
-        except subprocess.TimeoutExpired:
-            return Verdict(
-                refusals=[f"it did not load and answer in {demands.timeout_seconds:g} s"]
-            )
-        if not result.exists():
-            last = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            ending = describe_exit(process.returncode)
-            return Verdict(refusals=[f"the process that loaded it {ending}: {last}"])
-        verdict = Verdict.from_bytes(result.read_bytes(), str(result))
+    with contextlib.closing(_warm.pop() if _warm else _Inspector()) as inspector:
+        verdict = inspector.judge(order)
     if verdict.mistake:
         raise InputError(verdict.mistake)
     return verdict

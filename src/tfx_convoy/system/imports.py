@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 from collections.abc import Iterator
 
 
@@ -14,3 +15,22 @@ def uncollected() -> Iterator[None]:
     finally:
         gc.freeze()  # or later ones would visit it all, and in a fork copy every inherited page
         gc.enable()
+
+
+@contextlib.contextmanager
+def without(*names: str) -> Iterator[None]:
+    """In the block, these seem not to be installed. They can be imported afterwards."""
+    hidden = [name for name in names if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+@contextlib.contextmanager
+def for_serving() -> Iterator[None]:
+    """TensorFlow imports Keras and JAX if it finds them, and a SavedModel needs neither."""
+    with uncollected(), without("jax", "keras", "tf_keras"):
+        yield

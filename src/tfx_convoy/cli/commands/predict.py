@@ -40,7 +40,7 @@ def predict(
     address, rows = Server(address=server, **settings), read_rows(rows_file, layout)
     warnings: list[str] = []
     with quietly() as say:
-        with imports.uncollected():
+        with imports.for_serving():
             from tfx_convoy.serving.client import Target, connect
             from tfx_convoy.serving.scoring import score
 

@@ -47,7 +47,7 @@ def serve(
         print(f"The preview server would serve {serving.config_file or serving.folder}.")
     elif kind == "preview":
         with quietly() as say:
-            with imports.uncollected():
+            with imports.for_serving():
                 from tfx_convoy.serving.preview import server as preview
 
             preview.serve(serving, (max_request_mb or _MAX_REQUEST_MB) << 20, say)

@@ -14,6 +14,7 @@ from tfx.types import component_spec, standard_artifacts, standard_component_spe
 from tfx.utils import json_utils
 
 from tfx_convoy import storage
+from tfx_convoy.components.module_wheels import package_only_imports
 from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER, options_in
 from tfx_convoy.components.trainer.executor import Executor
 from tfx_convoy.components.trainer.options import TrainerOptions, listing_keywords
@@ -123,6 +124,7 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
         base_component.BaseComponent.__init__(self, spec=spec)
         if udf_utils.should_package_user_modules():
             udf_utils.add_user_module_dependency(self, "module_file", "module_path")
+            package_only_imports(self)
 
     def with_beam_pipeline_args(self, beam_pipeline_args: Iterable[str]) -> "Trainer":
         """Pack the data on Beam, as `Packing(beam_args=...)` does."""

@@ -5,16 +5,14 @@ threads that would make forking unsafe, and each worker can still build its own 
 """
 
 import argparse
-import contextlib
 import faulthandler
 import functools
 import importlib
 import os
 import signal
 import socket
-import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NoReturn
 
 from tfx_convoy.documents import Record
@@ -52,7 +50,7 @@ def main() -> None:
     faulthandler.register(linux.DUMP_AND_DIE, chain=True)
 
     with imports.uncollected():
-        preload()
+        preload(for_programs=".backends." not in arguments.worker)
         work = importlib.import_module(arguments.worker).work
         events.event_parser()
         Record.build_all()  # or each worker would, in each restart
@@ -71,19 +69,14 @@ def main() -> None:
         control.send(pid)
 
 
-def preload() -> None:
-    is_unwanted = os.environ["KERAS_BACKEND"] != "jax" and "jax" not in sys.modules
-    with _without_jax() if is_unwanted else contextlib.nullcontext():
+def preload(*, for_programs: bool = True) -> None:
+    """Where they are installed, TensorFlow, Keras and TensorBoard import all of these unasked."""
+    unwanted = ["IPython", "boto3", "botocore"]
+    unwanted += ["jax"] * (os.environ["KERAS_BACKEND"] != "jax")
+    unwanted += ["sklearn"] * (not for_programs)  # which only keras.wrappers needs
+    with imports.without(*unwanted):
         for name in _PRELOADED:
             importlib.import_module(name)
-
-
-@contextlib.contextmanager
-def _without_jax() -> Iterator[None]:
-    """Where it is installed, TensorFlow imports it for TFLite's sake, which takes half a second."""
-    sys.modules["jax"] = None  # type: ignore[assignment]
-    yield
-    del sys.modules["jax"]
 
 
 def _fork_for_agent(control: socket.socket, become_worker: Callable[[], NoReturn]) -> bytes:

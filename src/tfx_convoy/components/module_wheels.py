@@ -1,0 +1,43 @@
+"""Has TFX package a module with only the files that it imports.
+
+TFX takes every Python file in the module's folder, and runs a component again when any has changed.
+"""
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tfx.components.util import udf_utils
+
+from tfx_convoy import storage
+from tfx_convoy.config.module_sources import read_module_file
+
+# With these, a module may load files that no import statement names.
+_DYNAMIC = re.compile(r"\b(importlib|import_module|__import__|runpy|pkgutil|exec|__file__)\b")
+
+
+class _OnlyImports(udf_utils.UserModuleFilePipDependency):  # type: ignore[misc]
+    def resolve(self, pipeline_root: str) -> Any:
+        properties = self.component.spec.exec_properties
+        file = properties[self.module_file_key]
+        if not (isinstance(file, str) and pipeline_root and storage.is_local(file)):
+            return super().resolve(pipeline_root)
+        sources = read_module_file(file)
+        if any(map(_DYNAMIC.search, sources.code().values())):
+            return super().resolve(pipeline_root)
+        with tempfile.TemporaryDirectory() as folder:
+            for name in (name for name in sources.files if "/" not in name):  # as TFX, no package
+                shutil.copy(Path(sources.folder, name), folder)
+            properties[self.module_file_key] = str(Path(folder, sources.main))
+            return super().resolve(pipeline_root)
+
+
+def package_only_imports(component: Any) -> None:
+    dependencies = getattr(component, "_pip_dependencies", [])
+    for place, each in enumerate(dependencies):
+        if type(each) is udf_utils.UserModuleFilePipDependency:
+            dependencies[place] = _OnlyImports(
+                component, each.module_file_key, each.module_path_key
+            )
