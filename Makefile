@@ -33,7 +33,8 @@ images: setup
 	$(PYTHON) infra/build_images.py cpu gpu jax tfx
 	$(BIN)/pytest -m images
 
-bench: setup
+bench: servers
+	@$(PYTHON) infra/fetch_torch.py .venv/torch
 	$(BIN)/python -m benchmarks.main
 
 lock: setup

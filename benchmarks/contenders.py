@@ -16,6 +16,11 @@ def _whole_lines(path):
     return path.read_text().split("\n")[:-1] if path.exists() else []
 
 
+def pinning(rank, workers):
+    cores = sorted(os.sched_getaffinity(0))[rank::workers]
+    return ["taskset", "--cpu-list", ",".join(map(str, cores))]
+
+
 class Convoy:
     """Default settings throughout."""
 
@@ -123,8 +128,7 @@ class Peer:
                 environment.pop("XLA_FLAGS", None)
             command = [*self._command, str(rank), str(self._workers)]
             if self._pinned:
-                cores = sorted(os.sched_getaffinity(0))[rank :: self._workers]
-                command = ["taskset", "--cpu-list", ",".join(map(str, cores)), *command]
+                command = [*pinning(rank, self._workers), *command]
             with (self.folder / f"rank-{rank}.log").open("a") as log:
                 process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
             self._processes.append(process)
@@ -156,3 +160,57 @@ class Peer:
         for process in self._processes:
             process.kill()
             process.wait()
+
+
+class Torch(Peer):
+    """DistributedDataParallel, each worker pinned. With a `link`, each is at one of its ends."""
+
+    def __init__(self, data, folder, steps, link=None):
+        folder.mkdir()
+        self.folder, self._kind, self._processes = folder, "torch", []
+        chosen, name = workload.chosen(), os.environ["WORKLOAD"]
+        settings = {
+            "name": name,
+            "data": f"{data}.npz",
+            "folder": str(folder),
+            "tables": {"taxi": workload.TAXI_TABLES, "ranker": workload.RANKER_TABLES}.get(
+                name, {}
+            ),
+            "steps": steps,
+            "steps_per_call": chosen.steps_per_call,
+            "batch": chosen.batch,
+            "workers": 2,
+            "chief": f"{link.hosts[0] if link else '127.0.0.1'}:{free_ports(1)[0]}",
+            "bucket_megabytes": 0.5 if link else None,  # as ours, or nothing would overlap
+        }
+        environment = os.environ | worker_defaults(2)
+        environment["GLOO_SOCKET_IFNAME"] = link.device if link else "lo"
+        worker = [Path(sys.prefix, "torch/bin/python"), Path(__file__).with_name("torch_worker.py")]
+        for rank in range(2):
+            command = [*(link.entering(rank) if link else []), *pinning(rank, 2), *worker]
+            with (folder / f"rank-{rank}.log").open("a") as log:
+                command.append(json.dumps(settings | {"rank": rank}))
+                process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+            self._processes.append(process)
+
+
+class Linked(Convoy):
+    """Two nodes, one at each end of a link."""
+
+    def __init__(self, data, folder, steps, link, flags=()):
+        super().__init__(data, folder, steps, flags=[*flags, "--launcher=manual", "--detach"])
+        self._process.wait()
+        join = [sys.executable, "-m", "tfx_convoy.cli", "join", folder]
+        self._nodes = [
+            subprocess.Popen(
+                [*link.entering(n), *pinning(n, 2), *join, f"--node={n}", f"--host={host}"],
+                stdout=subprocess.DEVNULL,
+            )
+            for n, host in enumerate(link.hosts)
+        ]
+        self._process = self._nodes[0]
+
+    def close(self):
+        for node in self._nodes:
+            node.kill()
+            node.wait()

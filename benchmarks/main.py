@@ -6,6 +6,8 @@ import json
 import os
 import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,10 +18,13 @@ from tfx_convoy.system.linux import enter_private_network
 
 RECORDS = 100_000
 GOODPUT_SECONDS = {60: 175, 10: 90}  # of training, by the seconds between kills
-MODELS = ("mlp", "deep", "cnn", "taxi")
-SPEEDS = (*MODELS, "mesh", "steps", "shards")
+MODELS = ("mlp", "deep", "cnn", "taxi", "transformer", "ranker")
+SPEEDS = (*MODELS, "mesh", "steps", "shards", "slices")
 PARTS = (
     *SPEEDS,
+    "network",
+    "input",
+    "start",
     "packing",
     "tables",
     "clocks",
@@ -44,6 +49,48 @@ def header(*titles):
 
 def spread(seconds):
     return f"{statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
+
+
+def network_rows(folder, rounds):
+    from benchmarks import network
+
+    header("Model", "Link", "Trained by", "ms a step", "Ratio", "Compute and wire", "Hidden")
+    with contextlib.closing(network.Link()) as link:
+        for model in network.MODELS:
+            for cells in network.rows(model, link, folder, rounds):
+                row(*cells)
+
+
+def input_rows(folder, rounds):
+    from benchmarks import contenders, speed
+    from tfx_convoy.agent.standby import worker_defaults
+
+    cores = len(os.sched_getaffinity(0))
+    command = [*contenders.pinning(0, cores), sys.executable, "-m", "benchmarks.reading", folder]
+    lines = subprocess.check_output(
+        [*command, str(rounds)], env=os.environ | worker_defaults(cores)
+    )
+    for title, ours, theirs in map(json.loads, lines.splitlines()):
+        rates = (f"{statistics.median(side) / 1e3:.0f}" for side in (ours, theirs))
+        figures = f"{next(rates)} thousand a second", f"tf.data: {next(rates)}"
+        row(title, *figures, speed.ratio(ours, theirs), "≥ 1")
+
+
+def start_row(folder, rounds):
+    from benchmarks import recovery, speed, workload
+    from benchmarks.contenders import Convoy
+
+    os.environ["WORKLOAD"] = "mlp"
+    data, runs, imports = workload.chosen().write_data(folder / "few", 4000), [], []
+    for number in range(rounds):
+        runs.append(recovery.run_time(Convoy, data, folder / f"start-{number}", 10)[0])
+        started = time.monotonic()
+        subprocess.run(
+            [sys.executable, "-c", "import tensorflow, keras"], capture_output=True, check=True
+        )
+        imports.append(time.monotonic() - started)
+    figures = spread(runs), f"the import: {spread(imports)}", speed.ratio(runs, imports)
+    row("A run of 10 steps, with its export", *figures, "< 1.25")
 
 
 def clocks_row(folder, data):
@@ -152,7 +199,7 @@ def kill_rows(folder, data, *, goodput):
     stock, _ = recovery.kill_times(Peer, data, folder / "kill-stock")
     ratio = statistics.median(stock) / statistics.median(ours)
     row("Kill to next step", spread(ours), f"stock: {spread(stock)}", f"{ratio:.1f}", "< 1 s")
-    for name in MODELS[1:]:
+    for name in ("deep", "cnn", "taxi"):
         os.environ["WORKLOAD"] = name
         files = workload.chosen().write_data(folder / f"kill-data-{name}", 4000)
         seconds, _ = recovery.kill_times(Convoy, files, folder / f"kill-{name}")
@@ -206,6 +253,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="|".join(PARTS), default=PARTS)
     parser.add_argument("--rounds", type=int, default=3, help="of the speed runs")
+    parser.add_argument("--without", action="append", default=[], metavar="TITLE", help="of a row")
     arguments = parser.parse_args()
     parts = arguments.parts
     if unknown := set(parts) - set(PARTS):
@@ -223,23 +271,34 @@ def main():
         models = [model for model in MODELS if model in parts]
         if {*SPEEDS} & {*parts}:
             header("Model", "Trained by", "ms a step", "Ratio", "First step", "Peak memory", "Loss")
+        chosen = {k: v for k, v in speed.CONTENDERS.items() if k not in arguments.without}
         for model in models:
-            for cells in speed.rows(model, speed.measure(model, folder, arguments.rounds)):
+            for cells in speed.rows(model, speed.measure(model, folder, arguments.rounds, chosen)):
                 row(*cells)
         for model in ("mlp", "deep") if "mesh" in parts else ():
             (place := folder / f"mesh-{model}").mkdir()
             timings = speed.measure(model, place, arguments.rounds, speed.ON_THE_MESH)
             for cells in speed.rows(model, timings):
                 row(*cells)
-        for part, contenders in (("steps", speed.OTHER_STEPS), ("shards", speed.IN_SHARDS)):
-            for model in ("mlp", "cnn") if part in parts else ():
+        for part, contenders, names in (
+            ("steps", speed.OTHER_STEPS, ("mlp", "cnn")),
+            ("shards", speed.IN_SHARDS, ("mlp", "cnn")),
+            ("slices", speed.IN_SLICES, ("cnn", "wide")),
+        ):
+            for model in names if part in parts else ():
                 (place := folder / f"{part}-{model}").mkdir()
                 timings = speed.measure(model, place, arguments.rounds, contenders)
                 for cells in speed.rows(model, timings, "multi-worker"):
                     row(*cells)
-        if set(parts) <= {*SPEEDS}:
+        if "network" in parts:
+            network_rows(folder, arguments.rounds)
+        if set(parts) <= {*SPEEDS, "network"}:
             return
         header("Measure", "tfx-convoy", "Compared with", "Ratio", "Target")
+        if "input" in parts:
+            input_rows(folder, arguments.rounds)
+        if "start" in parts:
+            start_row(folder, arguments.rounds)
         if "packing" in parts:
             packing_rows(folder, arguments.rounds)
         if "tables" in parts:

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import keras
 
 from benchmarks import peer_worker, workload
-from benchmarks.contenders import Convoy, Peer, Script
+from benchmarks.contenders import Convoy, Peer, Script, Torch
 
 LOSS_TOLERANCE = 0.1
 CONTENDERS = {
     "tuned fit": functools.partial(Peer, kind="fit"),
     "hand-written loop": functools.partial(Peer, kind="loop"),
+    "PyTorch DDP": Torch,
     "multi-worker": Convoy,
     "the same over sockets": functools.partial(Convoy, flags=["--no-shared-memory"]),
     "mpi": functools.partial(Convoy, flags=["--strategy", "mpi"]),
@@ -39,6 +40,10 @@ OTHER_STEPS = {
 IN_SHARDS = {
     "multi-worker": Convoy,
     **{f"{n} shards": functools.partial(Convoy, flags=[f"--shards={n}"]) for n in (2, 8, 32)},
+}
+IN_SLICES = {
+    "multi-worker": Convoy,
+    "with a whole update": functools.partial(Convoy, flags=["--update=whole"]),
 }
 PEERS = {"single": "Keras 3 fit, 1 worker", "keras-distribution": "Keras 3 fit, same mesh"}
 # That also gives them our environment.
@@ -95,22 +100,34 @@ def measure(name, folder, rounds, chosen=CONTENDERS):
     return timings
 
 
+def spread(values, form=".3g"):
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def ratio(theirs, ours):
+    """Round by round, since the machine's speed drifts."""
+    return spread([a / b for a, b in zip(theirs, ours, strict=True)], ".2f")
+
+
 def rows(name, timings, usual_peer="tuned fit"):
     """Also raises unless all that trained on the same batches have reached the same loss."""
-    medians = {title: statistics.median(t.step_ms for t in runs) for title, runs in timings.items()}
+    times = {title: [run.step_ms for run in runs] for title, runs in timings.items()}
     for title, runs in timings.items():
         peer = title if title in PEERS.values() else PEERS.get(title, usual_peer)
-        times, loss = [run.step_ms for run in runs], runs[0].loss
-        theirs = timings[peer][0].loss if peer in timings else None
+        loss, theirs = runs[0].loss, timings[peer][0].loss if peer in timings else None
         if loss and theirs and abs(loss / theirs - 1) > LOSS_TOLERANCE:
             raise RuntimeError(f"{title} ends at a loss of {loss}, {peer} at {theirs}")
+        others = [peer, *["PyTorch DDP", "limit"] * (title == "multi-worker")]
+        ratios = [
+            f"{ratio(times[n], times[title])}" + f" of {n}" * (n != peer)
+            for n in others
+            if n in times and n != title
+        ]
         yield (
             name,
             title,
-            f"{medians[title]:.3g} ({min(times):.3g} to {max(times):.3g})",
-            f"{medians[peer] / medians[title]:.{1 if usual_peer == 'tuned fit' else 2}f}"
-            if peer in medians
-            else "",
+            spread(times[title]),
+            "; ".join(ratios),
             f"{statistics.median(run.first_step_seconds for run in runs):.1f} s",
             f"{max(run.peak_megabytes for run in runs):.0f} MB",
             f"{loss:.3f}" if loss else "",

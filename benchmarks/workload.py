@@ -16,6 +16,7 @@ TAXI_NUMERIC = ["fare", "trip_miles", "trip_seconds", "pickup_latitude", "pickup
 TAXI_CATEGORICAL = ["payment_type", "company", "trip_start_hour", "trip_start_day"]
 TAXI_CATEGORICAL += ["pickup_community_area", "dropoff_community_area"]
 TAXI_TABLES = dict.fromkeys(TAXI_NUMERIC, 16) | dict.fromkeys(TAXI_CATEGORICAL, 80)
+RANKER_TABLES = {"user": 500_000, "item": 250_000, "shop": 50_000, "place": 10_000}
 
 
 def mlp(keras):
@@ -53,6 +54,25 @@ def table(keras):
     return {"x": ids}, keras.layers.Dense(64, activation="relu")(keras.layers.Flatten()(rows))
 
 
+def transformer(keras):
+    """Two blocks, 128 wide, over 32 tokens."""
+    tokens = keras.Input((32,), dtype="int64", name="x")
+    hidden = keras.layers.Embedding(1000, 128)(tokens)
+    for _ in range(2):
+        attended = keras.layers.MultiHeadAttention(4, 32)(hidden, hidden)
+        hidden = keras.layers.LayerNormalization()(hidden + attended)
+        widened = keras.layers.Dense(512, activation="relu")(hidden)
+        hidden = keras.layers.LayerNormalization()(hidden + keras.layers.Dense(128)(widened))
+    return {"x": tokens}, keras.layers.GlobalAveragePooling1D()(hidden)
+
+
+def ranker(keras):
+    inputs = {name: keras.Input((), dtype="int64", name=name) for name in RANKER_TABLES}
+    rows = [keras.layers.Embedding(n, 32)(inputs[key]) for key, n in RANKER_TABLES.items()]
+    hidden = keras.layers.Dense(256, activation="relu")(keras.layers.Concatenate()(rows))
+    return inputs, keras.layers.Dense(128, activation="relu")(hidden)
+
+
 def wide(keras):
     """With 100 MB of weights."""
     hidden = x = keras.Input((32,), name="x")
@@ -64,6 +84,20 @@ def wide(keras):
 def lookups(records):
     ids = np.random.default_rng(0).integers(int(os.environ["TABLE_ROWS"]), size=(records, 8))
     return {"x": ids, "y": ids[:, 0] % 10}
+
+
+def sentences(records):
+    """A quarter of the tokens end in the digit that is the class."""
+    random = np.random.default_rng(0)
+    classes, tokens = random.integers(10, size=records), random.integers(1000, size=(records, 32))
+    tokens[:, :8] += classes[:, None] - tokens[:, :8] % 10
+    return {"x": tokens, "y": np.where(random.random(records) < 0.5, classes[::-1], classes)}
+
+
+def clicks(records):
+    random = np.random.default_rng(0)
+    ids = {key: random.integers(n, size=records) for key, n in RANKER_TABLES.items()}
+    return ids | {"y": ids["place"] % 10}
 
 
 def blobs(shape):
@@ -109,8 +143,10 @@ class Workload:
         label = {"y": tf.io.FixedLenFeature([], tf.int64)}
         if self.body is taxi:
             return label | dict.fromkeys(TAXI_TABLES, label["y"])
-        if self.body is table:
-            return label | {"x": tf.io.FixedLenFeature([8], tf.int64)}
+        if self.body is ranker:
+            return label | dict.fromkeys(RANKER_TABLES, label["y"])
+        if self.body in (table, transformer):
+            return label | {"x": tf.io.FixedLenFeature([8 if self.body is table else 32], tf.int64)}
         return label | {
             "x": tf.io.FixedLenFeature([28, 28, 1] if self.body is cnn else [32], tf.float32)
         }
@@ -131,6 +167,7 @@ class Workload:
     def write_data(self, folder, records=None, files=4):
         folder.mkdir()
         columns = self.columns(records or self.records)
+        np.savez(folder.with_name(f"{folder.name}.npz"), **columns)  # for PyTorch
         for number, rows in enumerate(np.array_split(np.arange(len(columns["y"])), files)):
             with tf.io.TFRecordWriter(str(folder / f"part-{number}.gz"), "GZIP") as writer:
                 for row in rows:
@@ -150,6 +187,8 @@ WORKLOADS = {
     "deep": Workload(deep, blobs([32]), 100_000, batch=256, steps=200, steps_per_call=25),
     "cnn": Workload(cnn, blobs([28, 28, 1]), 10_000, batch=128, steps=30, steps_per_call=5),
     "taxi": Workload(taxi, trips, 15_000, batch=128, steps=1200, steps_per_call=100),
+    "transformer": Workload(transformer, sentences, 10_000, batch=32, steps=80, steps_per_call=10),
+    "ranker": Workload(ranker, clicks, 50_000, 256, 600, steps_per_call=50, optimizer="Adagrad"),
     "wide": Workload(wide, blobs([32]), 10_000, batch=64, steps=120, steps_per_call=5),
     **{
         name: Workload(table, lookups, 50_000, 256, steps=2000, steps_per_call=20, optimizer=name)
