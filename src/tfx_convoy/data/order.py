@@ -105,4 +105,5 @@ class DataOrder:
         blocks[whole] = permute(blocks[whole], whole_blocks, key)
         # Rotating moves the blocks' edges, and the short last block, from epoch to epoch.
         rotation = int(scramble(self.seed, _ROTATION, epoch)[0]) % self.records
-        return (blocks[block_of_place] * block_size + places % block_size + rotation) % self.records
+        starts: NDArray[np.int64] = blocks[block_of_place] * block_size
+        return (starts + places % block_size + rotation) % self.records

@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.support import hosts
-from tests.support.hosts import on_threads
+from tests.training import hosts
+from tests.training.hosts import on_threads
 from tfx_convoy.agent.node import free_ports
 from tfx_convoy.training.reduce import sockets
 from tfx_convoy.training.reduce.reducer import broadcast_bytes

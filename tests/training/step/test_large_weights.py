@@ -5,10 +5,11 @@ import os
 import numpy as np
 import pytest
 
-from tests.support import hosts
 from tests.support.modules import write_module
+from tests.support.nodes import Nodes
 from tests.support.parity import Pair
 from tests.support.runs import MODELS, Run, assert_close_states
+from tests.training import hosts
 from tfx_convoy.config.options import Distribution
 from tfx_convoy.training.reduce.shared_memory import SharedMemory
 
@@ -193,3 +194,16 @@ def test_a_kill_costs_no_bit_and_the_checkpoint_fits_another_count(tmp_path, dat
         alone = Run(tmp_path / "alone", data, **common | {"steps": 40, "workers": 1})
         alone.train()
         assert_close_states(hit.last_state()[:30], alone.last_state()[:30])
+
+
+@pytest.mark.soak
+def test_two_nodes_of_two_workers_give_the_model_of_one(tmp_path, data):
+    common = {"module": write_module(tmp_path, changes("SGD(0.1)")), "steps": 20, "eval": None}
+    alone = Run(tmp_path / "alone", data, **common, workers=1)
+    alone.train()
+    run = Run(tmp_path / "nodes", data, **common, workers=4)
+    run.train(launcher="manual", set="workers_per_node=2", detach=True)
+    with Nodes(run) as nodes:
+        nodes.start(0, 1)
+        assert nodes.exit_codes() == {0: 0, 1: 0}
+    assert_close_states(run.last_state()[:10], alone.last_state()[:10])

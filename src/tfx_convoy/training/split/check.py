@@ -21,7 +21,7 @@ from tfx_convoy.training.patching import wrapping
 from tfx_convoy.training.split import noise
 from tfx_convoy.training.split.comparison import LayerRun, difference
 from tfx_convoy.training.split.rows import batches_in, cut
-from tfx_convoy.training.step.exchange import change_to_merge
+from tfx_convoy.training.step.per_row.exchange import change_to_merge
 
 _ROWS = 13  # a prime, which no other size in a model is likely to be a multiple of
 

@@ -18,8 +18,8 @@ from tfx_convoy.training.patching import wrapping
 from tfx_convoy.training.split import noise
 from tfx_convoy.training.split.check import Split
 from tfx_convoy.training.split.rows import Rows, batches_in, cut
-from tfx_convoy.training.step.exchange import change_to_merge
 from tfx_convoy.training.step.objective import global_moments
+from tfx_convoy.training.step.per_row.exchange import change_to_merge
 from tfx_convoy.training.step.tables import LARGE_TABLE, row_updates, summed_rows, updating_rows
 
 Tables = Literal["summed", "sliced"]

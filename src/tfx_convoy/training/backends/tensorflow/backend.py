@@ -24,8 +24,8 @@ from tfx_convoy.training.model.user_model import Builder, UserModel, build_user_
 from tfx_convoy.training.reduce.reducer import Counting, Reducer
 from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.kept_loop import KeptLoop
+from tfx_convoy.training.step.per_row.sliced_update import NOT_SLICED
 from tfx_convoy.training.step.program import Reporter, StepProgram
-from tfx_convoy.training.step.sliced_update import NOT_SLICED
 from tfx_convoy.training.step.state import RunState
 
 

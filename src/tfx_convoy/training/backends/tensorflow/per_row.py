@@ -17,20 +17,20 @@ from tfx_convoy.training.model.module import CANNOT_EVALUATE, CANNOT_TRAIN, blam
 from tfx_convoy.training.model.survey import overrides
 from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.reduce.reducer import Reducer
-from tfx_convoy.training.step.buckets import Buckets
 from tfx_convoy.training.step.devices import Devices, Lane
 from tfx_convoy.training.step.evaluation import Evaluation, rows_to_evaluate
-from tfx_convoy.training.step.exchange import Layout
-from tfx_convoy.training.step.gradients import LocalGradients
 from tfx_convoy.training.step.kept_loop import KeptLoop
 from tfx_convoy.training.step.loop import Feeds, StepLoop, auditing, trace_loops
 from tfx_convoy.training.step.objective import Objective
+from tfx_convoy.training.step.per_row.buckets import Buckets
+from tfx_convoy.training.step.per_row.exchange import Layout
+from tfx_convoy.training.step.per_row.gradients import LocalGradients
+from tfx_convoy.training.step.per_row.sliced_update import NOT_SLICED, SlicedUpdate, obstacle
+from tfx_convoy.training.step.per_row.train_step import TrainStep
 from tfx_convoy.training.step.program import BatchHook, Reporter
 from tfx_convoy.training.step.seeds import Seeds
-from tfx_convoy.training.step.sliced_update import NOT_SLICED, SlicedUpdate, obstacle
 from tfx_convoy.training.step.state import RunState
 from tfx_convoy.training.step.tables import row_updates
-from tfx_convoy.training.step.train_step import TrainStep
 
 
 class PerRowProgram(DeviceProgram):

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tfx_convoy.training import function_internals
 from tfx_convoy.training.step.devices import Devices
-from tfx_convoy.training.step.gradients import LocalGradients
+from tfx_convoy.training.step.per_row.gradients import LocalGradients
 
 BUCKET_NUMBERS = 1 << 17
 """At the least. Sending them takes longer than the Python around it, even at 10 Gbit/s."""

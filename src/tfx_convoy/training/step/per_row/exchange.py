@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfx_convoy.training.reduce.reducer import Reducer
 from tfx_convoy.training.step.devices import Devices
-from tfx_convoy.training.step.gradients import LocalGradients
+from tfx_convoy.training.step.per_row.gradients import LocalGradients
 from tfx_convoy.training.step.tables import LARGE_TABLE, RowUpdate, summed_rows
 
 GRADIENTS_KEY = 0

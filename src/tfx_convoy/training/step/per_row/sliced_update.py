@@ -13,9 +13,9 @@ import keras
 import tensorflow as tf
 
 from tfx_convoy.training import keras_internals
-from tfx_convoy.training.step.buckets import BUCKET_NUMBERS
 from tfx_convoy.training.step.devices import Devices
-from tfx_convoy.training.step.gradients import LocalGradients
+from tfx_convoy.training.step.per_row.buckets import BUCKET_NUMBERS
+from tfx_convoy.training.step.per_row.gradients import LocalGradients
 from tfx_convoy.training.step.tables import LazyAdam
 
 NOT_SLICED = "Every worker does the whole update, despite --update sliced, since {}."

@@ -9,14 +9,14 @@ import tensorflow as tf
 
 from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.model.survey import is_known_to_compile
-from tfx_convoy.training.step.buckets import Buckets
 from tfx_convoy.training.step.devices import INDEX, Devices, Lane
-from tfx_convoy.training.step.exchange import GRADIENTS_KEY, Layout, change_to_merge
-from tfx_convoy.training.step.gradients import LocalGradients
 from tfx_convoy.training.step.loop import Fetch, OneStep
+from tfx_convoy.training.step.per_row.buckets import Buckets
+from tfx_convoy.training.step.per_row.exchange import GRADIENTS_KEY, Layout, change_to_merge
+from tfx_convoy.training.step.per_row.gradients import LocalGradients
+from tfx_convoy.training.step.per_row.sliced_update import SlicedUpdate
 from tfx_convoy.training.step.program import OWN_CHOICE_OF_XLA
 from tfx_convoy.training.step.seeds import Seeds
-from tfx_convoy.training.step.sliced_update import SlicedUpdate
 from tfx_convoy.training.step.state import RunState
 from tfx_convoy.training.step.tables import updating_rows
 

@@ -1,0 +1,1 @@
+"""The step for losses that add up over rows: gradients, their exchange, and the update."""
