@@ -54,7 +54,7 @@ def spread(seconds):
 def network_rows(folder, rounds):
     from benchmarks import network
 
-    header("Model", "Link", "Trained by", "ms a step", "Ratio", "Compute and wire", "Hidden")
+    header("Model", "Link", "Trained by", "ms a step", "Ratio", "Waited, of the wire's time")
     with contextlib.closing(network.Link()) as link:
         for model in network.MODELS:
             for cells in network.rows(model, link, folder, rounds):
@@ -283,7 +283,7 @@ def main():
         for part, contenders, names in (
             ("steps", speed.OTHER_STEPS, ("mlp", "cnn")),
             ("shards", speed.IN_SHARDS, ("mlp", "cnn")),
-            ("slices", speed.IN_SLICES, ("cnn", "wide")),
+            ("slices", speed.IN_SLICES, ("wide",)),
         ):
             for model in names if part in parts else ():
                 (place := folder / f"{part}-{model}").mkdir()

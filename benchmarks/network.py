@@ -1,15 +1,17 @@
 """Two network namespaces with a shaped link between them, and how much of an exchange is hidden."""
 
 import functools
+import itertools
 import os
-import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 from benchmarks import speed, workload
-from benchmarks.contenders import Linked, Peer, Torch
+from benchmarks.contenders import Linked, Torch
+from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.status import read_status
 
 MODELS = ("mlp", "cnn", "transformer")
 GIGABITS = (1, 10)
@@ -75,28 +77,29 @@ def rows(name, link, folder, rounds):
         "multi-worker": ours,
         "with bfloat16": functools.partial(ours, flags=["--compression=bfloat16"]),
     }
-    limit, times, delays = functools.partial(Peer, kind="limit", pinned=True), {}, {}
-    for number in range(rounds):
-        alone = speed.time_run(limit, name, data, folder / f"{name}-alone-{number}").step_ms
-        for gigabits in GIGABITS:
-            delays[gigabits] = link.shape(gigabits)
-            for title, way in ways.items():
-                if title != "with bfloat16" or (gigabits == 1 and name != "mlp"):
-                    place = folder / f"{name}-{gigabits}-{title}-{number}"
-                    timing = speed.time_run(way, name, data, place)
-                    times.setdefault((gigabits, title), []).append((timing.step_ms, alone))
-    for (gigabits, title), pairs in times.items():
-        step_ms, wire = [ms for ms, _ in pairs], wire_ms(name, gigabits)
-        peer = [ms for ms, _ in times[gigabits, "PyTorch DDP"]]
-        compute = statistics.median(alone for _, alone in pairs)
-        hidden = statistics.median(1 - (ms - alone) / wire for ms, alone in pairs)
-        is_shown = title == "multi-worker"
+    times, waits, delays = {}, {}, {}
+    for number, gigabits in itertools.product(range(rounds), GIGABITS):
+        delays[gigabits] = link.shape(gigabits)
+        for title, way in ways.items():
+            if title != "with bfloat16" or (gigabits == 1 and name != "mlp"):
+                place = folder / f"{name}-{gigabits}-{title}-{number}"
+                step_ms = speed.time_run(way, name, data, place).step_ms
+                times.setdefault((gigabits, title), []).append(step_ms)
+                if way is ours:
+                    waits.setdefault(gigabits, []).append(step_ms * waiting_share(place))
+    for (gigabits, title), step_ms in times.items():
+        waiting = f"{speed.spread(waits[gigabits])} of {wire_ms(name, gigabits):.3g} ms"
         yield (
             name,
             f"{gigabits} Gbit/s, {delays[gigabits]} ms",
             title,
             speed.spread(step_ms),
-            speed.ratio(peer, step_ms),
-            f"{compute:.3g} and {wire:.3g} ms" if is_shown else "",
-            f"{max(0, hidden):.0%}" if is_shown else "",
+            "" if title == "PyTorch DDP" else speed.ratio(times[gigabits, "PyTorch DDP"], step_ms),
+            waiting if title == "multi-worker" else "",
         )
+
+
+def waiting_share(folder):
+    """Of the slower worker's steps, since the quicker one also waits for its peer."""
+    ranks = read_status(RunDirectory(str(folder))).rank_seconds
+    return min(each.exchange / each.total for each in ranks)

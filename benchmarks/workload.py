@@ -189,7 +189,7 @@ WORKLOADS = {
     "taxi": Workload(taxi, trips, 15_000, batch=128, steps=1200, steps_per_call=100),
     "transformer": Workload(transformer, sentences, 10_000, batch=32, steps=80, steps_per_call=10),
     "ranker": Workload(ranker, clicks, 50_000, 256, 600, steps_per_call=50, optimizer="Adagrad"),
-    "wide": Workload(wide, blobs([32]), 10_000, batch=64, steps=120, steps_per_call=5),
+    "wide": Workload(wide, blobs([32]), 10_000, batch=64, steps=60, steps_per_call=5),
     **{
         name: Workload(table, lookups, 50_000, 256, steps=2000, steps_per_call=20, optimizer=name)
         for name in ("Adagrad", "LazyAdam")

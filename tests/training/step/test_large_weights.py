@@ -28,7 +28,7 @@ def model_fn(context):
     model.compile(OPTIMIZER(), "binary_crossentropy", metrics=["accuracy"], **COMPILING)
     return model
 """
-ALL = "Adadelta Adagrad Adamax Ftrl Lion Nadam RMSprop SGD".split()  # noqa: SIM905
+ALL = "Adadelta Adagrad Adamax Lion Nadam RMSprop SGD".split()  # noqa: SIM905
 
 
 def changes(optimizer, options="{}", compiling="{}"):
@@ -62,6 +62,9 @@ def sliced_names(both):
         "AdamW(1e-4, 0.5, amsgrad=True, epsilon=1e-4, clipvalue=0.01, use_ema=True, "
         "ema_overwrite_frequency=2)",
         "SGD(schedules.CosineDecay(0.1, 9), 0.9, gradient_accumulation_steps=2)",
+        pytest.param(
+            "Ftrl(0.01)", marks=pytest.mark.soak
+        ),  # it divides rounding errors by its rate
         *(pytest.param(f"{name}(1e-5)", marks=pytest.mark.soak) for name in ALL),
     ],
 )
