@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tfx_convoy.config.options import split_evenly
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.system import linux, mpi_launch
@@ -69,7 +68,7 @@ class World(Reducer):
         return whole
 
     def _share_sizes(self, array: NDArray[Any]) -> list[int]:
-        return [len(rows) * array[0].size for rows in split_evenly(len(array), self.size)]
+        return [share.size for share in self.shares(array)]
 
     def gather(self, array: NDArray[Any]) -> NDArray[Any]:
         content = bytearray(self.size * array.nbytes)

@@ -48,6 +48,10 @@ class Reducer(Protocol):
         pairs = zip(self.gather(padded), shares, strict=True)
         return np.concatenate([each[: len(share)] for each, share in pairs])
 
+    def shares(self, array: NDArray[Any]) -> list[NDArray[Any]]:
+        """Views of each member's `own_rows`."""
+        return [array[rows.start : rows.stop] for rows in split_evenly(len(array), self.size)]
+
     def own_rows(self, rows: int) -> slice:
         own = split_evenly(rows, self.size)[self.rank]
         return slice(own.start, own.stop)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tfx_convoy.config.options import split_evenly
 from tfx_convoy.storage import reporting
 from tfx_convoy.training.reduce.reducer import (
     SMALL_BYTES,
@@ -58,7 +57,7 @@ class SharedMemory(Reducer):
         return total
 
     def sum_own_rows(self, array: NDArray[Any]) -> NDArray[Any]:
-        shares = _flat_shares(array, self.size)
+        shares = [share.reshape(-1) for share in self.shares(array)]
         total = aligned(array[self.own_rows(len(array))].shape, array.dtype)
         for columns, slots in self._chunks(max(map(len, shares)), self.size**2, array.dtype):
             to_each = slots.reshape(self.size, self.size, -1)
@@ -74,7 +73,7 @@ class SharedMemory(Reducer):
 
     def join_rows(self, own: NDArray[Any], rows: int) -> NDArray[Any]:
         whole, flat = aligned((int(rows), *own.shape[1:]), own.dtype), own.reshape(-1)
-        shares = _flat_shares(whole, self.size)
+        shares = [share.reshape(-1) for share in self.shares(whole)]
         for columns, slots in self._chunks(max(map(len, shares)), self.size, own.dtype):
             slots[self.rank, : len(flat[columns])] = flat[columns]
             self._meet()
@@ -108,10 +107,6 @@ class SharedMemory(Reducer):
         while missing:
             ready_soon(self._ringing)
             missing -= len(os.read(self._bell, missing))
-
-
-def _flat_shares(array: NDArray[Any], count: int) -> list[NDArray[Any]]:
-    return [array[rows.start : rows.stop].reshape(-1) for rows in split_evenly(len(array), count)]
 
 
 def _open_pipe(path: Path) -> int:

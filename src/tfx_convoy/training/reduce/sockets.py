@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tfx_convoy.config.options import split_evenly
 from tfx_convoy.training.reduce.reducer import (
     SMALL_BYTES,
     Reducer,
@@ -88,11 +87,11 @@ class Sockets(Reducer):
         return self._add_dealt([flat] * self.size).reshape(array.shape)
 
     def sum_own_rows(self, array: NDArray[Any]) -> NDArray[Any]:
-        return self._add_dealt(self._shares(np.ascontiguousarray(array)))
+        return self._add_dealt(self.shares(np.ascontiguousarray(array)))
 
     def join_rows(self, own: NDArray[Any], rows: int) -> NDArray[Any]:
         whole = aligned((int(rows), *own.shape[1:]), own.dtype)
-        shares = self._shares(whole)
+        shares = self.shares(whole)
         shares[self.rank][...] = own
         self._swap([shares[self.rank]] * self.size, shares)
         return whole
@@ -102,7 +101,7 @@ class Sockets(Reducer):
 
     def deal(self, rows: NDArray[Any]) -> NDArray[Any]:
         dealt = rows.copy()
-        self._swap(self._shares(np.ascontiguousarray(rows)), self._shares(dealt))
+        self._swap(self.shares(np.ascontiguousarray(rows)), self.shares(dealt))
         return dealt
 
     def broadcast(self, array: NDArray[Any], root: int = 0) -> NDArray[Any]:
@@ -112,9 +111,6 @@ class Sockets(Reducer):
         else:
             self._exchange({}, {root: copy})
         return copy
-
-    def _shares(self, array: NDArray[Any]) -> list[NDArray[Any]]:
-        return [array[rows.start : rows.stop] for rows in split_evenly(len(array), self.size)]
 
     def _add_dealt(self, for_each: list[NDArray[Any]]) -> NDArray[Any]:
         own = for_each[self.rank]
