@@ -1,5 +1,6 @@
 """A worker's connection to its agent: reports and heartbeats out, commands and signals in."""
 
+import gc
 import os
 import signal
 import sys
@@ -7,6 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from tfx_convoy.config.placement import Placement
@@ -16,6 +18,17 @@ from tfx_convoy.system.linux import STOP_SIGNALS
 
 def _in_background(target: Callable[[], None]) -> None:
     threading.Thread(target=target, name=f"convoy {target.__name__}", daemon=True).start()
+
+
+def _frames_of_threads() -> dict[int, FrameType]:
+    """Before Python 3.11.9, a garbage collection inside this call can lock the interpreter."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class AgentClient:
@@ -95,7 +108,7 @@ class AgentClient:
     def _heartbeat(self) -> events.Heartbeat:
         watched = []
         in_user_code = False
-        for thread, top in sys._current_frames().items():
+        for thread, top in _frames_of_threads().items():
             stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(top)]
             # A step runs on the main thread and TensorFlow's; one that Python started may idle.
             files = {file for file, _ in stack}
