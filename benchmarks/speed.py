@@ -20,6 +20,7 @@ CONTENDERS = {
     "PyTorch DDP": Torch,
     "multi-worker": Convoy,
     "the same over sockets": functools.partial(Convoy, flags=["--no-shared-memory"]),
+    "with a sliced update": functools.partial(Convoy, flags=["--update=sliced"]),
     "mpi": functools.partial(Convoy, flags=["--strategy", "mpi"]),
     "limit": functools.partial(Peer, kind="limit", pinned=True),
     "Keras 3 fit, 1 worker": functools.partial(Peer, kind="keras-fit", workers=1),
@@ -43,7 +44,7 @@ IN_SHARDS = {
 }
 IN_SLICES = {
     "multi-worker": Convoy,
-    "with a whole update": functools.partial(Convoy, flags=["--update=whole"]),
+    "with a sliced update": CONTENDERS["with a sliced update"],
 }
 PEERS = {"single": "Keras 3 fit, 1 worker", "keras-distribution": "Keras 3 fit, same mesh"}
 # That also gives them our environment.
@@ -117,7 +118,7 @@ def rows(name, timings, usual_peer="tuned fit"):
         loss, theirs = runs[0].loss, timings[peer][0].loss if peer in timings else None
         if loss and theirs and abs(loss / theirs - 1) > LOSS_TOLERANCE:
             raise RuntimeError(f"{title} ends at a loss of {loss}, {peer} at {theirs}")
-        others = [peer, *["PyTorch DDP", "limit"] * (title == "multi-worker")]
+        others = [peer, *["PyTorch DDP", "limit"] * (title in IN_SLICES)]
         ratios = [
             f"{ratio(times[n], times[title])}" + f" of {n}" * (n != peer)
             for n in others

@@ -1,10 +1,12 @@
 import zipfile
+from pathlib import Path
 
 import pytest
 from tfx import v1 as tfx
+from tfx.components.util import udf_utils
 
 from tests.support.pipelines import channel
-from tfx_convoy.components.module_wheels import package_only_imports
+from tfx_convoy.components.module_wheels import package_only_imports, unpacked_without_pip
 
 
 @pytest.mark.parametrize(
@@ -24,3 +26,7 @@ def test_a_file_that_the_module_cannot_import_is_left_out(tmp_path, code, packag
     name, _, wheel = transform.exec_properties["module_path"].partition("@")
     files = sorted(each for each in zipfile.ZipFile(wheel).namelist() if each.endswith(".py"))
     assert (name, files) == ("main", packaged)
+    with unpacked_without_pip():
+        unpacked = udf_utils.install_to_temp_directory(wheel)
+    assert sorted(file.name for file in Path(unpacked).glob("*.py")) == packaged
+    assert not list(Path(unpacked).glob("*/INSTALLER"))  # which pip would write

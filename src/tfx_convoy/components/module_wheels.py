@@ -1,4 +1,4 @@
-"""Has TFX package a module with only the files that it imports.
+"""Changes how TFX packages a module as a wheel, and how it installs that.
 
 TFX takes every Python file in the module's folder, and runs a component again when any has changed.
 """
@@ -6,6 +6,8 @@ TFX takes every Python file in the module's folder, and runs a component again w
 import re
 import shutil
 import tempfile
+import zipfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from tfx.components.util import udf_utils
 
 from tfx_convoy import storage
 from tfx_convoy.config.module_sources import read_module_file
+from tfx_convoy.training import patching
 
 # With these, a module may load files that no import statement names.
 _DYNAMIC = re.compile(r"\b(importlib|import_module|__import__|runpy|pkgutil|exec|__file__)\b")
@@ -41,3 +44,17 @@ def package_only_imports(component: Any) -> None:
             dependencies[place] = _OnlyImports(
                 component, each.module_file_key, each.module_path_key
             )
+
+
+def unpacked_without_pip() -> AbstractContextManager[None]:
+    """Transform alone installs its module three times, and pip needs over a second for each."""
+
+    def install(with_pip: Any, pip_dependency: str, temp_dir: str | None = None) -> Any:
+        wheel = Path(pip_dependency)
+        if not (wheel.name.lower().startswith("tfx_user_code_") and wheel.is_file()):
+            return with_pip(pip_dependency, temp_dir)
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(folder := temp_dir or tempfile.mkdtemp())
+        return folder
+
+    return patching.wrapping(udf_utils, "install_to_temp_directory", install)

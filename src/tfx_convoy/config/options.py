@@ -64,10 +64,10 @@ class Distribution(Settings):
     compression: Compression = Field(
         "none", description="Round the gradients to this type on their way between workers."
     )
-    update: Literal["auto", "sliced", "whole"] = Field(
-        "auto",
-        description="Whether each worker updates only a slice of each large weight. "
-        "auto slices among the workers of one machine.",
+    update: Literal["whole", "sliced"] = Field(
+        "whole",
+        description="With sliced, each worker updates only its part of a large weight. "
+        "That is quicker, but no peer can then check its result.",
     )
     share_fit: bool = Field(
         True, description="For a script or a run_fn: share out fit, and resume it."

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 import runpy
 import sys
 import sysconfig
@@ -21,7 +20,7 @@ from tfx_convoy import storage
 from tfx_convoy.components import ServingCheck
 from tfx_convoy.components.logbook.component import Logbook
 from tfx_convoy.components.logbook.executor import reason_to_rest
-from tfx_convoy.components.module_wheels import package_only_imports
+from tfx_convoy.components.module_wheels import package_only_imports, unpacked_without_pip
 from tfx_convoy.config.module_sources import describe_user_error
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.pipelines.outcome import raise_if_unservable, report_outcome
@@ -95,15 +94,13 @@ def run_locally(pipeline: tfx.dsl.Pipeline, file: Path, log: Path) -> None:
 
 
 def _run(pipeline: tfx.dsl.Pipeline, file: Path, log: Path) -> None:
-    # TFX installs each user module with pip, which would also ask an index for its own news.
-    os.environ.setdefault("PIP_DISABLE_PIP_VERSION_CHECK", "1")
     terminal.console().print(f"Running {pipeline.pipeline_info.pipeline_name}; the log is {log}")
     runner = _AnnouncingRunner()
     for component in pipeline.components:
         package_only_imports(component)
     will_check = any(isinstance(component, ServingCheck) for component in pipeline.components)
     try:
-        with check.warmed_up() if will_check else contextlib.nullcontext():
+        with unpacked_without_pip(), check.warmed_up() if will_check else contextlib.nullcontext():
             runner.run(pipeline)
     except ConvoyError:
         raise

@@ -69,7 +69,7 @@ def sliced_names(both):
     ],
 )
 def test_a_sliced_update_is_keras_own(tmp_path, data, optimizer):
-    both = pair(tmp_path, data, changes(optimizer))
+    both = pair(tmp_path, data, changes(optimizer), update="sliced")
     assert sliced_names(both) == ["a/kernel", "b/kernel", "c/kernel"]
     assert_equal(both)
 
@@ -92,6 +92,10 @@ def test_what_mixes_a_weights_elements_stays_whole(tmp_path, data, code, sliced,
     assert_equal(both)
 
 
+def test_unasked_each_worker_computes_every_weight_so_that_they_can_be_compared(tmp_path, data):
+    assert sliced_names(pair(tmp_path, data, changes("Adam()"))) == []
+
+
 class Watched(SharedMemory):
     """Shows what is in memory while the gradients are summed."""
 
@@ -102,7 +106,7 @@ class Watched(SharedMemory):
 
 def test_a_worker_holds_only_its_slices_during_a_call(tmp_path, data):
     members, held = [Watched(tmp_path, rank, 2) for rank in range(2)], []
-    both = pair(tmp_path, data, changes("Adam()"), lambda *_: members)
+    both = pair(tmp_path, data, changes("Adam()"), lambda *_: members, update="sliced")
     slots = [each.value for each in both.ours.optimizer.variables if "a_kernel" in each.path]
     members[0].look = lambda: held.append([slot.numpy().size for slot in slots])
     members[1].look = lambda: None
@@ -113,7 +117,9 @@ def test_a_worker_holds_only_its_slices_during_a_call(tmp_path, data):
 
 def test_a_gradient_that_is_not_finite_in_one_slice_stops_all(tmp_path, data):
     spoil = "lambda w: tf.sqrt(w[-1, -1] - tf.stop_gradient(w[-1, -1]))"
-    both = pair(tmp_path, data, changes("Lion()", f"{{'kernel_regularizer': {spoil}}}"))
+    both = pair(
+        tmp_path, data, changes("Lion()", f"{{'kernel_regularizer': {spoil}}}"), update="sliced"
+    )
     for result in both.run(0, 5):
         assert (result.step, result.finite, np.isfinite(result.mean_loss)) == (1, False, True)
 
@@ -134,7 +140,6 @@ keras = type("Keras", (), vars(keras) | {"layers": type("Layers", (), {"Dense": 
 def test_over_a_network_each_bucket_leaves_while_the_backward_pass_goes_on(tmp_path, data, capsys):
     members = hosts.over_sockets(tmp_path, 2)
     both = pair(tmp_path, data, changes("SGD(0.1)") + NOTING, lambda *_: members)
-    assert sliced_names(both) == []
     add = members[0].sum_own_rows
     members[0].sum_own_rows = lambda array: print("bucket") or add(array)
     capsys.readouterr()
@@ -174,8 +179,8 @@ def model_fn(context):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
-        {"strategy": "mpi"},
+        {"update": "sliced"},
+        {"strategy": "mpi", "update": "sliced"},
         {"no_shared_memory": True},
         {"no_shared_memory": True, "update": "sliced"},
     ],
@@ -192,7 +197,7 @@ def test_a_kill_costs_no_bit_and_the_checkpoint_fits_another_count(tmp_path, dat
     hit.train()
     assert hit.status()["restarts"] == 1
     assert hit.model_bits() == calm.model_bits()
-    if not options:
+    if options == {"update": "sliced"}:
         hit.train(steps=40, workers=2)
         alone = Run(tmp_path / "alone", data, **common | {"steps": 40, "workers": 1})
         alone.train()

@@ -68,15 +68,13 @@ class PerRowProgram(DeviceProgram):
         self._evaluation = Evaluation(user_model, self._objective, devices, workers, reporter, size)
 
     def _may_slice(self) -> bool:
-        """Over a network only if asked, since no backward pass hides the weights' way back."""
-        built, distribution = self._user_model, self._job.distribution
+        if self._job.distribution.update == "whole":
+            return False
+        built = self._user_model
         has_hooks = bool(built.callbacks.having(*TRAIN_BATCH_HOOKS))
-        reason = obstacle(built.model, self._devices, has_batch_hooks=has_hooks)
-        if distribution.update == "auto":
-            return not (reason or self._devices.reducer.is_remote or distribution.wire_type)
-        if distribution.update == "sliced" and reason:
+        if reason := obstacle(built.model, self._devices, has_batch_hooks=has_hooks):
             self._reporter.notice(NOT_SLICED.format(reason))
-        return distribution.update == "sliced" and not reason
+        return not reason
 
     def _trace(self, feeds: Feeds, workers: Reducer, audit: AuditLog | None) -> StepLoop:
         job, devices, reporter, slots = self._job, self._devices, self._reporter, self._slots
@@ -88,7 +86,7 @@ class PerRowProgram(DeviceProgram):
         wire, by_rows = job.distribution.wire_type, row_updates([self.state.model.optimizer])
         own = [traces[len(slots[replica])] for replica in devices.own_replicas]
         self.sliced.choose(own[0])
-        if job.distribution.update == "sliced" and self.sliced.is_wanted and not self.sliced.places:
+        if self.sliced.is_wanted and not self.sliced.places:
             reporter.notice(NOT_SLICED.format("no dense weight is large and free of constraints"))
         buckets = Buckets(own[0], devices, self.sliced.places, wire)
         self.layout = Layout(own, devices, workers, by_rows, buckets.specs, wire)
