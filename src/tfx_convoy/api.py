@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfx_convoy.config.clusters import AnyCluster
-from tfx_convoy.config.jobs import Given, field_flags, training_job
+from tfx_convoy.config.jobs import Given, field_flags, in_tuner_format, training_job
 from tfx_convoy.errors import InputError
 from tfx_convoy.run.inputs import files_for
 from tfx_convoy.run.status import Status
@@ -26,6 +26,7 @@ def train(
     schema: Place | None = None,
     transform_graph: Place | None = None,
     base_model: Place | None = None,
+    hyperparameters: dict[str, Any] | None = None,
     legacy_keras: bool | None = None,
     launcher: AnyCluster | None = None,
     **options: Any,
@@ -49,6 +50,8 @@ def train(
         legacy_keras=legacy_keras,
         cluster=launcher,
     )
+    if hyperparameters is not None:
+        job = job.with_hyperparameters(in_tuner_format(hyperparameters))
     return supervise(job)
 
 

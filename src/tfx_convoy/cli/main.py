@@ -27,7 +27,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command(context_settings={"allow_extra_args": True})(train.train)
+for command in (train.train, train.tune):
+    app.command(context_settings={"allow_extra_args": True})(command)
 for command in (
     launch.launch,
     status.status,

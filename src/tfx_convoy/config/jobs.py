@@ -91,3 +91,21 @@ def training_job(
         eval_steps=eval_steps,
         **common_fields(run_dir, given, cluster),
     )
+
+
+def read_hyperparameters(url: str) -> dict[str, Any]:
+    try:
+        found = json.loads(storage.Store(url).read(""))
+    except storage.MissingFileError:
+        raise InputError(f"the hyperparameters {url} do not exist; check the path") from None
+    except ValueError as error:
+        raise InputError(f"{url} is not JSON: {error}") from None
+    if not isinstance(found, dict):
+        raise InputError(f'{url} holds no object; write it as in {{"units": 64}}')
+    return in_tuner_format(found)
+
+
+def in_tuner_format(hyperparameters: dict[str, Any]) -> dict[str, Any]:
+    """Plain values get an empty search space, so that a module reads both kinds alike."""
+    is_whole = isinstance(hyperparameters.get("values"), dict)
+    return hyperparameters if is_whole else {"space": [], "values": hyperparameters}

@@ -1,8 +1,10 @@
 """A copy of the user's code, taken once so that an edit cannot change a run under way."""
 
 import ast
+import hashlib
 import importlib.util
 import io
+import json
 import re
 import traceback
 import zipfile
@@ -37,6 +39,9 @@ class ModuleSources(Record):
             "" if name == self.main else name: ast.unparse(ast.parse(text))
             for name, text in self.files.items()
         }
+
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.code(), sort_keys=True).encode()).hexdigest()[:16]
 
 
 def read_module_file(file: str | Path, role: str = "model module") -> ModuleSources:

@@ -48,7 +48,7 @@ def recipe_for(
 
     A module that has both functions is trained through `model_fn` given a label and a batch size.
     """
-    names = _top_level_names(module)
+    names = top_level_names(module)
     if _uses_estimator(module) or ("trainer_fn" in names and not {"run_fn", "model_fn"} & names):
         raise InputError(
             f"{module.folder}/{module.main} is written for tf.estimator, which TensorFlow no "
@@ -81,7 +81,7 @@ def changed_settings(settings: dict[str, Any]) -> list[str]:
     ]
 
 
-def _top_level_names(module: ModuleSources) -> set[str]:
+def top_level_names(module: ModuleSources) -> set[str]:
     text = module.files[module.main]
     symbols = symtable.symtable(text, module.main, "exec").get_symbols()
     names = {s.get_name() for s in symbols if s.is_assigned() or s.is_imported()}

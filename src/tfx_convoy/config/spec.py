@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from tfx_convoy import storage
 from tfx_convoy.config.clusters import AnyCluster
@@ -164,6 +164,18 @@ class JobSpec(Settings, Document):
     @property
     def global_batch_size(self) -> int | None:
         return self.recipe.global_batch_size if self.recipe else None
+
+    @property
+    def hyperparameter_values(self) -> dict[str, JsonValue]:
+        """KerasTuner's format has them beside the search space."""
+        holder = self.recipe or self.run_fn
+        given = (holder and holder.hyperparameters) or {}
+        return values if isinstance(values := given.get("values"), dict) else given
+
+    def with_hyperparameters(self, hyperparameters: dict[str, JsonValue]) -> Self:
+        name = "recipe" if self.recipe else "run_fn"
+        changed = getattr(self, name).model_copy(update={"hyperparameters": hyperparameters})
+        return self.model_copy(update={name: changed})
 
     @property
     def has_external_ranks(self) -> bool:

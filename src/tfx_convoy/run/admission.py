@@ -8,6 +8,7 @@ from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.errors import ConvoyError, InputError, SupersededError
 from tfx_convoy.run import identity, rundir, schedule
 from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.search import SEARCH
 from tfx_convoy.run.status import Restart, Status, newest_status, status_of_term
 from tfx_convoy.storage.lease import EXPIRY_SECONDS, RENEW_SECONDS, Lease, await_end
 
@@ -133,6 +134,8 @@ def _in_use(run: RunDirectory, status: Status | None) -> InputError:
 
 
 def _check_unused(run: RunDirectory) -> None:
+    if run.exists(SEARCH):
+        raise InputError(f"{run.root} holds a search; name a new or empty folder")
     if run.is_local and run.exists("") and not run.exists("."):
         raise InputError(f"the run directory {run.root} is a file; name a folder")
     taken = [name for name in run.children("") if name in _REPLACED_BY_A_RUN]

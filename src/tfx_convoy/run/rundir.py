@@ -131,6 +131,13 @@ def pack_folder(split: Split, file_index: int) -> str:
     return f"{DATA}/{split}/{file_index:05d}"
 
 
+def json_lines(content: bytes) -> Iterator[Any]:
+    """But for any that a kill has cut short."""
+    for line in content.splitlines():
+        with contextlib.suppress(ValueError):
+            yield json.loads(line)
+
+
 class RunDirectory(Store):
     """With a `term`, every change is refused once a later term has been claimed."""
 
@@ -187,12 +194,10 @@ class RunDirectory(Store):
         return b"".join(self.read_ranges(ranges) if ranges else ())
 
     def log_lines(self, part_of_name: str) -> Iterator[Any]:
-        """From the JSON logs with such a name, but for any line that a kill has cut short."""
+        """From the JSON logs with such a name."""
         wanted = [pieces for name, pieces in self.logs().items() if part_of_name in name]
         for content in self.at_once(self.read_log, wanted):
-            for line in content.splitlines():
-                with contextlib.suppress(ValueError):
-                    yield json.loads(line)
+            yield from json_lines(content)
 
     def kept_by_run_fn(self) -> list[dict[str, int]]:
         """The files in the two folders where a run_fn may keep its checkpoints."""

@@ -1,4 +1,4 @@
-"""A run as one HTML page, which has no script and loads nothing."""
+"""A run or a search as one HTML page, which has no script and loads nothing."""
 
 import posixpath
 from collections.abc import Iterable, Sequence
@@ -8,6 +8,7 @@ from typing import Any
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run import diagnosis, rundir
 from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.search import Search, read_search
 from tfx_convoy.run.status import Status, read_status
 from tfx_convoy.supervisor import charts, wording
 
@@ -46,6 +47,8 @@ text { font-size: 11px; fill: currentColor; text-anchor: middle } text.y { text-
 
 
 def render(run: RunDirectory) -> bytes:
+    if search := read_search(run):
+        return _search_page(search, run)
     status, job = read_status(run), run.read_document(rundir.JOB, JobSpec)
     events = sorted(run.log_lines("-events."), key=lambda event: event["time"])
     batch_size = (job and job.global_batch_size) or status.global_batch_size or 0
@@ -66,6 +69,32 @@ def render(run: RunDirectory) -> bytes:
             f"<p>{escape(notice)}</p>" for notice in status.notices if notice not in status.warnings
         ),
     }
+    return _page(title, sections)
+
+
+def _search_page(search: Search, folder: RunDirectory) -> bytes:
+    titles, *rows = ([*map(escape, row)] for row in wording.trial_table(search))
+    objective, curves = search.tuning.objective, {}
+    for trial in search.ranking()[: len(charts.COLOURS)]:
+        run = RunDirectory(folder.url(trial.folder))
+        events = sorted(run.log_lines("-events."), key=lambda event: event["time"])
+        found = (
+            (e["step"], e["metrics"].get(objective)) for e in events if e["kind"] == "evaluated"
+        )
+        points = {step: value for step, value in found if isinstance(value, float)}
+        points |= {score.step: score.value for score in trial.scores}
+        curves[f"trial {trial.number}"] = sorted(points.items())
+    failures = ([str(t.number), escape(t.error)] for t in search.trials if t.error)
+    sections = {
+        "": f"<p>{escape(wording.search_plan(search))}</p>",
+        "Trials": _table(titles, rows),
+        "The leading trials": _figures([charts.lines(objective, "step", curves)]),
+        "Failures": _table(["trial", "cause"], failures),
+    }
+    return _page(f"Search {wording.search_title(search)}", sections)
+
+
+def _page(title: str, sections: dict[str, str]) -> bytes:
     body = "".join(
         f"<h2>{name}</h2>{html}" if name else html for name, html in sections.items() if html
     )

@@ -12,9 +12,11 @@ from tfx_convoy.launchers.base import Launcher, SubmittedJob
 from tfx_convoy.launchers.cluster import ClusterLauncher
 from tfx_convoy.launchers.local import LocalLauncher
 from tfx_convoy.run.status import FINAL_STATES, Status
+from tfx_convoy.supervisor import terminal
 from tfx_convoy.supervisor.display import Display
 from tfx_convoy.system import tpu
 from tfx_convoy.system.linux import STOP_SIGNALS
+from tfx_convoy.tracking.tracker import Tracker
 
 
 def launcher_for(job: JobSpec) -> Launcher:
@@ -26,44 +28,57 @@ def supervise(job: JobSpec, launcher: Launcher | None = None, *, show_paths: boo
 
     SIGTERM or Ctrl-C makes the workers save and stop; a second Ctrl-C does not wait for that.
     """
-    job = _on_tpu_if_there(job)
-    if (extra := job.distribution.traits.extra) and not job.cluster:
-        require_extra(*extra, purpose=f"strategy {job.distribution.strategy}")
-    launcher = launcher or launcher_for(job)
-    submitted: SubmittedJob | None = None
-    stopping = False
+    supervision = Supervision(job, launcher)
+    with catching_stop_signals(supervision.on_signal), Display(supervision.job) as display:
+        status = supervision.run(
+            lambda status: display.show(status, stopping=supervision.is_stopping),
+            terminal.console().print,
+        )
+    display.summarize(status, show_paths=show_paths)
+    return status
 
-    def on_signal(number: int) -> None:
-        nonlocal stopping
-        if submitted and stopping and number == signal.SIGINT:
-            submitted.kill()
-        elif submitted:
-            submitted.stop()
-        stopping = True
 
-    status = Status(total_steps=job.steps)
-    deaths = 0
-    with _catching_stop_signals(on_signal), Display(job) as display:
-        while not stopping:
-            newest_before = status.saved[-1:]
-            submitted = launcher.submit(job)
-            if stopping:
-                submitted.stop()
-            for status in submitted.follow():
-                display.show(status, stopping=stopping)
-            if stopping or status.state in FINAL_STATES:
-                break
-            deaths = deaths + 1 if status.saved[-1:] == newest_before else 1
-            if deaths > job.recovery.max_restarts or job.has_external_ranks:
-                raise ConvoyError(submitted.describe_end())
+class Supervision:
+    """Of one job. It prints nothing, and may run on any thread."""
 
-    if status.state == "finished":
-        display.summarize(status, show_paths=show_paths)
-        return status
-    if status.state == "failed":
-        assert status.failure
-        raise status.failure.as_error()
-    raise _stopped(job, status)
+    def __init__(self, job: JobSpec, launcher: Launcher | None = None) -> None:
+        self.job = job = _on_tpu_if_there(job)
+        if (extra := job.distribution.traits.extra) and not job.cluster:
+            require_extra(*extra, purpose=f"strategy {job.distribution.strategy}")
+        self.is_stopping = False
+        self._launcher = launcher or launcher_for(job)
+        self._submitted: SubmittedJob | None = None
+
+    def on_signal(self, number: int) -> None:
+        if self._submitted and self.is_stopping and number == signal.SIGINT:
+            self._submitted.kill()
+        elif self._submitted:
+            self._submitted.stop()
+        self.is_stopping = True
+
+    def run(self, show: Callable[[Status], None], say: Callable[[str], None]) -> Status:
+        job, status, deaths = self.job, Status(total_steps=self.job.steps), 0
+        with contextlib.closing(Tracker(job.run_dir, say)) as tracker:
+            while not self.is_stopping:
+                newest_before = status.saved[-1:]
+                self._submitted = submitted = self._launcher.submit(job)
+                if self.is_stopping:
+                    submitted.stop()
+                for status in submitted.follow():
+                    show(status)
+                    if status.workers:  # so the run directory is this job's
+                        tracker.start()
+                if self.is_stopping or status.state in FINAL_STATES:
+                    break
+                deaths = deaths + 1 if status.saved[-1:] == newest_before else 1
+                if deaths > job.recovery.max_restarts or job.has_external_ranks:
+                    raise ConvoyError(submitted.describe_end())
+        if status.state == "finished":
+            return status
+        if status.state == "failed":
+            assert status.failure
+            raise status.failure.as_error()
+        raise _stopped(job, status)
 
 
 def _on_tpu_if_there(job: JobSpec) -> JobSpec:
@@ -91,7 +106,7 @@ def _stopped(job: JobSpec, status: Status) -> StoppedError:
 
 
 @contextlib.contextmanager
-def _catching_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
+def catching_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
     in_main_thread = threading.current_thread() is threading.main_thread()
     numbers = STOP_SIGNALS if in_main_thread else ()
     before = {n: signal.signal(n, lambda number, _: handle(number)) for n in numbers}

@@ -8,6 +8,7 @@ from typer import Option
 from tfx_convoy.cli.flags.groups import RunDir
 from tfx_convoy.run import diagnosis
 from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.search import read_search
 from tfx_convoy.run.status import FINAL_STATES, public_fields, read_status
 from tfx_convoy.supervisor import wording
 
@@ -17,8 +18,12 @@ def status(
     *,
     as_json: Annotated[bool, Option("--json", help="Print JSON, for programs.")] = False,
 ) -> None:
-    """Show where a run stands, during it or afterwards."""
+    """Show where a run or a search stands, during it or afterwards."""
     run = RunDirectory(run_dir)
+    if search := read_search(run):
+        fields = search.public_fields()
+        print(json.dumps(fields, indent=2) if as_json else wording.search_summary(search))
+        return
     current = read_status(run)
     if as_json:
         findings = {

@@ -1,79 +1,34 @@
-"""`tfx-convoy train`."""
+"""`tfx-convoy train` and `tune`."""
 
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Context, Option
+from typer import Option
 
 from tfx_convoy.cli.flags.groups import first_from
-from tfx_convoy.cli.flags.launcher import Submission, submission_flags
-from tfx_convoy.cli.flags.options import run_options
-from tfx_convoy.config.jobs import Given, training_job
+from tfx_convoy.cli.flags.server import quietly
+from tfx_convoy.cli.flags.training import Training, training_flags
+from tfx_convoy.config.jobs import read_hyperparameters
+from tfx_convoy.config.tuning import Direction, Tuning
 from tfx_convoy.errors import InputError
-from tfx_convoy.run.inputs import files_for
+from tfx_convoy.run.search import BEST
 from tfx_convoy.system import mpi_launch
 
-_FILES = "TFRecord or Parquet files: a file, a folder or a quoted pattern. Repeatable."
 
-
-@first_from(submission_flags)
-@first_from(run_options())
+@first_from(training_flags)
 def train(
-    given: Given,
-    submission: Submission,
-    context: Context,
+    training: Training,
     *,
-    module: Annotated[
-        Path, Option(metavar="FILE", help="The Python file with model_fn or run_fn.")
-    ],
-    train_files: Annotated[list[str], Option("--train", metavar="GLOB", help=_FILES)],
-    eval_files: Annotated[
-        list[str] | None, Option("--eval", metavar="GLOB", help="Files to evaluate on.")
-    ] = None,
-    run_dir: Annotated[str, Option(metavar="DIR", help="A folder, s3:// or gs:// URL.")],
-    steps: Annotated[int | None, Option(help="The step to train to.")] = None,
-    epochs: Annotated[int | None, Option(help="Passes over the data, in place of --steps.")] = None,
-    base_model: Annotated[
-        str | None, Option(metavar="DIR", help="A SavedModel whose weights to start from.")
-    ] = None,
-    eval_steps: Annotated[
-        int | None, Option(help="Evaluate at most this many global batches. Default: every row.")
-    ] = None,
-    schema: Annotated[
-        str | None, Option(metavar="FILE", help="A TFX schema, in place of feature_spec_fn.")
-    ] = None,
-    transform_graph: Annotated[
-        str | None, Option(metavar="DIR", help="Transform's output, which made the data.")
-    ] = None,
-    legacy_keras: Annotated[
-        bool | None,
-        Option(help="For run_fn: whether tf.keras is Keras 2. By default it is, as in TFX."),
+    hyperparameters: Annotated[
+        str | None, Option(metavar="FILE", help=f"The {BEST} that tune has written.")
     ] = None,
 ) -> None:
     """Train a model and export it to DIR/model. The same command again resumes."""
     from tfx_convoy.cli.commands.external_rank import train_as_rank
     from tfx_convoy.supervisor.supervise import supervise
 
-    if context.args:
-        raise InputError(
-            f"unexpected argument {context.args[0]}; if the shell expanded a pattern, "
-            "quote it, as in --train 'data/train-*'"
-        )
-    _count_external_ranks(given["distribution"])
-    job = training_job(
-        given,
-        module=module,
-        files=files_for(run_dir, {"train": train_files, "eval": eval_files or []}),
-        run_dir=run_dir,
-        steps=steps,
-        epochs=epochs,
-        eval_steps=eval_steps,
-        schema=schema,
-        transform_graph=transform_graph,
-        base_model=base_model,
-        legacy_keras=legacy_keras,
-        cluster=submission.cluster,
-    )
+    job, submission = training
+    if hyperparameters:
+        job = job.with_hyperparameters(read_hyperparameters(hyperparameters))
     mpi_rank = mpi_launch.external_rank()
     if job.has_external_ranks and mpi_rank and not (job.cluster or submission.is_dry_run):
         train_as_rank(job, mpi_rank.rank, lambda: supervise(job))
@@ -81,11 +36,35 @@ def train(
         submission.submit(job)
 
 
-def _count_external_ranks(distribution: dict[str, Any]) -> None:
-    mpi_rank = mpi_launch.external_rank()
-    if distribution["strategy"] == "mpi" and mpi_rank:
-        asked = distribution.setdefault("workers", mpi_rank.size)
-        if asked != mpi_rank.size:
-            raise InputError(
-                f"--workers is {asked}, but {mpi_rank.size} ranks were started; leave it out"
-            )
+@first_from(training_flags)
+def tune(
+    training: Training,
+    *,
+    trials: Annotated[int, Option(help="How many sets of hyperparameters to try.")],
+    objective: Annotated[str, Option(metavar="METRIC", help="Of the evaluation, such as loss.")],
+    direction: Annotated[
+        Direction | None, Option(case_sensitive=False, help="Default: from the metric's name.")
+    ] = None,
+    parallel: Annotated[int, Option(help="Trials at once, each with --workers workers.")] = 1,
+    rounds: Annotated[
+        int | None, Option(help="The best third go on after each. Default: up to 3.")
+    ] = None,
+) -> None:
+    """Search for hyperparameters, and export the best model. The same command again resumes."""
+    from tfx_convoy.supervisor.supervise import launcher_for
+    from tfx_convoy.tuning import search
+    from tfx_convoy.tuning.trials import job_of
+
+    job, submission = training
+    if submission.is_detached:
+        raise InputError("this command starts each round of the search; leave out --detach")
+    tuning = Tuning(
+        trials=trials, objective=objective, direction=direction, parallel=parallel, rounds=rounds
+    )
+    with quietly() as say:
+        if submission.is_dry_run:
+            planned = search.plan(job, tuning)
+            say(launcher_for(job).render(job_of(planned, planned.trials[0])))
+        else:
+            search.tune(job, tuning)
+            say(f"The model is in {job.run_dir}/model, and its values in {job.run_dir}/{BEST}.")

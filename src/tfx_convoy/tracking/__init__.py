@@ -1,0 +1,1 @@
+"""Copies runs to MLflow, where its environment variable names a server."""

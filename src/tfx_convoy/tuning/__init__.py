@@ -1,0 +1,1 @@
+"""Searches for hyperparameters, with an ordinary run for each trial."""
