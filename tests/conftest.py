@@ -16,9 +16,11 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
         warnings.warn(f"the tests run without a private network: {error}", stacklevel=1)
     fork_servers = forks.share_servers()
 subprocess.Popen = forks.Popen
+os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
     "NO_GCE_CHECK": "true",
     "PIP_DISABLE_PIP_VERSION_CHECK": "1",
     "PIP_NO_INDEX": "1",

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from tfx_convoy.cli.commands import (
+    clean,
     cluster,
     diagnose,
     init,
@@ -45,6 +46,7 @@ for command in (
     versions.versions,
     versions.promote,
     versions.rollback,
+    clean.clean,
 ):
     app.command()(command)
 app.command("compile")(run.compile_)

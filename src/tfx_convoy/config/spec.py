@@ -222,8 +222,11 @@ class JobSpec(Settings, Document):
         return split_evenly(self.distribution.workers, self.agents)[agent]
 
     @property
-    def is_local(self) -> bool:
+    def input_urls(self) -> list[str]:
         pinned = [item.url for item in self.pinned_inputs.values() if item]
-        files = [file.url for file in self.train_files + self.eval_files]
-        places = [self.run_dir, self.packing.cache_dir or "", *pinned, *files]
+        return pinned + [file.url for file in self.train_files + self.eval_files]
+
+    @property
+    def is_local(self) -> bool:
+        places = [self.run_dir, self.packing.cache_dir or "", *self.input_urls]
         return all(map(storage.is_local, places)) and not self.packing.beam_args

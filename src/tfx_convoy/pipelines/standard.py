@@ -23,6 +23,8 @@ from tfx_convoy.components import (
     ServingCheck,
     Spans,
     Trainer,
+    Tuner,
+    Tuning,
 )
 from tfx_convoy.components.logbook.component import Logbook
 from tfx_convoy.components.logbook.executor import LogbookOptions
@@ -31,6 +33,7 @@ from tfx_convoy.components.trainer.options import listing_keywords
 from tfx_convoy.config.deployment import being_compiled
 from tfx_convoy.config.module_sources import read_module_file
 from tfx_convoy.config.options import Problem
+from tfx_convoy.data.tables.cells import EVAL_ONE_IN
 from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines.parameters import RuntimeParameter
 from tfx_convoy.pipelines.thresholds import Threshold, eval_config
@@ -54,11 +57,14 @@ def standard_pipeline(
     slices: Sequence[str] = (),
     spans: Spans | None = None,
     csv_format: CsvFormat | None = None,
+    eval_one_in: int = EVAL_ONE_IN,
     schema_file: str | Path | None = None,
     preprocessing_file: str | Path | None = None,
     serving_dir: str | Path | None = None,
     sample_weight_key: str | None = None,
     custom_config: dict[str, Any] | None = None,
+    hyperparameters: dict[str, Any] | None = None,
+    tuning: Tuning | None = None,
     distribution: Distribution | None = None,
     demands: Demands | None = None,
     promotion: Promotion | None = None,
@@ -75,6 +81,8 @@ def standard_pipeline(
         raise InputError("the standard pipeline evaluates one output; give one label_key")
     if steps is not None and (not isinstance(steps, int) or steps < 1):
         raise InputError(f"steps is {steps!r}; give a whole number above 0")
+    if tuning and hyperparameters:
+        raise InputError("tuning would replace the given hyperparameters; leave one of them out")
     module_file = storage.absolute(module_file)
     preprocessing_file = storage.absolute(preprocessing_file or module_file)
     if storage.is_local(preprocessing_file):
@@ -87,7 +95,7 @@ def standard_pipeline(
     )
     length = steps and RuntimeParameter("steps", int, steps, "The step to train to.")
 
-    example_gen = CsvSpans(input_base, spans=spans, csv_format=csv_format)
+    example_gen = CsvSpans(input_base, spans=spans, csv_format=csv_format, eval_one_in=eval_one_in)
     examples = example_gen.outputs["examples"]
     schema, data_steps = _schema_steps(examples, schema_file, may_have_gaps=bool(spans))
     transform = tfx.components.Transform(
@@ -96,20 +104,24 @@ def standard_pipeline(
     package_only_imports(transform)
     transform.add_upstream_nodes(data_steps)
     baseline = Baseline(serving_dir)
-    trainer = Trainer(
-        examples=transform.outputs["transformed_examples"],
-        transform_graph=transform.outputs["transform_graph"],
-        module_file=module_file,
-        base_model=baseline.outputs["model"] if spans and spans.warm_start else None,
-        steps=length,
-        workers=RuntimeParameter("workers", int, distribution.workers, "Worker processes."),
-        label_key=label_key,
-        sample_weight_key=sample_weight_key,
-        global_batch_size=global_batch_size,
-        custom_config=custom_config,
-        distribution=distribution,
+    training: dict[str, Any] = {
+        "examples": transform.outputs["transformed_examples"],
+        "transform_graph": transform.outputs["transform_graph"],
+        "module_file": module_file,
+        "base_model": baseline.outputs["model"] if spans and spans.warm_start else None,
+        "steps": length,
+        "workers": RuntimeParameter("workers", int, distribution.workers, "Worker processes."),
+        "label_key": label_key,
+        "sample_weight_key": sample_weight_key,
+        "global_batch_size": global_batch_size,
+        "custom_config": custom_config,
+        "distribution": distribution,
         **trainer_options,
-    )
+    }
+    # From scratch, since the base model would fit the trials that have its shape, and no others.
+    tuners = [Tuner(**training | {"base_model": None}, **dict(tuning))] if tuning else []
+    chosen = tuners[0].outputs["best_hyperparameters"] if tuners else hyperparameters
+    trainer = Trainer(**training, hyperparameters=chosen)
     has_runner = any(argument.split("=")[0] == "--runner" for argument in beam_pipeline_args)
     # A cluster's nodes need not have Beam.
     if has_runner and not {"launcher", "packing"} & {k for k, v in trainer_options.items() if v}:
@@ -136,7 +148,8 @@ def standard_pipeline(
         promotion=promotion,
     )
 
-    components = [example_gen, *data_steps, transform, baseline, trainer, check, evaluator, pusher]
+    components = [example_gen, *data_steps, transform, baseline, *tuners, trainer]
+    components += [check, evaluator, pusher]
     if spans:
         options = LogbookOptions(folder=root, spans=spans, recipe=_digest(components))
         inputs = {"examples": examples, "pushed_model": pusher.outputs["pushed_model"]}

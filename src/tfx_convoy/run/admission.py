@@ -51,6 +51,11 @@ def review(run: RunDirectory, job: JobSpec) -> Review:
         at_step = f" at step {previous.step}" if previous.step else ""
         previous.notices = [f"This run had already finished{at_step}.", *previous.warnings]
         return Review(previous, is_done=True, has_changed=False)
+    if run.exists(rundir.CLEANED):
+        raise InputError(
+            f"tfx-convoy clean has freed the checkpoints in {run.root}; use a new run directory, "
+            "where --base-model can start from this one's model"
+        )
     last_step = schedule.known_last_step(job, run) if saved and job.recipe else None
     if last_step and saved[-1].step > last_step:
         raise InputError(schedule.overshoot(run, saved[-1].step, last_step))

@@ -49,13 +49,15 @@ class Metadata(NamedTuple):
     signatures: Mapping[str, Any]
 
 
-class Client(Protocol):
-    def state(self, target: Target) -> tuple[str, str]:
-        """A version's state, such as AVAILABLE, and its error if it has one."""
-
+class Predictor(Protocol):
     def metadata(self, target: Target) -> Metadata: ...
 
     def predict(self, target: Target, signature: str, inputs: Arrays) -> Arrays: ...
+
+
+class Client(Predictor, Protocol):
+    def state(self, target: Target) -> tuple[str, str]:
+        """A version's state, such as AVAILABLE, and its error if it has one."""
 
 
 def connect(server: Server) -> Client:

@@ -9,7 +9,7 @@ from typing import Self
 from pydantic import Field, JsonValue
 
 from tfx_convoy import storage
-from tfx_convoy.documents import Document, Record
+from tfx_convoy.documents import Document, Record, unchanged
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import rundir
 from tfx_convoy.serving.model_config import ConfigEntry
@@ -27,7 +27,14 @@ class Lineage(Record):
     model: str | None = None
     run: str | None = None
     data: str | None = None
+    spans: list[str] = Field(default_factory=list)
+    rows: dict[str, int] = Field(default_factory=dict)
+    """By split."""
     metrics: dict[str, JsonValue] = Field(default_factory=dict)
+    hyperparameters: dict[str, JsonValue] = Field(default_factory=dict)
+    code: str | None = None
+    """A digest of the module and what it imports from its folder, without comments."""
+    mlflow_run: str | None = None
 
 
 class Push(Record):
@@ -43,6 +50,8 @@ class Push(Record):
 
 class History(Document):
     """Which version has which label is not here, but in the model config alone."""
+
+    migrations = (unchanged,)  # 2: a lineage has spans, rows, hyperparameters and code
 
     model_name: str
     config_file: str | None = None

@@ -1,20 +1,23 @@
-"""Reads the rows that `tfx-convoy predict` sends."""
+"""Reads the rows that are to be scored."""
 
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from tfx_convoy.config.data_files import DataFile, is_note, is_parquet
 from tfx_convoy.data.tables.cells import key_of
 from tfx_convoy.data.tables.options import CsvFormat
-from tfx_convoy.errors import InputError
+from tfx_convoy.errors import InputError, listed
 from tfx_convoy.storage import Store
 
 
 class Row(NamedTuple):
     place: str
     cells: Mapping[str, Any]
+    keys: Mapping[str, Any] = {}
+    """The cells that go with it into the output. Those of a typed file are Arrow scalars."""
 
 
 class CsvCell(NamedTuple):
@@ -37,56 +40,88 @@ class ParquetCell(NamedTuple):
         return repr(self.numbers[0] if len(self.numbers) == 1 else self.numbers)
 
 
-def read_rows(url: str, layout: CsvFormat) -> list[Row]:
-    if not Store(url).exists(""):
+def read_rows(url: str, layout: CsvFormat, keys: Sequence[str] = ()) -> Iterator[Row]:
+    """Of a file, or of all the files that a folder or a pattern names."""
+    urls = [file.url for file in files_of_rows(url)]
+    rows = itertools.chain.from_iterable(rows_in(one, layout, keys) for one in urls)
+    if (first := next(rows, None)) is None:
+        raise InputError(f"{url} has no rows; a CSV file needs a header line and one more")
+    return itertools.chain([first], rows)
+
+
+def files_of_rows(url: str) -> list[DataFile]:
+    found = DataFile.matching(url)
+    if not found:
         raise InputError(f"the file of rows {url} does not exist; check its path")
+    return [file for file in found if not is_note(file.url)] or found
+
+
+def rows_in(url: str, layout: CsvFormat, keys: Sequence[str]) -> Iterator[Row]:
     suffix = PurePosixPath(url).suffix.lower()
-    urls = [file.url for file in DataFile.matching(url) if not is_note(file.url)] or [url]
-    kind = "Parquet" if is_parquet(urls[0]) else "JSON" if suffix in (".json", ".jsonl") else None
+    kind = "Parquet" if is_parquet(url) else "JSON" if suffix in (".json", ".jsonl") else None
     if kind is None:
-        rows = _csv_rows(url, layout)
-    elif layout.model_dump(exclude_defaults=True):
+        return _csv_rows(url, layout, keys)
+    if layout.model_dump(exclude_defaults=True):
         raise InputError(
             f"--separator, --decimal, --missing and --date-format are for CSV, and {url} is {kind}"
         )
-    elif kind == "JSON":
-        rows = _json_rows(url, one_on_each_line=suffix == ".jsonl")
-    else:
-        rows = [row for one in urls for row in _parquet_rows(one)]
-    if not rows:
-        raise InputError(f"{url} has no rows; a CSV file needs a header line and one more")
-    return rows
+    if kind == "Parquet":
+        return _parquet_rows(url, keys)
+    rows = _json_rows(url, one_on_each_line=suffix == ".jsonl")
+    named = _key_columns(url, keys, {name for row in rows for name in row.cells}) if rows else {}
+    return (row._replace(keys={k: row.cells.get(c) for k, c in named.items()}) for row in rows)
 
 
-def _csv_rows(url: str, layout: CsvFormat) -> list[Row]:
+def _key_columns(url: str, keys: Sequence[str], columns: Collection[str]) -> dict[str, str]:
+    """Each key's column, as the file spells it."""
+    spellings = {key_of(column): column for column in columns}
+    if absent := [key for key in keys if key_of(key) not in spellings]:
+        raise InputError(f"{url} has no key column {absent[0]}; it has {listed(columns)}")
+    return {key: key if key in columns else spellings[key_of(key)] for key in keys}
+
+
+def _csv_rows(url: str, layout: CsvFormat, keys: Sequence[str]) -> Iterator[Row]:
     """By the standard pipeline's reader, so that a cell means what it did in training."""
     from tfx_convoy.data.tables.csv_file import CsvFile
 
-    file, rows = CsvFile(url, layout), []
+    file = CsvFile(url, layout)
+    names: dict[str, str] = {}
     for line, filled in file.rows():
+        if not names:
+            names = {name: key_of(name) for name in file.header if name}
+            _key_columns(url, keys, names)
         cells = {key: CsvCell(text, layout.decimal) for key, text in filled.items()}
-        named = {name: cells.get(key_of(name)) for name in file.header if name}
-        rows.append(Row(f"line {line} of {url}", named))
-    return rows
+        named = {name: cells.get(key) for name, key in names.items()}
+        yield Row(f"line {line} of {url}", named, {key: filled.get(key_of(key)) for key in keys})
 
 
-def _parquet_rows(url: str) -> list[Row]:
+def _parquet_rows(url: str, keys: Sequence[str]) -> Iterator[Row]:
+    import pyarrow as pa
+
     from tfx_convoy.data.parquet import columns
     from tfx_convoy.data.parquet.file import open_parquet
     from tfx_convoy.data.tables.parquet_file import by_row
 
-    rows: list[dict[str, ParquetCell]] = []
+    numbers = itertools.count(1)
     with open_parquet(url) as file:
+        named = _key_columns(url, keys, file.empty)
+        if lists := [key for key, column in named.items() if file.empty[column].lists]:
+            raise InputError(f"{lists[0]} in {url} holds lists; name a key with one value a row")
         for batch in file.batches(file.empty):
-            new: list[dict[str, ParquetCell]] = [{} for _ in range(batch.rows)]
+            cells: list[dict[str, ParquetCell]] = [{} for _ in range(batch.rows)]
+            kept: list[dict[str, Any]] = [{} for _ in range(batch.rows)]
             for name, leaf in batch.leaves.items():
                 forms = columns.converted(leaf.values, "string"), columns.numbers(leaf.values)
                 for row, *cell in zip(
-                    new, *(by_row(leaf, f.to_pylist()) for f in forms), strict=True
+                    cells, *(by_row(leaf, f.to_pylist()) for f in forms), strict=True
                 ):
                     row[name] = ParquetCell(*cell)
-            rows += new
-    return [Row(f"row {number} of {url}", cells) for number, cells in enumerate(rows, 1)]
+            for key, column in named.items():
+                leaf = batch.leaves[column]
+                for own, values in zip(kept, by_row(leaf, list(leaf.values)), strict=True):
+                    own[key] = values[0] if values else pa.scalar(None, leaf.values.type)
+            for row, own in zip(cells, kept, strict=True):
+                yield Row(f"row {next(numbers)} of {url}", row, own)
 
 
 def _json_rows(url: str, *, one_on_each_line: bool) -> list[Row]:

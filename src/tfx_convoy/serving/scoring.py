@@ -1,9 +1,10 @@
-"""Sends rows to a served model, with the types that its signatures ask for."""
+"""Sends rows to a model, with the types that its signatures ask for."""
 
 import contextlib
+import itertools
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,40 @@ from tfx_convoy.data.tables.cells import is_gap, key_of, kind_of, number_in
 from tfx_convoy.errors import InputError, listed
 from tfx_convoy.run.training_record import NAMED_SIGNATURE
 from tfx_convoy.serving import graph, requests, rest_json
-from tfx_convoy.serving.client import Client, Target
+from tfx_convoy.serving.client import Predictor, Target
 from tfx_convoy.serving.rows import CsvCell, ParquetCell, Row
 
 _BATCH = 64
+_ROWS_IN_MEMORY = 20_000
 
 
 def score(
-    client: Client, target: Target, signature: str, rows: list[Row], warn: Callable[[str], None]
-) -> Iterator[Any]:
-    """Yield each row's outputs, by name."""
+    client: Predictor,
+    target: Target,
+    signature: str,
+    rows: Iterable[Row],
+    warn: Callable[[str], None],
+) -> Iterator[dict[str, Any]]:
+    """Yield each row's keys and outputs, by name."""
+    rest = iter(rows)
     version, signatures = client.metadata(target)
     target = Target(target.name, version)  # a label may move between two batches
+    while some := list(itertools.islice(rest, _ROWS_IN_MEMORY)):
+        answers = _score_some(client, target, signatures, signature, some, warn)
+        for row, outputs in zip(some, answers, strict=True):
+            if both := row.keys.keys() & outputs.keys():
+                raise InputError(f"the model has an output {min(both)} too; rename that key column")
+            yield {**row.keys, **outputs}
+
+
+def _score_some(
+    client: Predictor,
+    target: Target,
+    signatures: Mapping[str, Any],
+    signature: str,
+    rows: list[Row],
+    warn: Callable[[str], None],
+) -> Iterator[dict[str, Any]]:
     definition = graph.signature_named(signatures, signature)
     columns = sorted({name for row in rows for name in row.cells})
     typed = definition
@@ -51,7 +74,7 @@ def score(
     def ask(batch: list[bytes]) -> requests.Arrays:
         return client.predict(target, signature, requests.inputs_for(definition, batch))
 
-    rows = [Row(place, {n: cells.get(c or n) for n, c in sources.items()}) for place, cells in rows]
+    rows = [Row(r.place, {n: r.cells.get(c or n) for n, c in sources.items()}) for r in rows]
     examples = [_example(row, kinds, stepped) for row in rows]
     for start in range(0, len(examples), _BATCH):
         batch = examples[start : start + _BATCH]

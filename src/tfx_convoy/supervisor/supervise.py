@@ -66,7 +66,9 @@ class Supervision:
                     submitted.stop()
                 for status in submitted.follow():
                     show(status)
-                    if status.workers:  # so the run directory is this job's
+                    if (
+                        status.workers or status.state == "finished"
+                    ):  # so the run directory is this job's
                         tracker.start()
                 if self.is_stopping or status.state in FINAL_STATES:
                     break

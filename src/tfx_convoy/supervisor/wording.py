@@ -56,7 +56,8 @@ def summary_rows(status: Status) -> list[tuple[str, str]]:
 
 
 def aligned(rows: list[tuple[str, str]]) -> str:
-    return "\n".join(f"  {name:<15}{value}" for name, value in rows)
+    width = max([14, *(len(name) for name, _ in rows)])
+    return "\n".join(f"  {name:<{width}} {value}" for name, value in rows)
 
 
 def values_line(values: Mapping[str, object]) -> str:

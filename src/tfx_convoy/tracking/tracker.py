@@ -36,7 +36,7 @@ class Link(Document):
 
 def run_id_of(run_dir: str) -> str | None:
     link = Store(run_dir).read_document(LINK, Link, replaceable=True)
-    return link and link.run_id
+    return link.run_id if link else None
 
 
 class Tracker:

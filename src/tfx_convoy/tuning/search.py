@@ -3,6 +3,7 @@
 import json
 
 from tfx_convoy import storage
+from tfx_convoy.config.module_sources import ModuleSources
 from tfx_convoy.config.run_fn import top_level_names
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.config.tuning import Tuning
@@ -16,9 +17,18 @@ from tfx_convoy.supervisor.supervise import catching_stop_signals
 from tfx_convoy.tuning.trials import TrialRunner
 
 
+def check_has_space(module: ModuleSources) -> None:
+    if not {"hyperparameters_fn", "*"} & top_level_names(module):
+        raise InputError(
+            f"{module.folder}/{module.main} has no hyperparameters_fn(hp); declare the search "
+            "space there. A tuner_fn runs in a pipeline, with a Tuner that is given no trials."
+        )
+
+
 def plan(job: JobSpec, tuning: Tuning) -> Search:
     """With its trials drawn. Nothing is written."""
     require_extra("tune", "keras_tuner", purpose="a search")
+    check_has_space(job.module)
     if not job.eval_files:
         raise InputError("trials are compared by their evaluation; give --eval")
     if job.has_external_ranks:
@@ -30,8 +40,6 @@ def plan(job: JobSpec, tuning: Tuning) -> Search:
 
     from tfx_convoy.tuning import oracle, space
 
-    if not {"hyperparameters_fn", "*"} & top_level_names(job.module):
-        raise space.no_space_in(job.module)
     with space.declared_by(job.module) as declare:
         trials = oracle.draw_trials(declare, tuning.trials, (job.recipe or job.program).seed)
     return Search(job=job, tuning=tuning, lengths=list(lengths), trials=trials)

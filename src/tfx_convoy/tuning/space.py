@@ -15,8 +15,6 @@ from tfx_convoy.tuning.oracle import Declare
 def declared_by(sources: ModuleSources) -> Iterator[Declare]:
     with _imports_undone(sources), blaming_module(sources, "the search space is faulty"):
         module = import_module(sources)
-        if not callable(getattr(module, "hyperparameters_fn", None)):
-            raise no_space_in(sources)
 
         def declare(space: Any) -> None:
             module.hyperparameters_fn(space)
@@ -27,13 +25,6 @@ def declared_by(sources: ModuleSources) -> Iterator[Declare]:
                 )
 
         yield declare
-
-
-def no_space_in(sources: ModuleSources) -> InputError:
-    return InputError(
-        f"{sources.folder}/{sources.main} has no hyperparameters_fn(hp); declare the search space "
-        "there. A tuner_fn runs in a pipeline, with tfx_convoy.components.Tuner."
-    )
 
 
 @contextlib.contextmanager

@@ -1,20 +1,24 @@
 """`tfx-convoy predict`."""
 
-import json
+import contextlib
 import sys
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from tfx_convoy import storage
 from tfx_convoy.cli.flags.csv import csv_format
 from tfx_convoy.cli.flags.groups import first_from
 from tfx_convoy.cli.flags.server import ADDRESS_HELP, connection, quietly
 from tfx_convoy.data.tables.options import CsvFormat
 from tfx_convoy.errors import InputError
 from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
+from tfx_convoy.serving.batch.model_folder import lone_model_in, model_in
 from tfx_convoy.serving.options import Server
-from tfx_convoy.serving.rows import read_rows
+from tfx_convoy.serving.rows import files_of_rows, read_rows
 from tfx_convoy.system import imports
+
+_SERVER = "127.0.0.1:8500"
 
 
 @first_from(connection)
@@ -22,30 +26,64 @@ from tfx_convoy.system import imports
 def predict(
     layout: CsvFormat,
     settings: dict[str, Any],
-    model: Annotated[str, Argument(metavar="MODEL", help="Its name on the server.")],
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A model's folder, or its name on a server.")
+    ],
     rows_file: Annotated[
-        str, Argument(metavar="ROWS", help="A CSV, Parquet, .json or .jsonl file.")
+        str,
+        Argument(metavar="ROWS", help="A CSV, Parquet, .json or .jsonl file, or a folder of them."),
     ],
     *,
-    server: Annotated[str, Option(metavar="ADDRESS", help=ADDRESS_HELP)] = "127.0.0.1:8500",
+    output: Annotated[
+        str | None, Option(metavar="FILE", help="A .csv, .parquet or .jsonl file to write.")
+    ] = None,
+    key: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Copy it to the output. Repeatable.")
+    ] = None,
+    server: Annotated[
+        str | None, Option(metavar="ADDRESS", help=f"{ADDRESS_HELP} Default: {_SERVER}.")
+    ] = None,
     label: Annotated[str | None, Option(help="Such as stable or canary.")] = None,
     version: Annotated[
-        int | None, Option(min=0, help="Default: the highest that is loaded.")
+        int | None, Option(min=0, help="Default: the highest on a server, or stable in a folder.")
     ] = None,
     signature: str = DEFAULT_SIGNATURE,
 ) -> None:
-    """Send rows to a served model, and print a line of JSON for each."""
+    """Score rows, with a model's folder or a server. Without --output, print them as JSON."""
+    from tfx_convoy.serving.batch.output import format_of, json_line, write_rows
+
     if label and version is not None:
         raise InputError("give either --label or --version, not both")
-    address, rows = Server(address=server, **settings), read_rows(rows_file, layout)
-    warnings: list[str] = []
-    with quietly() as say:
+    folder = model_in(model, label, version) if _is_folder(model, server, settings) else None
+    address = Server(address=server or _SERVER, **settings)
+    if output:
+        format_of(output)
+        if storage.absolute(output) in (file.url for file in files_of_rows(rows_file)):
+            raise InputError(f"the output {output} would replace the rows; name another file")
+    rows = read_rows(rows_file, layout, key or [])
+    warnings: dict[str, None] = {}
+    with quietly() as say, contextlib.ExitStack() as stack:
         with imports.for_serving():
+            from tfx_convoy.serving.batch.local import loaded
             from tfx_convoy.serving.client import Target, connect
             from tfx_convoy.serving.scoring import score
 
-        target = Target(model, version, label)
-        for outputs in score(connect(address), target, signature, rows, warnings.append):
-            say(json.dumps(outputs))
+        client = stack.enter_context(loaded(folder)) if folder else connect(address)
+        scored = score(client, Target(model, version, label), signature, rows, warnings.setdefault)
+        if output:
+            say(f"Wrote {write_rows(output, scored):,} rows to {output}.")
+        else:
+            for row in scored:
+                say(json_line(row))
     for text in warnings:
         print(f"tfx-convoy: {text}", file=sys.stderr)
+
+
+def _is_folder(model: str, server: str | None, settings: dict[str, Any]) -> bool:
+    """A name on a server has no slash, and may be that of a folder here by chance."""
+    if server is not None:
+        return False
+    is_path = "/" in model or model in (".", "..")
+    if is_path and settings:
+        raise InputError(f"{model} is a folder, so no server is asked; leave out its settings")
+    return is_path or (not settings and bool(lone_model_in(model)))

@@ -51,7 +51,11 @@ def versions(
     for each in listed:
         print(each["version"], *each["labels"], *["(rolled back)"] * each["rolled_back"])
         each["metrics"] = wording.metrics_line(each["metrics"])
-        names = ("pushed_at", "run", "data", "metrics", "model")
+        each["hyperparameters"] = wording.values_line(each["hyperparameters"])
+        each["spans"] = ", ".join(each["spans"])
+        each["rows"] = ", ".join(f"{count:,} {split}" for split, count in each["rows"].items())
+        names = ["pushed_at", "run", "data", "spans", "rows", "metrics", "hyperparameters"]
+        names += ["code", "mlflow_run", "model"]
         rows = [(name.replace("_", " "), each[name]) for name in names if each[name]]
         print(wording.aligned(rows or [("origin", "unknown: another pusher made it")]))
 

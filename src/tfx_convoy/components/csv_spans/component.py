@@ -9,6 +9,7 @@ from tfx.types import component_spec, standard_artifacts
 
 from tfx_convoy.components.csv_spans.executor import DataOptions, Driver, Executor
 from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER
+from tfx_convoy.data.tables.cells import EVAL_ONE_IN
 from tfx_convoy.data.tables.options import CsvFormat, Spans
 
 
@@ -28,9 +29,16 @@ class CsvSpans(base_beam_component.BaseBeamComponent):  # type: ignore[misc]
     DRIVER_CLASS = Driver
 
     def __init__(
-        self, input_base: Any, *, spans: Spans | None = None, csv_format: CsvFormat | None = None
+        self,
+        input_base: Any,
+        *,
+        spans: Spans | None = None,
+        csv_format: CsvFormat | None = None,
+        eval_one_in: int = EVAL_ONE_IN,
     ) -> None:
-        options = DataOptions(spans=spans, csv_format=csv_format or CsvFormat())
+        options = DataOptions(
+            spans=spans, csv_format=csv_format or CsvFormat(), eval_one_in=eval_one_in
+        )
         spec = CsvSpansSpec(
             input_base=os.fspath(input_base) if isinstance(input_base, os.PathLike) else input_base,
             examples=types.Channel(type=standard_artifacts.Examples),

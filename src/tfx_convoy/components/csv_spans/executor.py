@@ -2,21 +2,23 @@
 
 import hashlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import apache_beam as beam
+from pydantic import Field
 from tfx.components.util import examples_utils
 from tfx.dsl.components.base import base_beam_executor
 from tfx.proto import example_gen_pb2
 from tfx.types import artifact_utils
 
+from tfx_convoy.components import lineage
 from tfx_convoy.components.shared import (
     FOUND_KEY,
     Artifacts,
     LookingDriver,
     options_in,
 )
-from tfx_convoy.data.tables.cells import Column
+from tfx_convoy.data.tables.cells import EVAL_ONE_IN, Column, is_for_eval
 from tfx_convoy.data.tables.drift import check_drift
 from tfx_convoy.data.tables.options import CsvFormat, Spans
 from tfx_convoy.data.tables.spans import Window, find_window
@@ -27,15 +29,16 @@ from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import terminal
 
 FINGERPRINT = "input_fingerprint"
-_SPLITS = ("train", "train", "eval")  # by a row's hash
+_SPLITS = ("train", "eval")
 _SURVEYS = "surveys"
 
 
 class DataOptions(Settings, Document):
-    migrations = (unchanged,)  # 2 has dates
+    migrations = (unchanged, unchanged)  # 2 has dates, and 3 the size of the eval split
 
     spans: Spans | None
     csv_format: CsvFormat
+    eval_one_in: Annotated[int, Field(ge=2, strict=True)] = EVAL_ONE_IN
 
 
 class _Finding(Document):
@@ -83,11 +86,11 @@ class Executor(base_beam_executor.BaseBeamExecutor):  # type: ignore[misc]
             samples = {span.name: sample_of(by_span[span.name], columns) for span in compared}
             check_drift(samples, columns, options.spans, options.csv_format.decimal)
             names = ", ".join(span.name for span in window.spans)
-            examples.set_string_custom_property("spans", names)
+            examples.set_string_custom_property(lineage.SPANS, names)
             terminal.console().print(f"Spans {names}: {sum(s.rows for s in read):,} rows")
 
-        examples.split_names = artifact_utils.encode_split_names(list(dict.fromkeys(_SPLITS)))
-        self._convert([survey.url for survey in read], columns, options.csv_format, examples)
+        examples.split_names = artifact_utils.encode_split_names(list(_SPLITS))
+        self._convert([survey.url for survey in read], columns, options, examples)
         examples_utils.set_payload_format(examples, example_gen_pb2.FORMAT_TF_EXAMPLE)
         examples_utils.set_file_format(examples, "tfrecords_gzip")
         examples.set_string_custom_property(FINGERPRINT, fingerprint(window))
@@ -106,13 +109,13 @@ class Executor(base_beam_executor.BaseBeamExecutor):  # type: ignore[misc]
         return {finding.url: finding.survey for finding in found if finding.survey}
 
     def _convert(
-        self, urls: list[str], columns: dict[str, Column], layout: CsvFormat, examples: Any
+        self, urls: list[str], columns: dict[str, Column], options: DataOptions, examples: Any
     ) -> None:
         plain = {key: column.model_dump() for key, column in columns.items()}
-        convert = beam.FlatMap(_examples, plain, layout.model_dump_json())
+        convert = beam.FlatMap(_examples, plain, options.model_dump_json())
         with self._make_beam_pipeline() as pipeline:
-            splits = pipeline | beam.Create(urls) | convert.with_outputs(*set(_SPLITS))
-            for split in dict.fromkeys(_SPLITS):
+            splits = pipeline | beam.Create(urls) | convert.with_outputs(*_SPLITS)
+            for split in _SPLITS:
                 prefix = f"{artifact_utils.get_split_uri([examples], split)}/data_tfrecord"
                 splits[split] | split >> beam.io.WriteToTFRecord(prefix, file_name_suffix=".gz")
 
@@ -125,8 +128,8 @@ def _finding(url: str, layout: str) -> str:
     return finding.model_dump_json()
 
 
-def _examples(url: str, columns: dict[str, dict[str, Any]], layout_text: str) -> Iterator[Any]:
-    layout = CsvFormat.model_validate_json(layout_text)
+def _examples(url: str, columns: dict[str, dict[str, Any]], options_text: str) -> Iterator[Any]:
+    options = DataOptions.model_validate_json(options_text)
     parsed = {key: Column(**column) for key, column in columns.items()}
-    for digest, example in open_table(url, layout).examples(parsed):
-        yield beam.pvalue.TaggedOutput(_SPLITS[digest % len(_SPLITS)], example)
+    for digest, example in open_table(url, options.csv_format).examples(parsed):
+        yield beam.pvalue.TaggedOutput(_SPLITS[is_for_eval(digest, options.eval_one_in)], example)

@@ -15,6 +15,7 @@ from tfx.types import artifact_utils
 from tfx.utils import path_utils
 
 from tfx_convoy import storage
+from tfx_convoy.components import lineage
 from tfx_convoy.components.shared import Artifacts, without_absent
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.data.sources.tfrecord import read_records
@@ -49,6 +50,10 @@ class Executor(stock.Executor):  # type: ignore[misc]
                     f"compared with it: {cause}\nIf the data is right, give each threshold "
                     "max_regression=None for one run."
                 ) from error
+        blessing = artifact_utils.get_single_instance(output_dict["blessing"])
+        if blessing.has_custom_property("blessed"):
+            is_blessed = blessing.get_int_custom_property("blessed")
+            lineage.track_verdict(inputs, verdict="blessed" if is_blessed else "refused")
 
     def _compare_in_part(
         self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any], cause: str

@@ -11,6 +11,7 @@ from tfx.proto import pusher_pb2
 from tfx.types import artifact_utils
 from tfx.utils import path_utils, proto_utils
 
+from tfx_convoy.components import lineage
 from tfx_convoy.components.shared import Artifacts, options_in, stored_url
 from tfx_convoy.documents import Document, Settings
 from tfx_convoy.errors import InputError
@@ -18,7 +19,7 @@ from tfx_convoy.run import rundir
 from tfx_convoy.run.training_record import TRAINING_RECORD, TrainingRecord
 from tfx_convoy.serving import promotion, requests
 from tfx_convoy.serving.options import Promotion
-from tfx_convoy.serving.registry import WARMUP, Lineage
+from tfx_convoy.serving.registry import WARMUP
 from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import terminal
 
@@ -50,7 +51,9 @@ class Executor(stock.Executor):  # type: ignore[misc]
             destination.filesystem.base_directory,
             options.promotion,
             terminal.console().print,
-            lineage=_lineage(model, input_dict, self._context and self._context.pipeline_run_id),
+            lineage=lineage.of_push(
+                model, input_dict, self._context and self._context.pipeline_run_id
+            ),
             extras={WARMUP: warmup} if warmup else {},
         )
         parent, folder = posixpath.split(output.uri.rstrip("/"))
@@ -58,6 +61,7 @@ class Executor(stock.Executor):  # type: ignore[misc]
         output.set_int_custom_property("pushed", 1)
         output.set_string_custom_property("pushed_destination", pushed.folder)
         output.set_string_custom_property("pushed_version", str(pushed.version))
+        lineage.track_verdict(input_dict, pushed_to=pushed.folder)
 
 
 def _warmup(model: Store, input_dict: Artifacts) -> bytes | None:
@@ -75,14 +79,3 @@ def _warmup(model: Store, input_dict: Artifacts) -> bytes | None:
         log = requests.prediction_log(record.signature, inputs, requests.recorded_outputs(record))
         requests.write_logs(str(file), [log])
         return file.read_bytes()
-
-
-def _lineage(model: str, input_dict: Artifacts, run: str | None) -> Lineage:
-    """From what our Trainer has put on its artifact."""
-    lineage = Lineage(model=model, run=run or None)
-    for artifact in input_dict.get("model", []):
-        lineage.data = artifact.get_string_custom_property("examples") or None
-        for name, value in sorted(artifact.mlmd_artifact.custom_properties.items()):
-            if name.startswith("eval_") and value.HasField("double_value"):
-                lineage.metrics[name.removeprefix("eval_")] = value.double_value
-    return lineage

@@ -9,6 +9,7 @@ from tfx.dsl.components.base import base_executor
 from tfx.types import artifact_utils
 from tfx.utils import path_utils
 
+from tfx_convoy.components import lineage
 from tfx_convoy.components.shared import Artifacts, LookingDriver, options_in
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.config.options import Name
@@ -74,3 +75,6 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
         blessing.set_int_custom_property("has_model", int(blessed))
         blessing.set_string_custom_property("checked_model", model.uri)
         blessing.set_string_custom_property("refusals", "\n".join(verdict.refusals))
+        blessing.set_string_custom_property(lineage.SPANS, lineage.spans_of(input_dict["examples"]))
+        said = "passed" if blessed else f"refused: {verdict.refusals[0]}"
+        lineage.track_verdict(input_dict, serving_check=said)

@@ -5,12 +5,12 @@ That comes after the executor has returned. A crash between the two finds the fi
 
 import contextlib
 import functools
+import itertools
 import secrets
 from typing import Any
 
 from tfx.orchestration.portable import execution_publish_utils
 
-from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.errors import ConvoyError
 from tfx_convoy.run import rundir
 from tfx_convoy.storage import Store
@@ -18,8 +18,8 @@ from tfx_convoy.storage import Store
 _RUN, _TOKEN = "run_dir", "run_token"
 
 
-def delete_once_recorded(job: JobSpec, model: Any) -> None:
-    run, token = Store(job.run_dir), secrets.token_hex(8)
+def delete_once_recorded(run_dir: str, model: Any) -> None:
+    run, token = Store(run_dir), secrets.token_hex(8)
     run.write(rundir.PUBLISHED, token.encode())
     model.set_string_custom_property(_RUN, run.root)
     model.set_string_custom_property(_TOKEN, token)
@@ -43,8 +43,8 @@ def _follow_publishing() -> None:
 
     def publish_and_delete(*args: Any, **kwargs: Any) -> Any:
         outputs, execution = publish(*args, **kwargs)
-        for model in (outputs or {}).get("model", ()):
-            delete_run_of(model)
+        for artifact in itertools.chain.from_iterable((outputs or {}).values()):
+            delete_run_of(artifact)
         return outputs, execution
 
     execution_publish_utils.publish_succeeded_execution = publish_and_delete

@@ -10,34 +10,27 @@ from tfx.components.trainer.executor import GenericExecutor
 from tfx.components.util import udf_utils
 from tfx.dsl.components.base import base_component, executor_spec
 from tfx.proto import trainer_pb2
-from tfx.types import component_spec, standard_artifacts, standard_component_specs
-from tfx.utils import json_utils
+from tfx.types import standard_artifacts, standard_component_specs
 
-from tfx_convoy import storage
 from tfx_convoy.components.module_wheels import package_only_imports
-from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER, options_in
+from tfx_convoy.components.shared import OPTIONS_KEY, options_in
+from tfx_convoy.components.trainer.arguments import (
+    OWN_PARAMETERS,
+    check_one_of,
+    check_training,
+    encoded_config,
+)
 from tfx_convoy.components.trainer.executor import Executor
 from tfx_convoy.components.trainer.options import TrainerOptions, listing_keywords
-from tfx_convoy.config.module_sources import read_module_file
+from tfx_convoy.config.jobs import in_tuner_format
 from tfx_convoy.config.options import (
     Packing,
-    Recipe,
-    check_batch_split,
-    check_length,
 )
-from tfx_convoy.config.run_fn import recipe_for
 from tfx_convoy.errors import InputError
 
 
 class TrainerSpec(standard_component_specs.TrainerSpec):  # type: ignore[misc]
-    PARAMETERS = (
-        standard_component_specs.TrainerSpec.PARAMETERS
-        | OPTIONS_PARAMETER
-        | {
-            name: component_spec.ExecutionParameter(type=int, optional=True)
-            for name in ("steps", "workers")
-        }
-    )
+    PARAMETERS = standard_component_specs.TrainerSpec.PARAMETERS | OWN_PARAMETERS
 
 
 class Trainer(stock.Trainer):  # type: ignore[misc]
@@ -58,7 +51,7 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
         transform_graph: types.BaseChannel | None = None,
         schema: types.BaseChannel | None = None,
         base_model: types.BaseChannel | None = None,
-        hyperparameters: types.BaseChannel | None = None,
+        hyperparameters: types.BaseChannel | dict[str, Any] | None = None,
         module_file: Any = None,
         run_fn: Any = None,
         train_args: Any = None,
@@ -70,8 +63,8 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
         workers: Any = None,
         **arguments: Any,
     ) -> None:
-        _check_one_of(examples=examples, transformed_examples=transformed_examples)
-        _check_one_of(module_file=module_file, run_fn=run_fn)
+        check_one_of("Trainer", examples=examples, transformed_examples=transformed_examples)
+        check_one_of("Trainer", module_file=module_file, run_fn=run_fn)
         if custom_executor_spec and not _is_generic(custom_executor_spec):
             raise InputError(
                 "this Trainer has its own executor, so it cannot use custom_executor_spec; "
@@ -79,28 +72,15 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
             )
         examples = examples or transformed_examples
         train_args = train_args or trainer_pb2.TrainArgs()
-        if steps is not None and getattr(train_args, "num_steps", None):
-            raise InputError("the Trainer is given steps and train_args.num_steps; leave one out")
-        options = TrainerOptions.from_arguments(arguments)
-        if options.launcher:
-            options.launcher.check_fit(options.distribution)
         if isinstance(module_file, os.PathLike):
             module_file = os.fspath(module_file)
-        is_plain = custom_config is None or isinstance(custom_config, dict)
-        settings = options.recipe | {"custom_config": (is_plain and custom_config) or {}}
-        if isinstance(module_file, str) and storage.is_local(module_file):
-            recipe = recipe_for(read_module_file(module_file), settings, options.legacy_keras)
-        else:
-            recipe = Recipe(**settings) if module_file and settings["label_key"] else None
-        if recipe:
-            check_batch_split(recipe.global_batch_size, options.distribution)
-            if isinstance(train_args, trainer_pb2.TrainArgs):
-                check_length(train_args.num_steps or steps, options.epochs)
-            if transform_graph is not None and getattr(examples, "output_key", None) == "examples":
-                raise InputError(
-                    "with a transform_graph the Trainer needs transformed examples, and these are "
-                    "raw; pass examples=transform.outputs['transformed_examples']"
-                )
+        options = TrainerOptions.from_arguments(arguments)
+        if isinstance(hyperparameters, dict):
+            options.recipe["hyperparameters"] = in_tuner_format(hyperparameters)
+            hyperparameters = None
+        check_training(
+            options, module_file, examples, transform_graph, train_args, steps, custom_config
+        )
 
         spec = TrainerSpec(
             examples=examples,
@@ -115,7 +95,7 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
             run_fn=run_fn,
             steps=steps,
             workers=workers,
-            custom_config=json_utils.dumps(custom_config) if is_plain else custom_config,
+            custom_config=encoded_config(custom_config),
             model=types.Channel(type=standard_artifacts.Model),
             model_run=types.Channel(type=standard_artifacts.ModelRun),
             **{OPTIONS_KEY: options.model_dump_json()},
@@ -133,11 +113,6 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
         changed = options.model_copy(update={"packing": packing})
         self.exec_properties[OPTIONS_KEY] = changed.model_dump_json()
         return self
-
-
-def _check_one_of(**arguments: Any) -> None:
-    if sum(map(bool, arguments.values())) != 1:
-        raise InputError(f"the Trainer needs exactly one of {' and '.join(arguments)}")
 
 
 def _is_generic(spec: Any) -> bool:

@@ -1,44 +1,26 @@
 """Turns the Trainer's artifacts into a job, runs it, and publishes the result."""
 
-import json
 import posixpath
 from typing import Any
 
-from tfx import types
-from tfx.components.statistics_gen import stats_artifact_utils
-from tfx.components.trainer import fn_args_utils
-from tfx.components.util import udf_utils
 from tfx.dsl.components.base import base_executor
 from tfx.types import artifact_utils
-from tfx.utils import io_utils, path_utils
+from tfx.utils import path_utils
 
-from tfx_convoy import storage
+from tfx_convoy.components import lineage
 from tfx_convoy.components.shared import (
     Artifacts,
     options_in,
-    stored_url,
     without_absent,
 )
 from tfx_convoy.components.trainer import cleanup
+from tfx_convoy.components.trainer.job import job_of, runs_root
 from tfx_convoy.components.trainer.options import TrainerOptions
-from tfx_convoy.config.data_files import find_data_files
-from tfx_convoy.config.module_sources import (
-    ModuleSources,
-    read_importable_module,
-    read_module_file,
-    read_module_wheel,
-)
-from tfx_convoy.config.options import OPTION_GROUPS, Distribution, Packing
-from tfx_convoy.config.run_fn import RunFn, changed_settings, recipe_for
-from tfx_convoy.config.spec import JobSpec, PinnedInput
 from tfx_convoy.run import identity, rundir
-from tfx_convoy.run.status import Status
 from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import report
 from tfx_convoy.supervisor.supervise import supervise
 from tfx_convoy.training.diagnostics import audit
-
-_CACHE = "cache"
 
 
 class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
@@ -50,10 +32,9 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
         options = options_in(exec_properties, TrainerOptions)
         model = artifact_utils.get_single_instance(output_dict["model"])
         model_run = Store(artifact_utils.get_single_uri(output_dict["model_run"]))
-        # A model's URI is <pipeline root>/<component>/model/<execution>.
-        beside_outputs = posixpath.dirname(posixpath.dirname(model.uri.rstrip("/")))
-        root = options.run_storage.root or f"{beside_outputs}/runs"
-        job = _job(without_absent(input_dict), exec_properties, options, root)
+        job = job_of(
+            without_absent(input_dict), exec_properties, options, runs_root(options, model)
+        )
         job = job.model_copy(update={"run_dir": f"{job.run_dir}/{identity.run_key(job)}"})
 
         status = supervise(job, show_paths=False)
@@ -73,114 +54,6 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
             model_run.write(
                 "audit.txt", "".join(f"{line}\n" for line in audit.describe(run, [])).encode()
             )
-        _record(model, job, status)
-        model.set_string_custom_property(
-            "examples", ", ".join(stored_url(e.uri, input_dict) for e in input_dict["examples"])
-        )
+        lineage.record_training(model, job, status, input_dict)
         if options.run_storage.after_success == "delete":
-            cleanup.delete_once_recorded(job, model)
-
-
-def _job(
-    input_dict: Artifacts, exec_properties: dict[str, Any], options: TrainerOptions, root: str
-) -> JobSpec:
-    arguments = fn_args_utils.get_common_fn_args(input_dict, exec_properties)
-    hyperparameters = None
-    if tuned := input_dict.get("hyperparameters"):
-        file = io_utils.get_only_uri_in_dir(artifact_utils.get_single_uri(tuned))
-        hyperparameters = json.loads(io_utils.read_string_file(file))
-    late = {"custom_config": arguments.custom_config or {}, "hyperparameters": hyperparameters}
-    module_name, _, function = (exec_properties.get("run_fn") or "").rpartition(".")
-    module = read_importable_module(module_name) if function else _module(exec_properties)
-    recipe = None if function else recipe_for(module, options.recipe | late, options.legacy_keras)
-    run_fn = None
-    patterns = {"train": arguments.train_files, "eval": arguments.eval_files}
-    if recipe is None:
-        run_fn = RunFn(
-            name=function or "run_fn",
-            legacy_keras=options.legacy_keras is not False,
-            custom_config=exec_properties.get("custom_config", "null"),
-            hyperparameters=hyperparameters,
-            patterns={
-                split: [stored_url(p, input_dict) if options.launcher else p for p in some]
-                for split, some in patterns.items()
-            },
-            examples_properties=[_custom_properties(each) for each in input_dict["examples"]],
-            num_examples=_count_examples(input_dict.get("statistics")),
-            seed=options.recipe.get("seed") or 0,
-            unused_settings=changed_settings(options.recipe),
-        )
-    # As folders rather than patterns, since a pipeline root may have brackets in its name.
-    train, evaluation = (
-        [stored_url(pattern.removesuffix("/*"), input_dict) for pattern in some]
-        for some in patterns.values()
-    )
-
-    def pinned(kind: str, path: str | None) -> PinnedInput | None:
-        # A run_fn reads these with TensorFlow, which knows no s3://.
-        return PinnedInput.of(kind, path and (path if is_in_pod else stored_url(path, input_dict)))
-
-    is_in_pod = run_fn and not options.launcher
-    groups = {name: getattr(options, name) for name in OPTION_GROUPS}
-    if (workers := exec_properties.get("workers")) is not None:
-        groups["distribution"] = Distribution(**dict(options.distribution) | {"workers": workers})
-    if recipe and not options.packing.cache_dir:
-        groups["packing"] = Packing(**dict(options.packing) | {"cache_dir": f"{root}/{_CACHE}"})
-    steps = exec_properties.get("steps")
-    return JobSpec(
-        run_dir=storage.absolute(root),
-        module=module,
-        train_files=find_data_files("train", train),
-        eval_files=find_data_files("eval", evaluation),
-        schema_file=pinned("schema", arguments.schema_path),
-        transform_graph=pinned("transform graph", arguments.transform_graph_path),
-        recipe=recipe,
-        run_fn=run_fn,
-        base_model=pinned("base model", arguments.base_model),
-        steps=arguments.train_steps if steps is None else steps,
-        epochs=options.epochs,
-        eval_steps=arguments.eval_steps,
-        **groups,
-        cluster=options.launcher,
-    )
-
-
-def _module(exec_properties: dict[str, Any]) -> ModuleSources:
-    if packaged := exec_properties.get("module_path"):
-        name, (wheel,) = udf_utils.decode_user_module_key(packaged)
-        return read_module_wheel(name, wheel)
-    return read_module_file(io_utils.ensure_local(exec_properties["module_file"]))
-
-
-def _custom_properties(artifact: types.Artifact) -> dict[str, str | int]:
-    values = artifact.mlmd_artifact.custom_properties
-    kinds = {name: value.WhichOneof("value") for name, value in values.items()}
-    wanted = ("string_value", "int_value")
-    return {name: getattr(values[name], kind) for name, kind in kinds.items() if kind in wanted}
-
-
-def _count_examples(statistics: list[types.Artifact] | None) -> dict[str, int] | None:
-    if not statistics:
-        return None
-    artifact = artifact_utils.get_single_instance(statistics)
-    return {
-        split: stats_artifact_utils.load_statistics(artifact, split)
-        .proto()
-        .datasets[0]
-        .num_examples
-        for split in artifact_utils.decode_split_names(artifact.split_names)
-    }
-
-
-def _record(model: types.Artifact, job: JobSpec, status: Status) -> None:
-    model.set_int_custom_property("restarts", status.restarts)
-    model.set_int_custom_property("workers", job.distribution.workers)
-    if status.counts_steps:
-        model.set_int_custom_property("steps", status.step)
-    if size := job.global_batch_size or status.global_batch_size:
-        model.set_int_custom_property("global_batch_size", size)
-    for name, value in status.metrics.items():
-        if isinstance(value, float):
-            model.set_float_custom_property(f"eval_{name}", value)
-        else:
-            model.set_string_custom_property(f"eval_{name}", json.dumps(value))
+            cleanup.delete_once_recorded(job.run_dir, model)

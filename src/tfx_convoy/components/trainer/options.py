@@ -30,7 +30,8 @@ class RunStorage(Settings):
 
 
 class TrainerOptions(Settings, Document):
-    migrations = (unchanged, unchanged)  # 2 has the packing options, and 3 the sliced update
+    # 2 has the packing options, and 3 the sliced update and fixed hyperparameters.
+    migrations = (unchanged, unchanged)
 
     recipe: dict[str, Any]
     """Recipe's settings. Whether they are needed is known only once the module is."""

@@ -9,7 +9,7 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tfx_convoy.documents import Document
@@ -132,6 +132,18 @@ class Cache:
             if total > limit and needs[key] != _IN_USE and entries[key].evict(uses[key]):
                 total -= sizes[key]
         return total
+
+    def unused_since(self, moment: float) -> Iterator[tuple[Entry, list[_Use]]]:
+        """The entries that no unfinished run needs either, each with what `evict` takes."""
+        for key in filter(_KEY.fullmatch, self._store.children(_PACKS)):
+            uses = (entry := Entry(self._store, key)).uses()
+            if uses and all(use.time < moment and self._need_of(use) == _FREE for use in uses):
+                yield entry, uses
+
+    @staticmethod
+    def places_among(files: Iterable[str]) -> list[str]:
+        found = (re.fullmatch(f"(.*)/{_USERS}/{_KEY.pattern}/[^/]+", url) for url in files)
+        return sorted({match[1] for match in found if match})
 
     def _need_of(self, use: _Use) -> int:
         try:

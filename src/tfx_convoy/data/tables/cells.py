@@ -14,6 +14,7 @@ Row = dict[str, str]
 CellKind = Literal["integer", "number", "date", "text", "gap"]
 """A gap is a word for no value. In a column of text it is text, as NA is for Namibia."""
 
+EVAL_ONE_IN = 3
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _DATE = re.compile(r"\d{4}-[01]\d-[0-3]\d([T ]\d\d:\d\d[:.\d]* ?(Z|UTC|[-+][:\d]+)?)?", re.ASCII)
@@ -55,6 +56,10 @@ def key_of(column: str) -> str:
 def row_hash(row: Row) -> int:
     """From the cells alone, so that a row stays in its split from one run to the next."""
     return int.from_bytes(hashlib.sha256(json.dumps(sorted(row.items())).encode()).digest()[:6])
+
+
+def is_for_eval(digest: int, one_in: int) -> bool:
+    return digest % one_in == one_in - 1
 
 
 def is_gap(cell: str) -> bool:

@@ -13,7 +13,7 @@ from tfx.orchestration.portable import base_driver as portable
 from tfx.types import value_artifact
 
 from tfx_convoy import storage
-from tfx_convoy.components import Baseline, RunStorage, Trainer
+from tfx_convoy.components import Baseline, RunStorage, Trainer, Tuner
 from tfx_convoy.components.shared import OPTIONS_KEY, LookingDriver, options_in
 from tfx_convoy.components.trainer.options import TrainerOptions
 from tfx_convoy.config.deployment import Deployment
@@ -24,7 +24,7 @@ from tfx_convoy.pipelines.remote.step import Step, packed
 from tfx_convoy.pipelines.remote.views import views_of
 
 _LOCAL_RUNNERS = ("fnapirunner", "directrunner", "bundlebaseddirectrunner", "prismrunner")
-_PLACES = ("input_base", "schema_file", "serving_dir", "base_directory")
+_PLACES = ("input_base", "data", "schema_file", "serving_dir", "base_directory")
 _ALTERNATIVES = {
     tfx.components.InfraValidator: "use ServingCheck",
     tfx.dsl.Importer: "use ImportSchemaGen for a schema, or Baseline for a model",
@@ -150,7 +150,7 @@ def _properties(node: Any, deployment: Deployment) -> dict[str, Any]:
         k: json.loads(properties[k]) for k in ("push_destination", OPTIONS_KEY) if k in properties
     }
     places = _places(described)
-    if isinstance(node, Trainer):
+    if isinstance(node, Trainer | Tuner):
         options = options_in(properties, TrainerOptions)
         root = options.run_storage.root or f"{deployment.own_root}/runs"
         lasting = RunStorage(root=root, after_success=options.run_storage.after_success)

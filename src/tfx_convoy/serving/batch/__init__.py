@@ -1,0 +1,1 @@
+"""Scores files with no server."""

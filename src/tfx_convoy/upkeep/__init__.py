@@ -1,0 +1,1 @@
+"""Frees the space of old runs, artifacts and packed data."""
