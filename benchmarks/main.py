@@ -22,6 +22,7 @@ MODELS = ("mlp", "deep", "cnn", "taxi", "transformer", "ranker")
 SPEEDS = (*MODELS, "mesh", "steps", "shards", "slices")
 PARTS = (
     *SPEEDS,
+    "default",
     "network",
     "input",
     "start",
@@ -290,9 +291,15 @@ def main():
                 timings = speed.measure(model, place, arguments.rounds, contenders)
                 for cells in speed.rows(model, timings, "multi-worker"):
                     row(*cells)
+        if "default" in parts:
+            from benchmarks import default_model
+
+            header("Table", "Kind", "init's model", "Boosted trees", "Ratio", "Time")
+            for cells in default_model.rows(folder):
+                row(*cells)
         if "network" in parts:
             network_rows(folder, arguments.rounds)
-        if set(parts) <= {*SPEEDS, "network"}:
+        if set(parts) <= {*SPEEDS, "network", "default"}:
             return
         header("Measure", "tfx-convoy", "Compared with", "Ratio", "Target")
         if "input" in parts:

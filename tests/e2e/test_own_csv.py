@@ -3,21 +3,28 @@
 import datetime
 import json
 import os
+import re
 import runpy
 import shutil
 import signal
 import subprocess
 from pathlib import Path
 
+import keras
+import numpy as np
+import pandas as pd
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
+from sklearn.linear_model import LinearRegression
+from sklearn.metrics import roc_auc_score, root_mean_squared_error
 
 from tests.support.data import customers
 from tests.support.pipelines import artifacts
 from tests.support.runs import CLI, MODELS, cli, is_gone, wait_for
+from tfx_convoy.data.tables.cells import row_hash
 from tfx_convoy.serving.session import SessionModel
 
 
@@ -65,6 +72,46 @@ def test_the_written_pipeline_pushes_a_model_that_has_learned(tmp_path, label, t
 )
 def test_init_says_what_a_prediction_is(tmp_path, label, flags, meaning):
     assert f"A prediction is {meaning}." in init(tmp_path, label, None, *flags)
+
+
+@pytest.mark.parametrize(("label", "score"), [("fee", "an RMSE"), ("churned", "an AUC")])
+def test_the_threshold_asks_for_a_linear_models_score_on_the_eval_split(tmp_path, label, score):
+    output = init(tmp_path, label)
+    table = pd.read_csv(tmp_path / "my data/customers.csv", dtype=str).iloc[:, 1:]
+    cells = (row.dropna().rename(str.casefold).to_dict() for _, row in table.iterrows())
+    for_eval = np.array([row_hash(row) % 5 == 4 for row in cells])
+    table = table.astype({"Age (years)": float, "fee": float}).fillna("none")
+    truth = table.pop(label) if label == "fee" else table.pop(label) == "yes"
+    inputs = pd.get_dummies(table)
+    answers = LinearRegression().fit(inputs[~for_eval], truth[~for_eval]).predict(inputs[for_eval])
+    expected = (root_mean_squared_error if label == "fee" else roc_auc_score)(
+        truth[for_eval], answers
+    )
+    assert float(re.search(f"linear model has {score} of ([\\d.]+)", output)[1]) == pytest.approx(
+        expected, rel=0.01
+    )
+    bound = re.search(r"at_(most|least)=([\d.]+)", (tmp_path / "churn/pipeline.py").read_text())[2]
+    assert float(bound) == pytest.approx(expected, rel=0.04)
+
+
+@pytest.mark.parametrize(
+    ("label", "flags", "truth"),
+    [("fee", [], [3.5, 9]), ("churned", [], [0, 1]), ("churned", ["--task=multiclass"], [0, 1])],
+)
+def test_the_written_ensemble_trains_on_the_mean_of_its_members_own_losses(
+    tmp_path, label, flags, truth
+):
+    init(tmp_path, label, None, *flags)
+    module = runpy.run_path(str(tmp_path / "churn/model.py"))
+    members = np.random.default_rng(0).normal(size=(2, 4, module["SCORES"])).astype("float32")
+
+    def loss_of(scores, combine):
+        given = keras.Input(scores.shape[1:])
+        model = module["compiled"](given, combine(given), "sgd")
+        return model.compute_loss(y=np.float32(truth)[:, None], y_pred=model(scores))
+
+    alone = [loss_of(members[:, number], keras.layers.Identity()) for number in range(4)]
+    assert float(loss_of(members, module["averaged"])) == pytest.approx(np.mean(alone), rel=1e-5)
 
 
 def warehouse(rows=900):
@@ -142,7 +189,7 @@ def test_init_names_its_own_flags_and_loses_no_file(tmp_path):
         "--decimal",
         ",",
     )
-    assert "predict churn ROWS.csv --separator ';' --decimal ," in output
+    assert "predict churn ROWS.csv --separator ';' --decimal , --key 'Customer ID'" in output
     assert repr('the "$plan"\\') in repr(
         compile((tmp_path / "churn/model.py").read_text(), "", "exec").co_consts
     )
@@ -166,7 +213,7 @@ def test_a_killed_pipeline_leaves_no_process_and_resumes_its_trainer(tmp_path):
     wait_for(lambda: all(map(is_gone, family)), seconds=20)
 
     output = cli("run", "churn/pipeline.py", **options)
-    assert "Resuming from step 500." in output
+    assert "Resuming from step " in output
     assert "The model is blessed." in output
     model = artifacts(tmp_path / "churn/runs", "Model")[-1]
     assert model.custom_properties["restarts"].int_value == 1

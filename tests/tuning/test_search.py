@@ -9,7 +9,6 @@ from tests.support.modules import write_module
 from tests.support.runs import STOPPED, Run, cli, wait_for
 
 SPACE = """
-    import os
     def hyperparameters_fn(hp):
         hp.Choice("rate", RATES)
     def model_fn(context):
@@ -28,6 +27,11 @@ class Tune(Run):
         given = {"module": write_module(folder, SPACE % rates), "trials": len(rates), "steps": 60}
         given |= {"objective": "loss", "workers": 1, "checkpoint_every_steps": None}
         super().__init__(folder, data, **given | options)
+
+    @property
+    def environment(self):
+        """With no plan of faults, so that each trial's agent is forked."""
+        return dict(os.environ)
 
     def arguments(self, **changes):
         return ["tune", *super().arguments(**changes)[1:]]
@@ -61,7 +65,7 @@ def test_weak_trials_stop_early_and_failed_ones_are_recorded(searched):
         "failed",
     ]
     assert "ValueError: no <b>sevens</b>" in trials[7.0]["error"]
-    assert "diverged" in trials[10.0]["error"]
+    assert "NaN or infinite at step 1" in trials[10.0]["error"]
     assert searched.status()["best_trial"] == trials[1.0]["number"]
     assert "Traceback" not in searched.printed
 

@@ -92,7 +92,8 @@ def _still_wanted(store: Any, touched: dict[int, list[Any]]) -> Iterator[tuple[i
 
 def _is_an_output(artifact: Any) -> bool:
     """Those are at <pipeline root>/<component>/<key>/<execution>, unlike a user's own files."""
-    is_external = "is_external" in artifact.custom_properties or artifact.external_id
+    mark = artifact.custom_properties.get("is_external")
+    is_external = (mark and mark.int_value) or artifact.external_id
     return posixpath.basename(artifact.uri).isdecimal() and not is_external
 
 

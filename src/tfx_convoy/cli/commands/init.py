@@ -12,15 +12,17 @@ from tfx_convoy.cli.commands import scaffold
 from tfx_convoy.cli.flags.csv import as_flags, csv_format
 from tfx_convoy.cli.flags.groups import first_from
 from tfx_convoy.config.options import Problem
+from tfx_convoy.config.tuning import MAX_TRIALS
 from tfx_convoy.data.tables import dates
 from tfx_convoy.data.tables.cells import Column, Row, is_gap, key_of
 from tfx_convoy.data.tables.options import CsvFormat, Spans
-from tfx_convoy.data.tables.profile import profile
+from tfx_convoy.data.tables.profile import IS_A_KEY, profile
 from tfx_convoy.data.tables.spans import find_window
 from tfx_convoy.errors import InputError
 
 _PIPELINE, _MODEL = "pipeline.py", "model.py"
 _NEWEST_SPANS = 7
+_SCORES = {"regression": "an RMSE", "binary": "an AUC", "multiclass": "an accuracy"}
 
 
 @first_from(csv_format)
@@ -39,12 +41,17 @@ def init(
     text: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="Is text, though it looks like numbers.")
     ] = None,
+    trials: Annotated[
+        int | None, Option(min=1, max=MAX_TRIALS, help="Search so many sets of hyperparameters.")
+    ] = None,
 ) -> None:
     """Write a pipeline and a model module for your own table."""
+    from tfx_convoy.data.tables.linear import linear_score
     from tfx_convoy.data.tables.survey import (
         code_columns,
         columns_of,
         long_integers,
+        open_table,
         sample_of,
         survey_file,
     )
@@ -65,12 +72,14 @@ def init(
     long = long_integers(surveys)
     whole = [c.name for key, c in columns.items() if c.kind == "integer" and key in long]
     name, rows = re.sub(r"[^\w.-]+", "-", folder.resolve().name), sum(s.rows for s in surveys)
+    every = (row for file in files for _, row in open_table(file.url, layout).rows())
+    linear = linear_score(every, columns, found, layout.decimal, scaffold.eval_one_in(rows))
 
     pipeline = scaffold.pipeline_file(
-        found, name, storage.absolute(data), layout, parts, rows, whole
+        found, name, storage.absolute(data), layout, parts, rows, whole, linear, trials
     )
     project = storage.Store(str(folder))
-    project.write(_MODEL, scaffold.model_file(found).encode())
+    project.write(_MODEL, scaffold.model_file(found, rows).encode())
     project.write(_PIPELINE, pipeline.encode())
 
     print(f"{rows:,} rows; a {found.task} task on {found.label.name}.")
@@ -81,12 +90,17 @@ def init(
         print(f"Dates: {', '.join(found.dates)}")
     for column, reason in found.left_out.items():
         print(f"Left out: {column}, since {reason}")
+    print(
+        f"A linear model has {_SCORES[found.task]} of {linear:.4g}, which sets the bar for a push."
+    )
+    keys = [column for column, reason in found.left_out.items() if reason == IS_A_KEY]
+    flags = as_flags(layout) + "".join(f" --key {shlex.quote(key)}" for key in keys[:1])
     suffix = "parquet" if surveys[0].has_types else "csv"
     print(
         "Next:",
         f"tfx-convoy run {shlex.quote(str(folder / _PIPELINE))}",
         f"tfx-convoy serve {shlex.quote(str(folder / 'runs/serving'))}",
-        f"tfx-convoy predict {name} ROWS.{suffix}{as_flags(layout)}",
+        f"tfx-convoy predict {name} ROWS.{suffix}{flags}",
         sep="\n  ",
     )
 

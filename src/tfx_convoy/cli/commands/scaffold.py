@@ -10,8 +10,20 @@ from typing import Any
 from tfx_convoy.data.tables.options import CsvFormat, Spans
 from tfx_convoy.data.tables.profile import Profile
 
-_BATCH = 64
-_PASSES, _STEPS = 10, (500, 5000)
+_BATCH = 256
+_PASSES, _STEPS = 60, (4000, 40_000)  # at most, since the model stops early
+_EVALUATIONS = 40
+_MANY_ROWS = 5000
+# A network that is as good as a linear model would otherwise be refused every other time.
+_SLACK_OF_ERROR, _SLACK_OF_SHARE = 1.03, 0.01
+
+
+def eval_one_in(rows: int) -> int:
+    return 10 if rows >= _MANY_ROWS else 5
+
+
+def _objective(found: Profile) -> str:
+    return "rmse" if found.task == "regression" else "log_loss"
 
 
 def pipeline_file(
@@ -22,6 +34,8 @@ def pipeline_file(
     spans: Spans | None,
     rows: int,
     whole: list[str],
+    linear: float,
+    trials: int | None,
 ) -> str:
     """`whole` are the columns of integers that a float32 would round."""
     kinds = dict.fromkeys(found.numeric, "number") | dict.fromkeys(found.categorical, "text")
@@ -30,24 +44,33 @@ def pipeline_file(
     kinds |= {column: "integer" for column in whole if column in kinds}
     settings = layout.model_dump(exclude_defaults=True) | {"columns": kinds}
     arguments = [f"\n    {key}={_python(value, 1)}," for key, value in settings.items()]
+    steps = min(max(_STEPS[0], _PASSES * rows // _BATCH), _STEPS[1])
     return _filled(
         ["pipeline"],
         name=_python(name),
         data_dir=_python(data_dir),
         csv_format="".join([*arguments, "\n"]),
         spans=spans and f"Spans(pattern={_python(spans.pattern)}, newest={spans.newest})",
-        steps=min(max(_STEPS[0], _PASSES * rows // _BATCH), _STEPS[1]),
+        steps=steps - steps % _EVALUATIONS,
+        eval_every_steps=steps // _EVALUATIONS,
+        eval_one_in=eval_one_in(rows),
+        objective=_objective(found),
+        tuning=trials and f'Tuning(trials={trials}, objective="{_objective(found)}")',
+        linear=f"{linear:.4g}",
         batch=_BATCH,
         task=_python(found.task),
-        threshold=_threshold(found),
+        threshold=_threshold(found, linear),
     )
 
 
-def model_file(found: Profile) -> str:
+def model_file(found: Profile, rows: int) -> str:
     return _filled(
         ["model", *(["dates"] if found.dates else []), found.task],
         dates=_python(found.dates),
         prepare="    columns = columns | date_parts(columns)\n" if found.dates else "",
+        objective=_objective(found),
+        dropout=0.0 if found.task == "regression" else 0.05,  # its noise would shift a value
+        rarest=10 if rows >= _MANY_ROWS else 3,
         label=_python(found.label.name),
         classes=_python(found.classes),
         mean=repr(round(found.mean, 3 - math.floor(math.log10(found.spread or 1)))),
@@ -69,12 +92,12 @@ def _python(value: Any, depth: int = 0) -> str:
     return text.replace("\n", "\n" + "    " * depth)
 
 
-def _threshold(found: Profile) -> str:
-    """A little better than a model that knows nothing."""
+def _threshold(found: Profile, linear: float) -> str:
     if found.task == "regression":
-        bounds = f"at_most={found.spread:.3g}, max_regression={found.spread / 50:.2g}"
+        # A linear model may be exact, which no network is.
+        most = max(linear * _SLACK_OF_ERROR, found.spread / 20)
+        bounds = f"at_most={most:.4g}, max_regression={found.spread / 50:.2g}"
         return f'Threshold(metric="RootMeanSquaredError", {bounds})'
-    if found.task == "binary":
-        return 'Threshold(metric="AUC", at_least=0.55, max_regression=0.01)'
-    least = math.ceil(100 * found.commonest_share) / 100
-    return f'Threshold(metric="SparseCategoricalAccuracy", at_least={least}, max_regression=0.01)'
+    metric = "AUC" if found.task == "binary" else "SparseCategoricalAccuracy"
+    least = max(linear - _SLACK_OF_SHARE, 0.55 if found.task == "binary" else 0)
+    return f'Threshold(metric="{metric}", at_least={least:.3f}, max_regression=0.01)'

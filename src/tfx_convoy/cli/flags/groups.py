@@ -30,6 +30,7 @@ def first_from(make: Command) -> Callable[[Command], Command]:
 
 def with_parameters(command: Command, parameters: list[inspect.Parameter]) -> Command:
     """Typer makes the flags from these."""
+    parameters = sorted(parameters, key=lambda each: each.kind)
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {each.name: each.annotation for each in parameters}
     return command

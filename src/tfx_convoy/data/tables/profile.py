@@ -1,4 +1,4 @@
-"""A first guess at a model for a table: its task, its features, and a bar to clear."""
+"""A first guess at a model for a table: its task and its features."""
 
 import collections
 import re
@@ -10,6 +10,7 @@ from tfx_convoy.config.options import Problem
 from tfx_convoy.data.tables.cells import Column, Row, key_of, number_in
 from tfx_convoy.errors import InputError
 
+IS_A_KEY = "nearly every row has its own value"
 _MOST_CLASSES = 200
 _MOST_NUMBERED_CLASSES = 20
 _AMOUNT = re.compile(r"[-+]?[^\w\s]? ?\d[\d.,'\s]*\D{0,4}")  # with a currency, groups or a unit
@@ -23,12 +24,15 @@ class Profile(NamedTuple):
     """For a binary task, the positive one comes second."""
     mean: float
     spread: float
-    commonest_share: float
     numeric: list[str]
     categorical: list[str]
     dates: list[str]
     left_out: dict[str, str]
     """With the reason."""
+
+    @property
+    def features(self) -> list[str]:
+        return [*self.numeric, *self.categorical, *self.dates]
 
     @property
     def meaning(self) -> str:
@@ -77,7 +81,6 @@ def profile(
         classes=[] if task == "regression" else values or texts,
         mean=statistics.fmean(numbers or [0]),
         spread=statistics.pstdev(numbers or [0]),
-        commonest_share=max(counts.values()) / len(cells),
         numeric=[each.name for each in kept if each.kind in ("integer", "number")],
         categorical=[each.name for each in kept if each.kind == "text"],
         dates=[each.name for each in kept if each.kind == "date"],
@@ -103,4 +106,4 @@ def _flaw(rows: Sequence[Row], key: str, column: Column) -> str | None:
         return None
     if all(map(_AMOUNT.fullmatch, cells)) and not all(cell.lstrip("-").isdigit() for cell in cells):
         return f"it is text, such as {max(cells, key=len)!r}; write amounts as plain numbers"
-    return "nearly every row has its own value"
+    return IS_A_KEY

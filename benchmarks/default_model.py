@@ -1,0 +1,45 @@
+"""The model that `init` writes, through its whole pipeline, against untuned boosted trees."""
+
+import ast
+import re
+import subprocess
+import sys
+import time
+
+import pandas as pd
+
+from benchmarks import public_tables
+
+CLI = [sys.executable, "-m", "tfx_convoy.cli"]
+
+
+def convoy(folder, *arguments):
+    ended = subprocess.run([*CLI, *arguments], cwd=folder, capture_output=True, text=True)
+    if ended.returncode:
+        raise RuntimeError(ended.stdout + ended.stderr)
+    return ended.stdout
+
+
+def our_error(table, folder):
+    """With the commands that a user types, and no setting of ours but the task."""
+    known, held_out = table.split()
+    (folder / "data").mkdir(parents=True)
+    known.to_csv(folder / "data/rows.csv", index=False)
+    held_out.drop(columns=table.label).to_csv(folder / "held-out.csv", index=False)
+    convoy(folder, "init", "own", "--data", "data", "--label", table.label, "--task", table.task)
+    (folder / "run.log").write_text(convoy(folder, "run", "own/pipeline.py"))
+    convoy(folder, "predict", "own/runs/serving", "held-out.csv", "--output", "scores.parquet")
+    listed = re.search(r"^CLASSES = (\[.*?\])", (folder / "own/model.py").read_text(), re.S | re.M)
+    classes = listed and ast.literal_eval(listed[1])
+    answers = pd.read_parquet(folder / "scores.parquet").to_numpy()
+    return public_tables.error(table, held_out[table.label], answers, classes)
+
+
+def rows(folder, names=public_tables.TABLES):
+    for name in names:
+        table, started = public_tables.TABLES[name], time.monotonic()
+        ours = our_error(table, folder / name)
+        seconds = time.monotonic() - started
+        theirs = public_tables.boosted_trees_error(table)
+        kind = f"{table.task}: {table.traits}"
+        yield name, kind, f"{ours:.4g}", f"{theirs:.4g}", f"{ours / theirs:.3f}", f"{seconds:.0f} s"
