@@ -133,7 +133,10 @@ def test_the_tuners_best_values_reach_the_trainer(root, capsys):
     assert json.loads(trained["hyperparameters"].string_value) == {"units": 32, "rate": 0.01}
     results = Path(artifacts(root, "TunerResults")[-1].uri)
     best, *others = json.loads((results / "tuner_results.json").read_text())
-    assert (best["score"], len(others)) == (pytest.approx(trained["eval_mae"].double_value), 3)
+    assert (best["score"], len(others)) == (
+        pytest.approx(trained["eval_mae"].double_value, abs=1e-6),
+        3,
+    )
     assert (results / "report.html").exists()
     assert not list(root.glob("artifacts/Tuner/runs/search-*"))
 

@@ -69,6 +69,7 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
         except (ConvoyError, RuntimeError):  # or a retry would resume with the same failures
             Store(place).delete_folder("")
             raise
+        tuner.oracle.max_trials = len(trials)  # a grid search has None, on which TFX fails
         stock.write_best_hyperparameters(tuner, outputs)
 
 
