@@ -50,7 +50,7 @@ def test_a_folder_is_scored_with_no_server_and_each_row_has_its_key(folder):
 
 
 def test_csv_out_has_a_column_for_each_value(predict, tmp_path):
-    predict("one", "rows.csv", "--key", "Order ID", "--output", tmp_path / "out.CSV")
+    predict("./one", "rows.csv", "--key", "Order ID", "--output", tmp_path / "out.CSV")
     assert list(csv.reader((tmp_path / "out.CSV").read_text().splitlines())) == [
         ["Order ID", "pair_0", "pair_1", "sum"],
         *([key, *[str(total)] * 3] for key, total in zip(["007", 'a;"b', ""], SUMS, strict=True)),
@@ -79,6 +79,7 @@ def test_parquet_keys_keep_their_types_through_a_folder_of_files(predict, tmp_pa
         ("./serving rows.csv --version 1", "has no version 1"),
         ("./one rows.csv --label stable", "holds one model"),
         ("./one rows.csv --deadline 3", "no server is asked"),
+        ("./one rows.csv --server 127.0.0.1:8500", "no server is asked"),
         ("./one rows.csv --key id", "has no key column id; it has Order ID, x"),
         ("./one rows.csv --output out.xlsx", "use .csv, .parquet or .jsonl"),
         ("./one rows.csv --output rows.csv", "would replace the rows"),
@@ -89,10 +90,15 @@ def test_a_mistake_is_named(predict, words, message):
         predict(*words.split())
 
 
+def test_a_bare_name_still_goes_to_the_server_though_a_folder_has_it(folder):
+    printed = cli("predict", "one", "absent.csv", cwd=folder, expect=2)
+    assert "asking the server for one. For the folder of that name, write ./one" in printed
+
+
 def test_a_bad_row_is_named_and_the_earlier_output_stays(predict, tmp_path):
     (tmp_path / "rows.csv").write_text(f"{CSV}z;[1.5]\n")
     (kept := tmp_path / "out.parquet").write_text("before")
     with pytest.raises(InputError, match=r"line 5 of .*rows.csv: the model refused it"):
-        predict("one", tmp_path / "rows.csv", "--output", kept)
+        predict("./one", tmp_path / "rows.csv", "--output", kept)
     assert kept.read_text() == "before"
     assert len(list(tmp_path.iterdir())) == 2

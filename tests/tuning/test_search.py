@@ -121,6 +121,15 @@ def test_a_killed_search_resumes_with_no_finished_trial_repeated(searched, data,
     assert search.model_bits() == searched.model_bits()
 
 
+@pytest.mark.soak
+def test_with_one_round_every_trial_trains_to_the_end(data, tmp_path):
+    search = Tune(tmp_path, data, [1e-6, 1.0, 0.01], rounds=1, direction="max", parallel=2)
+    search.train()
+    trials = search.trials()
+    assert [[score["step"] for score in each["scores"]] for each in trials.values()] == [[60]] * 3
+    assert search.status()["best_trial"] == trials[1e-6]["number"]
+
+
 def test_if_all_trials_fail_the_search_does_and_a_mended_module_starts_anew(data, tmp_path):
     search = Tune(tmp_path, data, [7.0, 10.0], parallel=2)
     assert "all 2 trials have failed. The first: the model module" in search.train(expect=1)

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from tfx_convoy import storage
 from tfx_convoy.cli.flags.csv import csv_format
@@ -18,16 +18,16 @@ from tfx_convoy.serving.options import Server
 from tfx_convoy.serving.rows import files_of_rows, read_rows
 from tfx_convoy.system import imports
 
-_SERVER = "127.0.0.1:8500"
-
 
 @first_from(connection)
 @first_from(csv_format)
 def predict(
     layout: CsvFormat,
     settings: dict[str, Any],
+    context: Context,
     model: Annotated[
-        str, Argument(metavar="MODEL", help="A model's folder, or its name on a server.")
+        str,
+        Argument(metavar="MODEL", help="A model's folder, with a slash, or its name on a server."),
     ],
     rows_file: Annotated[
         str,
@@ -40,9 +40,7 @@ def predict(
     key: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="Copy it to the output. Repeatable.")
     ] = None,
-    server: Annotated[
-        str | None, Option(metavar="ADDRESS", help=f"{ADDRESS_HELP} Default: {_SERVER}.")
-    ] = None,
+    server: Annotated[str, Option(metavar="ADDRESS", help=ADDRESS_HELP)] = "127.0.0.1:8500",
     label: Annotated[str | None, Option(help="Such as stable or canary.")] = None,
     version: Annotated[
         int | None, Option(min=0, help="Default: the highest on a server, or stable in a folder.")
@@ -54,8 +52,14 @@ def predict(
 
     if label and version is not None:
         raise InputError("give either --label or --version, not both")
-    folder = model_in(model, label, version) if _is_folder(model, server, settings) else None
-    address = Server(address=server or _SERVER, **settings)
+    asks_server = bool(settings) or _was_given(context, "server")
+    if _is_folder(model) and asks_server:
+        raise InputError(f"{model} is a folder, so no server is asked; leave out its settings")
+    folder = model_in(model, label, version) if _is_folder(model) else None
+    if not folder and not asks_server and lone_model_in(model):
+        hint = f"asking the server for {model}. For the folder of that name, write ./{model}"
+        print(f"tfx-convoy: {hint}", file=sys.stderr)
+    address = Server(address=server, **settings)
     if output:
         format_of(output)
         if storage.absolute(output) in (file.url for file in files_of_rows(rows_file)):
@@ -79,11 +83,11 @@ def predict(
         print(f"tfx-convoy: {text}", file=sys.stderr)
 
 
-def _is_folder(model: str, server: str | None, settings: dict[str, Any]) -> bool:
+def _is_folder(model: str) -> bool:
     """A name on a server has no slash, and may be that of a folder here by chance."""
-    if server is not None:
-        return False
-    is_path = "/" in model or model in (".", "..")
-    if is_path and settings:
-        raise InputError(f"{model} is a folder, so no server is asked; leave out its settings")
-    return is_path or (not settings and bool(lone_model_in(model)))
+    return "/" in model or model in (".", "..")
+
+
+def _was_given(context: Context, flag: str) -> bool:
+    source = context.get_parameter_source(flag)
+    return source is not None and source.name != "DEFAULT"
