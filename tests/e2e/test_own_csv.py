@@ -54,7 +54,9 @@ def test_the_written_pipeline_pushes_a_model_that_has_learned(tmp_path, label, t
     output = init(tmp_path, label, None, *(["--task", task] if task == "multiclass" else []))
     assert f"600 rows; a {task} task" in output
     assert "Left out: Customer ID, since nearly every row has its own value" in output
-    assert "The model is blessed." in cli("run", "churn/pipeline.py", cwd=tmp_path)
+    output = cli("run", "churn/pipeline.py", "--param", "workers=2", cwd=tmp_path)
+    assert "The model is blessed." in output
+    assert "WARNING" not in output
     (version,) = tmp_path.glob("churn/runs/serving/[0-9]*")
     row = {"Age (years)": [22.0], "plan": ["free"], "fee": [2.7], "churned": ["yes"]}
     del row[label.lower()]

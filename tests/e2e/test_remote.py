@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.data import customers
 from tests.support.orchestrator import Orchestrator, TaskFailedError
-from tests.support.runs import MODELS, cli
+from tests.support.runs import CHECKOUT, MODELS, cli
 from tfx_convoy.config.deployment import readable
 from tfx_convoy.serving.registry import Registry
 from tfx_convoy.storage import Store
@@ -142,3 +142,47 @@ def test_stock_components_on_kubeflow_see_spans_new_data_and_a_baseline(bucket, 
     backend.run()
     assert not {"csv-example-gen", "trainer"} & backend.logs.keys()
     assert len(Registry(str(tmp_path / "serving")).versions()) == 2
+
+
+SCORING = """
+from tfx_convoy.components import BulkInferrer, CsvSpans, Trainer, Tuner
+from tfx import v1 as tfx
+
+def create_pipeline():
+    rows = CsvSpans(BASE + "/data")
+    training = {"examples": rows.outputs["examples"], "module_file": MODULE, "steps": 300}
+    training |= {"label_key": "product", "global_batch_size": 32}
+    tuner = Tuner(**training, trials=4, objective="mae", parallel=2)
+    trainer = Trainer(**training, hyperparameters=tuner.outputs["best_hyperparameters"])
+    scores = BulkInferrer(
+        model=trainer.outputs["model"], data=BASE + "/new", keys=["id"], output_format="jsonl"
+    )
+    return tfx.dsl.Pipeline("scoring", "local", components=[rows, tuner, trainer, scores])
+"""
+FEATURES = """
+def feature_spec_fn():
+    import tensorflow as tf
+    return {name: tf.io.FixedLenFeature([1], tf.float32) for name in ("a", "b", "product")}
+"""
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("bucket", "target"), [("s3", "kubeflow"), ("gs", "vertex")], indirect=["bucket"]
+)
+def test_a_compiled_pipeline_tunes_trains_and_scores(bucket, target, tmp_path):
+    base, grid = f"{bucket}/scoring", [step / 10 for step in range(-10, 11)]
+    rows = [f"{a},{b},{a * b}" for a in grid for b in grid]
+    Store(base).write("data/rows.csv", "\n".join(["a,b,product", *rows]).encode())
+    Store(base).write("new/rows.csv", b"id,a,b\n007,0.5,0.8\n")
+    module = (CHECKOUT / "components/tuner/model.py").read_text() + FEATURES
+    (project := Store(str(tmp_path / "project"))).write("model.py", module.encode())
+    names = f"BASE, MODULE = {base!r}, {project.url('model.py')!r}"
+    project.write("pipeline.py", (names + SCORING).encode())
+    file = compiled(tmp_path, target, f"{base}/root", "--retries", "0")
+
+    (backend := Orchestrator(file, target, tmp_path)).run()
+    result = Store(readable(backend.outputs["bulk-inferrer"]["inference_result"]["uri"]))
+    scored = json.loads(result.read("part-00000.jsonl"))
+    assert scored == {"id": "007", "outputs": [pytest.approx(0.4, abs=0.1)]}
+    assert {name.split("/")[0] for name in Store(f"{base}/root").files("runs")} <= {"cache"}

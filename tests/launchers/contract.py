@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from tests.support.modules import write_module
+from tests.support.modules import SPACE, write_module
 from tests.support.runs import (
     CLI,
     MODELS,
@@ -160,6 +160,20 @@ class Contract:
         assert len(new_jobs()) == 1
         written = [file.read_bytes() for file in run.dir.rglob("*") if file.is_file()]
         assert not any(SECRET.encode() in content for content in [*written, output.encode()])
+
+    @pytest.mark.soak
+    def test_each_trial_of_a_search_is_a_job(self, cluster, data, tmp_path):
+        module = write_module(tmp_path, SPACE % [1e-6, 1.0, 7.0])
+        options = {"module": module, "steps": 60, "workers": 1, "trials": 3, "objective": "loss"}
+        search = run_on(cluster, tmp_path, data, **options)
+        cli("tune", *search.arguments()[1:])
+        trials = {trial["values"]["rate"]: trial for trial in search.status()["trials"]}
+        assert {rate: trial["state"] for rate, trial in trials.items()} == {
+            1e-6: "stopped early",
+            1.0: "finished",
+            7.0: "failed",
+        }
+        assert len(list(search.dir.glob("trials/*/launches/*"))) == 4
 
     @pytest.mark.soak
     def test_a_script_is_launched_and_its_output_shown(self, cluster, tmp_path):

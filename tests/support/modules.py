@@ -45,6 +45,18 @@ def compiled(model, optimizer="adam", **options):
 def model_fn(context):
     return compiled(network())
 """
+SPACE = """
+    def hyperparameters_fn(hp):
+        hp.Choice("rate", RATES)
+    def model_fn(context):
+        rate = context.hyperparameters["values"]["rate"]
+        if rate == 7:
+            raise ValueError("no <b>sevens</b>")
+        model = network()
+        model.compile(keras.optimizers.SGD(rate), "mse" if rate < 9 else lambda y, p: p * 1e39)
+        return model
+    RATES = %s
+"""
 
 
 def write_module(folder, changes=""):

@@ -5,21 +5,8 @@ import signal
 import keras_tuner
 import pytest
 
-from tests.support.modules import write_module
+from tests.support.modules import SPACE, write_module
 from tests.support.runs import STOPPED, Run, cli, wait_for
-
-SPACE = """
-    def hyperparameters_fn(hp):
-        hp.Choice("rate", RATES)
-    def model_fn(context):
-        rate = context.hyperparameters["values"]["rate"]
-        if rate == 7:
-            raise ValueError("no <b>sevens</b>")
-        model = network()
-        model.compile(keras.optimizers.SGD(rate), "mse" if rate < 9 else lambda y, p: p * 1e39)
-        return model
-    RATES = %s
-"""
 
 
 class Tune(Run):
