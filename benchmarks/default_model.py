@@ -9,13 +9,14 @@ import time
 import pandas as pd
 
 from benchmarks import public_tables
+from tfx_convoy.errors import NotBlessedError
 
 CLI = [sys.executable, "-m", "tfx_convoy.cli"]
 
 
 def convoy(folder, *arguments):
     ended = subprocess.run([*CLI, *arguments], cwd=folder, capture_output=True, text=True)
-    if ended.returncode:
+    if ended.returncode not in (0, NotBlessedError.exit_code):
         raise RuntimeError(ended.stdout + ended.stderr)
     return ended.stdout
 
@@ -26,9 +27,11 @@ def our_error(table, folder):
     (folder / "data").mkdir(parents=True)
     known.to_csv(folder / "data/rows.csv", index=False)
     held_out.drop(columns=table.label).to_csv(folder / "held-out.csv", index=False)
-    convoy(folder, "init", "own", "--data", "data", "--label", table.label, "--task", table.task)
+    given = "--data", "data", "--label", table.label, "--task", table.task, *table.flags
+    convoy(folder, "init", "own", *given)
     (folder / "run.log").write_text(convoy(folder, "run", "own/pipeline.py"))
-    convoy(folder, "predict", "own/runs/serving", "held-out.csv", "--output", "scores.parquet")
+    (model,) = folder.glob("own/runs/artifacts/Trainer/model/*")
+    convoy(folder, "predict", model, "held-out.csv", "--output", "scores.parquet")
     listed = re.search(r"^CLASSES = (\[.*?\])", (folder / "own/model.py").read_text(), re.S | re.M)
     classes = listed and ast.literal_eval(listed[1])
     answers = pd.read_parquet(folder / "scores.parquet").to_numpy()
@@ -42,4 +45,6 @@ def rows(folder, names=public_tables.TABLES):
         seconds = time.monotonic() - started
         theirs = public_tables.boosted_trees_error(table)
         kind = f"{table.task}: {table.traits}"
-        yield name, kind, f"{ours:.4g}", f"{theirs:.4g}", f"{ours / theirs:.3f}", f"{seconds:.0f} s"
+        pushed = "yes" if any((folder / name).glob("own/runs/serving/[0-9]*")) else "no"
+        errors = f"{ours:.4g}", f"{theirs:.4g}", f"{ours / theirs:.3f}"
+        yield name, kind, *errors, pushed, f"{seconds:.0f} s"

@@ -294,7 +294,7 @@ def main():
         if "default" in parts:
             from benchmarks import default_model
 
-            header("Table", "Kind", "init's model", "Boosted trees", "Ratio", "Time")
+            header("Table", "Kind", "init's model", "Boosted trees", "Ratio", "Pushed", "Time")
             for cells in default_model.rows(folder):
                 row(*cells)
         if "network" in parts:

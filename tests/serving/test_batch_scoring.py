@@ -95,10 +95,13 @@ def test_a_bare_name_still_goes_to_the_server_though_a_folder_has_it(folder):
     assert "asking the server for one. For the folder of that name, write ./one" in printed
 
 
-def test_a_bad_row_is_named_and_the_earlier_output_stays(predict, tmp_path):
-    (tmp_path / "rows.csv").write_text(f"{CSV}z;[1.5]\n")
+@pytest.mark.parametrize(
+    ("cell", "cause"), [("[1.5]", "the model refused it"), ("", "x is empty, but the model needs")]
+)
+def test_a_bad_row_is_named_and_the_earlier_output_stays(predict, tmp_path, cell, cause):
+    (tmp_path / "rows.csv").write_text(f"{CSV}z;{cell}\n")
     (kept := tmp_path / "out.parquet").write_text("before")
-    with pytest.raises(InputError, match=r"line 5 of .*rows.csv: the model refused it"):
+    with pytest.raises(InputError, match=f"line 5 of .*rows.csv: {cause}"):
         predict("./one", tmp_path / "rows.csv", "--output", kept)
     assert kept.read_text() == "before"
     assert len(list(tmp_path.iterdir())) == 2

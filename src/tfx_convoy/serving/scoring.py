@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -85,7 +86,7 @@ def _score_some(
                 try:
                     ask([one])
                 except InputError as error:
-                    raise InputError(f"{row.place}: {error}") from None
+                    raise InputError(f"{row.place}: {_in_plain_words(error)}") from None
             raise
         for index in range(len(batch)):
             yield {
@@ -94,6 +95,12 @@ def _score_some(
                 )
                 for name, array in sorted(outputs.items())
             }
+
+
+def _in_plain_words(error: InputError) -> str:
+    if needed := re.search(r"Feature: (.+) \(data type: \w+\) is required", str(error)):
+        return f"{needed[1]} is empty, but the model needs a value there; fill it in"
+    return str(error)
 
 
 def _kind(dtype: tf.DType) -> type:

@@ -26,6 +26,11 @@ def _objective(found: Profile) -> str:
     return "rmse" if found.task == "regression" else "log_loss"
 
 
+def _learning_rate(rows: int) -> str:
+    """Lower for a small table, which would be learned by heart before the first evaluation."""
+    return f"{max(0.0002, 0.01 * min(1, rows / _MANY_ROWS) ** 1.5):.1g}"
+
+
 def pipeline_file(
     found: Profile,
     name: str,
@@ -70,6 +75,7 @@ def model_file(found: Profile, rows: int) -> str:
         prepare="    columns = columns | date_parts(columns)\n" if found.dates else "",
         objective=_objective(found),
         dropout=0.0 if found.task == "regression" else 0.05,  # its noise would shift a value
+        rate=_learning_rate(rows),
         rarest=10 if rows >= _MANY_ROWS else 3,
         label=_python(found.label.name),
         classes=_python(found.classes),
