@@ -61,7 +61,9 @@ def test_the_written_pipeline_pushes_a_model_that_has_learned(tmp_path, label, t
     row = {"Age (years)": [22.0], "plan": ["free"], "fee": [2.7], "churned": ["yes"]}
     del row[label.lower()]
     with SessionModel(version) as model:
-        assert model.run(row, "serving_features")["outputs"][0].tolist() == expected
+        answer = model.run(row, "serving_features")["outputs"][0].tolist()
+        shouted = model.run(row | {"plan": ["FREE"]}, "serving_features")["outputs"][0].tolist()
+    assert shouted == answer == expected
 
 
 @pytest.mark.parametrize(
