@@ -81,9 +81,8 @@ def test_the_standard_pipeline_pushes_after_its_trainer_is_killed(bucket, target
     cli("init", "project", "--data", "data", "--label", "churned", *spans, cwd=tmp_path)
     shutil.copy(MODELS / "faults.py", tmp_path / "project")
     module = tmp_path / "project/model.py"
-    module.write_text(
-        module.read_text().replace("    inputs, parts", "    import faults\n    inputs, parts")
-    )
+    text = module.read_text().replace("    inputs, parts", "    import faults\n    inputs, parts")
+    module.write_text(f'{text}DEFAULTS["rate"] = 0.01\n')  # since the run is cut to 150 steps
     Store(str(tmp_path)).write(
         "faults/plan.json", b'[{"at": "export", "do": "SIGKILL supervisor"}]'
     )
