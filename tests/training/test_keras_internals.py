@@ -1,5 +1,7 @@
 """Fails if Keras changes a private API that keras_internals.py leans on."""
 
+import importlib
+
 import keras
 import numpy as np
 import pytest
@@ -114,8 +116,24 @@ def test_a_mask_that_we_set_reaches_compute_loss():
     model = keras.Sequential([keras.Input((2, 1)), keras.layers.Identity()])
     model.compile(loss="mae")
     outputs = tf.constant([[[1.0], [9.0]]])
-    keras_internals.set_mask(outputs, tf.constant([[True, False]]))
+    masked = keras.layers.Masking()(tf.constant([[[1.0], [0.0]]]))
+    keras_internals.attach(outputs, keras_internals.attached_to(masked))
     assert float(model.compute_loss(None, outputs * 0, outputs)) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("name", ["keras", "tf_keras"])
+def test_attached_logits_reach_a_cross_entropy(name):
+    library = importlib.import_module(name)
+
+    @tf.function(autograph=False)
+    def loss(logits, activation):
+        made = activation(logits)
+        moved = keras_internals.attach(tf.identity(made), keras_internals.attached_to(made))
+        return library.losses.binary_crossentropy(tf.zeros((1, 1)), moved)
+
+    with keras_internals.finding_attached_logits(library):
+        for activation in (library.activations.sigmoid, tf.sigmoid):
+            assert loss(tf.constant([[30.0]]), activation).numpy() == pytest.approx([30])
 
 
 def small_model(**compiled):

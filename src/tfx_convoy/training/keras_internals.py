@@ -24,6 +24,9 @@ from tensorflow.python.eager import context as eager_context
 from tfx_convoy.training import keras2_internals
 from tfx_convoy.training.patching import replacing, wrapping
 
+ACTIVATIONS = {"Sigmoid": tf.sigmoid, "Softmax": tf.nn.softmax}
+"""The ops whose input a cross-entropy takes for logits."""
+
 
 def library_of(thing: Any) -> ModuleType:
     """`keras`, or for an object of Keras 2 `tf_keras`."""
@@ -194,8 +197,39 @@ def mask_of(tensor: Any) -> Any:
     return getattr(tensor, "_keras_mask", None)
 
 
-def set_mask(tensor: Any, mask: Any) -> None:
-    tensor._keras_mask = mask
+def activation_of(tensor: Any) -> str | None:
+    """Which of `ACTIVATIONS` has made it, if any."""
+    kind = tensor.op.type if tf.is_symbolic_tensor(tensor) else None
+    return kind if kind in ACTIVATIONS else None
+
+
+def attached_to(tensor: Any) -> dict[str, Any]:
+    """What Keras finds on a tensor beside its values: a mask, and the logits of probabilities.
+
+    From probabilities alone, a cross-entropy has no gradient where the model is sure and wrong.
+    """
+    names = ("_keras_mask", "_keras_logits", *(f"_before_{kind}" for kind in ACTIVATIONS))
+    found = {name: getattr(tensor, name, None) for name in names}
+    if kind := activation_of(tensor):
+        found[f"_before_{kind}"] = tensor.op.inputs[0]
+    return {name: each for name, each in found.items() if each is not None}
+
+
+def attach(tensor: Any, attached: dict[str, Any]) -> Any:
+    for name, each in attached.items():
+        setattr(tensor, name, each)
+    return tensor
+
+
+def finding_attached_logits(library: ModuleType) -> AbstractContextManager[None]:
+    """Keras also knows logits by the op that has made a tensor, which cannot be attached."""
+
+    def find(own: Callable[..., Any], output: Any, is_given: bool, kind: str, name: str) -> Any:
+        logits = getattr(output, f"_before_{kind}", None)
+        return own(output, is_given, kind, name) if logits is None else (logits, True)
+
+    owner = nn if library is keras else sys.modules["tf_keras.src.backend"]
+    return wrapping(owner, "_get_logits", find)
 
 
 def layers_of(model: keras.Model) -> list[keras.Layer]:

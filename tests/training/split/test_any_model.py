@@ -142,6 +142,51 @@ COUPLED = {
     """,
 }
 
+# A sure but wrong output has a gradient only if the cross-entropy finds the logits behind it.
+SURE = """
+sure = lambda units, *rest: layers.Dense(units, *rest, bias_initializer=lambda shape, dtype: (
+    30 * ops.cast(ops.arange(units) == 0, dtype)
+))
+class Own(keras.losses.BinaryCrossentropy): pass
+class Sparse(keras.losses.SparseCategoricalCrossentropy): pass
+class Penalty(layers.Dense):
+    def call(self, p):
+        self.add_loss(ops.mean(ops.binary_crossentropy(ops.zeros_like(rows(p)), rows(p))))
+        return super().call(p)
+class Chain(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = sure(2), Penalty(1)
+    def call(self, x):
+        return self.first(x)
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return ops.mean(self.last(activation(y_pred)) ** 2) + sum(self.last.losses)
+    def build(self, shape):
+        self.last(self.first(ops.zeros((1, 4))))
+rows, inputs_fn = lambda p: p, lambda features: features["x"]
+def model_fn(context):
+    model = keras.Sequential([keras.Input((4,)), *head()]) if LOSS else Chain()
+    model.compile(OPTIMIZER, LOSS)
+    return model
+"""
+LOGITS = {
+    "a per-row step": "head = lambda: [sure(1, 'sigmoid')]",
+    "a sigmoid": "LOSS, head = Own(), lambda: [sure(1, 'sigmoid')]",
+    "a softmax": "LOSS, head = Sparse(), lambda: [sure(2, 'softmax')]",
+    "TensorFlow's sigmoid": "LOSS, head = Own(), lambda: [sure(1), applying(tf.sigmoid)]",
+    "TensorFlow's softmax": "LOSS, head = Sparse(), lambda: [sure(2), applying(tf.nn.softmax)]",
+    "a softmax along another axis": """
+        LOSS = lambda y, p: ops.categorical_crossentropy(ops.one_hot(y, 2)[..., None], p, axis=1)
+        head = lambda: [sure(2), layers.Reshape((2, 1)), applying(lambda x: ops.softmax(x, 1))]
+    """,
+    "none, for an op of the other kind": """
+        LOSS, head = Sparse(), lambda: [layers.Dense(2), applying(tf.sigmoid)]
+    """,
+    "a layer's input": "LOSS, activation = None, ops.sigmoid",
+    "a layer's input from TensorFlow's op": "LOSS, activation = None, tf.sigmoid",
+    "all_gather": "LOSS, activation, rows = None, ops.sigmoid, tfx_convoy.all_gather",
+}
+
 
 def pair(folder, data, changes, **options):
     return Pair(folder, data, START + textwrap.dedent(changes), **options)
@@ -150,6 +195,13 @@ def pair(folder, data, changes, **options):
 @pytest.mark.parametrize("kind", SPLIT)
 def test_the_work_is_shared_and_the_model_is_that_of_fit(tmp_path, data, kind):
     both = pair(tmp_path, data, SPLIT[kind])
+    assert both.is_split, both.notices
+    both.assert_equal()
+
+
+@pytest.mark.parametrize("kind", LOGITS)
+def test_a_cross_entropy_finds_the_logits_that_it_would_in_fit(tmp_path, data, kind):
+    both = pair(tmp_path, data, SURE + textwrap.dedent(LOGITS[kind]))
     assert both.is_split, both.notices
     both.assert_equal()
 

@@ -34,7 +34,7 @@ def batches_in(arguments: Any, batch_size: int) -> int | None:
 
 
 def cut(arguments: Any, start: Any, count: int) -> Any:
-    """Those rows of each tensor, and of its mask."""
+    """Those rows of each tensor, and of what is attached to it."""
 
     def rows_of(value: Any) -> Any:
         if not is_tensor(value) or not value.shape.rank:
@@ -47,12 +47,15 @@ def cut(arguments: Any, start: Any, count: int) -> Any:
             part.set_shape([count, *value.shape[1:]])
             return part
         size = tf.constant([count, *(-1 if n is None else n for n in value.shape[1:])], tf.int64)
-        part = tf.ensure_shape(tf.slice(value, begin, size), [count, *value.shape[1:]])
-        if (mask := keras_internals.mask_of(value)) is not None:
-            keras_internals.set_mask(part, rows_of(mask))
-        return part
+        return tf.ensure_shape(tf.slice(value, begin, size), [count, *value.shape[1:]])
 
-    return keras.tree.map_structure(rows_of, arguments)
+    return keras.tree.map_structure(lambda each: with_attached(rows_of, each), arguments)
+
+
+def with_attached(move: Callable[[Any], Any], tensor: Any) -> Any:
+    """`move(tensor)`, with its mask and its logits moved alike."""
+    attached = keras_internals.attached_to(tensor)
+    return keras_internals.attach(move(tensor), {name: move(x) for name, x in attached.items()})
 
 
 def _on_the_wire(dtype: Any) -> Any:

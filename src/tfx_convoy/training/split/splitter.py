@@ -17,7 +17,7 @@ from tfx_convoy.training.model.survey import Survey
 from tfx_convoy.training.patching import wrapping
 from tfx_convoy.training.split import noise
 from tfx_convoy.training.split.check import Split
-from tfx_convoy.training.split.rows import Rows, batches_in, cut
+from tfx_convoy.training.split.rows import Rows, batches_in, cut, with_attached
 from tfx_convoy.training.step.objective import global_moments
 from tfx_convoy.training.step.per_row.exchange import change_to_merge
 from tfx_convoy.training.step.tables import LARGE_TABLE, row_updates, summed_rows, updating_rows
@@ -54,6 +54,7 @@ class Splitter:
         with (
             wrapping(self._library.layers.Layer, "__call__", self._call),
             wrapping(tf.GradientTape, "gradient", self._gradient),
+            keras_internals.finding_attached_logits(self._library),
             updating_rows(are_summed=self._tables == "summed"),
         ):
             yield
@@ -113,12 +114,9 @@ class Splitter:
 
         def gather(tensors: Any) -> Any:
             def one(tensor: Any) -> Any:
-                whole = total(rows.among_zeros(tensor, tensor.shape[0] // rows.count))
-                if (mask := keras_internals.mask_of(tensor)) is not None:
-                    keras_internals.set_mask(whole, one(mask))
-                return whole
+                return total(rows.among_zeros(tensor, tensor.shape[0] // rows.count))
 
-            return keras.tree.map_structure(one, tensors)
+            return keras.tree.map_structure(lambda each: with_attached(one, each), tensors)
 
         token, self._is_inside = replica_context.gatherer.set(gather), True
         try:
@@ -160,26 +158,27 @@ class Splitter:
         self, outputs: Any, split: Split, batches: int, added: list[tuple[list[Any], int]]
     ) -> Any:
         rows, flat = self._rows, keras.tree.flatten(outputs)
-        parts, masks = {}, {}
-        for place, (output, has_rows) in enumerate(zip(flat, split.has_rows, strict=True)):
-            if has_rows:
-                output_rows = tf.ensure_shape(output, [batches * rows.count, *output.shape[1:]])
-                parts[place] = rows.among_zeros(output_rows, batches)
-                if (mask := keras_internals.mask_of(output)) is not None:
-                    masks[place] = rows.among_zeros(mask, batches)
-            elif output is not None and output.dtype.is_floating:
-                parts[place] = output * rows.share
-            elif output is not None:
-                parts[place] = tf.where(rows.replica == 0, output, tf.zeros_like(output))
+        parts = {
+            id(tensor): self._summand(tensor, batches if has_rows else None)
+            for output, has_rows in zip(flat, split.has_rows, strict=True)
+            for tensor in _sent_for(output)
+        }
         losses = [tf.reduce_sum(each[place]) * rows.share for each, place in added]
-        totals = iter(rows.sum([*parts.values(), *masks.values(), *losses], self._backward()))
-        for place in parts:
-            flat[place] = next(totals)
-        for place in masks:
-            keras_internals.set_mask(flat[place], next(totals))
+        totals = iter(rows.sum([*parts.values(), *losses], self._backward()))
+        received = {key: next(totals) for key in parts}
         for each, place in added:
             each[place] = next(totals)
-        return keras.tree.pack_sequence_as(outputs, flat)
+        return keras.tree.pack_sequence_as(outputs, [_rebuilt(each, received) for each in flat])
+
+    def _summand(self, tensor: Any, batches: int | None) -> Any:
+        """What adds up over the replicas to one device's tensor. Without `batches`, to a mean."""
+        rows = self._rows
+        if batches:
+            own = tf.ensure_shape(tensor, [batches * rows.count, *tensor.shape[1:]])
+            return rows.among_zeros(own, batches)
+        if tensor.dtype.is_floating:
+            return tensor * rows.share
+        return tf.where(rows.replica == 0, tensor, tf.zeros_like(tensor))
 
     def _backward(self) -> Callable[[list[Any]], list[Any]]:
         so_far = self.calls, self._gradients_taken
@@ -248,6 +247,21 @@ class Splitter:
         for place, total in zip(dense, self._rows.sum(list(dense.values())), strict=True):
             gradients[place] = total
         return list(gradients)
+
+
+def _sent_for(output: Any) -> list[Any]:
+    """Probabilities are made again from their logits, which have to travel anyway."""
+    is_sent = output is not None and not keras_internals.activation_of(output)
+    return [output] * is_sent + [*keras_internals.attached_to(output).values()]
+
+
+def _rebuilt(output: Any, received: dict[int, Any]) -> Any:
+    if kind := keras_internals.activation_of(output):
+        whole = keras_internals.ACTIVATIONS[kind](received[id(output.op.inputs[0])])
+    else:
+        whole = received.get(id(output))
+    attached = keras_internals.attached_to(output)
+    return keras_internals.attach(whole, {name: received[id(x)] for name, x in attached.items()})
 
 
 def _exact_for(dtype: Any) -> Any:
