@@ -1,9 +1,12 @@
 """Seeded models from the grammar, on two or three devices, against Keras's `fit`."""
 
 import dataclasses
+import gc
 
+import keras
 import pytest
 from hypothesis import Phase, given, seed, settings
+from tensorflow.python.framework import ops
 
 from tests.support.data import example, write_records
 from tests.support.parity import Pair
@@ -11,6 +14,19 @@ from tests.training.split import grammar
 from tests.training.split.grammar import Program
 
 NO_SHRINKING = [Phase.generate]
+
+
+@pytest.fixture(autouse=True)
+def freeing_graphs():
+    """TensorFlow keeps each graph that has a custom gradient, which here would add up to 10 GB."""
+    gradients = ops._gradient_registry._registry
+    before = set(gradients)
+    yield
+    for name in set(gradients) - before:
+        if name.startswith("CustomGradient-"):
+            del gradients[name]
+    keras.utils.clear_session()
+    gc.collect()
 
 
 def check(program, factory, data):
