@@ -211,9 +211,11 @@ def test_a_killed_pipeline_leaves_no_process_and_resumes_its_trainer(tmp_path):
     first = subprocess.Popen([*CLI, "run", "churn/pipeline.py"], start_new_session=True, **options)
     wait_for(lambda: (plan / "at-gate").exists() or first.poll() is not None, seconds=400)
     family = psutil.Process(first.pid).children(recursive=True)
+    names = sorted(process.cmdline()[3].rpartition(".")[2] for process in family)
     os.killpg(first.pid, signal.SIGKILL)
     first.wait()
-    assert len(family) == 4  # the agent, its janitor, the standby and the worker
+    # The worker is a fork of the standby, and the serving check's inspection starts early.
+    assert names == ["agent", "inspection", "standby", "standby", "tfx-convoy-janitor"]
     wait_for(lambda: all(map(is_gone, family)), seconds=20)
 
     output = cli("run", "churn/pipeline.py", **options)
