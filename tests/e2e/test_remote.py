@@ -88,12 +88,15 @@ def test_the_standard_pipeline_pushes_after_its_trainer_is_killed(bucket, target
     )
     flags = ["--param", f"data_dir={base}/data", "--env", f"FAULT_PLAN={tmp_path}/faults"]
     flags += ["--retries", "1", "--env", "AWS_ENDPOINT_URL=http://127.0.0.1:1"]  # FSSPEC_S3 wins
+    (temporary := tmp_path / "tmp").mkdir()
+    flags += ["--env", f"TMPDIR={temporary}"]
     file = compiled(tmp_path, target, f"{base}/root".replace("s3:", "minio:"), *flags)
     shutil.rmtree(tmp_path / "project")
 
     backend = Orchestrator(file, target, tmp_path, forks=forks)
     backend.run(steps=150)
     assert "Resuming from step 150." in backend.logs["trainer"][-1]
+    assert list(temporary.glob("tfx-convoy-*")) == []
     assert {name.split("/")[0] for name in Store(f"{base}/root").files("runs")} == {"cache"}
     (version,) = (registry := Registry(f"{base}/root/serving")).versions()
     assert registry.history.pushes[version].lineage.data.startswith(f"{base}/root/run/transform/")

@@ -5,7 +5,6 @@ import itertools
 import os
 import posixpath
 import shutil
-import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,6 +24,7 @@ from tfx_convoy.storage.files import (
     is_on_disk,
     open_input,
 )
+from tfx_convoy.system.scratch import scratch_folder
 
 _CHEAPER_THAN_A_REQUEST = 16 << 10  # bytes of a gap between two ranges
 _PARTIAL = ".partial-"
@@ -45,7 +45,7 @@ def local_copy(url: str) -> Iterator[str]:
     if source.is_local and set(source.root).isdisjoint("*?[\\"):
         yield source.root
         return
-    with tempfile.TemporaryDirectory(prefix="tfx-convoy-") as folder:
+    with scratch_folder() as (folder, _):
         for name in source.files(""):
             Store(folder).copy_from(source, name, name)
         yield folder

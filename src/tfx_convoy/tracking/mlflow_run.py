@@ -12,7 +12,6 @@ import re
 import secrets
 import select
 import sys
-import tempfile
 from collections.abc import Callable
 
 from mlflow import MlflowClient
@@ -26,6 +25,7 @@ from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.run.status import FINAL_STATES, Status, newest_status
 from tfx_convoy.storage import Store
 from tfx_convoy.system import linux
+from tfx_convoy.system.scratch import scratch_folder
 from tfx_convoy.tracking import records
 from tfx_convoy.tracking.tracker import LINK, Link
 
@@ -101,7 +101,7 @@ class MlflowRun:
         with storage.local_copy(run.url(rundir.MODEL)) as folder:
             client.log_artifacts(link.run_id, folder, rundir.MODEL)
         if run.exists(rundir.KERAS_FILE):
-            with tempfile.TemporaryDirectory(prefix="tfx-convoy-") as folder:
+            with scratch_folder() as (folder, _):
                 Store(folder).copy_from(run, rundir.KERAS_FILE, rundir.KERAS_FILE)
                 client.log_artifacts(link.run_id, folder)
         link.sent_result = result

@@ -7,7 +7,6 @@ This is the only use of KerasTuner's private methods.
 
 import contextlib
 import math
-import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ import keras_tuner
 
 from tfx_convoy.config.tuning import FACTOR
 from tfx_convoy.run.search import Search, Trial
+from tfx_convoy.system.scratch import scratch_folder
 
 Declare = Callable[[Any], None]
 """A module's `hyperparameters_fn`."""
@@ -58,7 +58,7 @@ class _Bracket(keras_tuner.oracles.HyperbandOracle):  # type: ignore[misc]
 @contextlib.contextmanager
 def _bracket(declare: Declare, size: int, rounds: int, seed: int) -> Iterator[_Bracket]:
     declare(space := keras_tuner.HyperParameters())
-    with tempfile.TemporaryDirectory(prefix="tfx-convoy-") as folder:
+    with scratch_folder() as (folder, _):
         oracle = _Bracket(space, size, rounds, seed)
         oracle._set_project_dir(folder, "oracle")
         yield oracle

@@ -1,7 +1,6 @@
 """Turns the Pusher's artifacts into a push, and records it as the stock Pusher does."""
 
 import posixpath
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from tfx_convoy.serving.options import Promotion
 from tfx_convoy.serving.registry import WARMUP
 from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import terminal
+from tfx_convoy.system.scratch import scratch_folder
 
 
 class PusherOptions(Settings, Document):
@@ -74,7 +74,7 @@ def _warmup(model: Store, input_dict: Artifacts) -> bytes | None:
     if not (record and record.examples) or model.exists(WARMUP):
         return None
     inputs = {"examples": np.array(record.examples, object)}
-    with tempfile.TemporaryDirectory(prefix="tfx-convoy-") as scratch:
+    with scratch_folder() as (scratch, _):
         file = Path(scratch, "warmup")
         log = requests.prediction_log(record.signature, inputs, requests.recorded_outputs(record))
         requests.write_logs(str(file), [log])

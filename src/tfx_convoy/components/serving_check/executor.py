@@ -1,7 +1,6 @@
 """Runs the check, and writes its verdict as TFX's InfraValidator would."""
 
 import posixpath
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from tfx_convoy.serving.check import VERDICT, check_model
 from tfx_convoy.serving.options import Demands
 from tfx_convoy.serving.registry import WARMUP, Registry
 from tfx_convoy.storage import Store
+from tfx_convoy.system.scratch import scratch_folder
 
 
 class CheckOptions(Settings, Document):
@@ -53,7 +53,7 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
         blessing = artifact_utils.get_single_instance(output_dict["blessing"])
         output = Store(blessing.uri)
 
-        with tempfile.TemporaryDirectory(prefix="tfx-convoy-") as scratch:
+        with scratch_folder() as (scratch, _):
             warmup = Path(scratch, "warmup")
             verdict = check_model(
                 folder,

@@ -10,7 +10,6 @@ import json
 import os
 import posixpath
 import sys
-import tempfile
 from typing import Any
 
 from google.protobuf import json_format
@@ -31,6 +30,7 @@ from tfx_convoy.pipelines.remote.retries import fork_for_each_try
 from tfx_convoy.pipelines.remote.step import FOUND, HAS_NEWS, Step, unpacked
 from tfx_convoy.pipelines.remote.views import VIEWS
 from tfx_convoy.storage import Store
+from tfx_convoy.system.scratch import scratch_folder
 
 _PROPERTIES = "tfx_properties"  # as one text, since metadata turns integers into floats
 
@@ -53,7 +53,7 @@ class TaskRunner:
             return {"parameterValues": {HAS_NEWS: "no" if reason else "yes"}}
         if self._step.action == "look":
             return {"parameterValues": {FOUND: self._look()}}
-        with tempfile.TemporaryDirectory(prefix="tfx-convoy-") as scratch:
+        with scratch_folder() as (scratch, _):
             return {"artifacts": self._work(scratch)}
 
     def _look(self) -> str:
