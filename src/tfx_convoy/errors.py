@@ -92,6 +92,15 @@ def graph_error_cause(message: str) -> str:
     return message.partition("\n\t [[")[0].strip().rpartition("\n")[2].strip()
 
 
+def require_utf8(role: str, text: str) -> None:
+    """Our documents are JSON, which cannot hold other bytes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        shown = text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+        raise InputError(f"{role} {shown} is not valid UTF-8; use a name that is") from None
+
+
 def require_extra(extra: str, module: str, purpose: str) -> None:
     parts = module.split(".")  # looking for a module imports its parents
     names = (".".join(parts[: depth + 1]) for depth in range(len(parts)))

@@ -2,16 +2,19 @@
 
 import errno
 import json
+import socket
+import threading
 import time
 
 import fsspec
 import pytest
 
+from tests.support.runs import Run, cli
 from tests.support.serving import dummy_model, push
 from tests.support.store_proxy import Answer, s3_error
 from tfx_convoy import storage
 from tfx_convoy.errors import InputError, LastingStorageError, StorageError
-from tfx_convoy.storage import Store, lock, mounts
+from tfx_convoy.storage import Store, client_internals, lock, mounts
 
 on_s3 = pytest.mark.parametrize("bucket", ["s3"], indirect=True)
 on_gcs = pytest.mark.parametrize("bucket", ["gs"], indirect=True)
@@ -91,6 +94,45 @@ def test_a_lock_copes_with_one_write_a_second_to_an_object(bucket, proxy):
         time.sleep(0.3)
     assert refused
     assert json.loads(Store(bucket).read("limited/lock/1"))["released"]
+
+
+def test_uploads_that_are_cut_short_leave_the_test_server_answering(bucket, proxy):
+    for _ in range(5):
+        with socket.create_connection(("127.0.0.1", proxy.server_port)) as killed:
+            killed.sendall(b"PUT /runs/cut HTTP/1.1\r\nHost: s\r\nContent-Length: 9\r\n\r\n")
+    time.sleep(0.2)
+    assert Store(bucket).files("cut") == {}
+
+
+@pytest.fixture
+def silenced(proxy):
+    """Set it to have the store answer again."""
+    proxy.intercept = lambda _, forward: is_back.wait() and forward()
+    yield (is_back := threading.Event())
+    is_back.set()
+
+
+def test_a_silent_store_is_given_up_and_used_again_once_it_answers(bucket, silenced, monkeypatch):
+    monkeypatch.setattr(client_internals, "SILENCE_SECONDS", 1)
+    monkeypatch.setattr(client_internals, "_LEAST_SECONDS", 0.2)
+    store = Store(f"{bucket}/silent")
+    for request in (store.files, store.exists, lambda name: store.write(name, bytes(9 << 20))):
+        with pytest.raises(StorageError, match=r"no answer for \d+ s; check the store"):
+            request("name")
+    monkeypatch.undo()
+    silenced.set()
+    assert store.files("") == {}
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("command", ["status", "versions", "train"])
+def test_a_command_reports_a_silent_store_within_two_minutes(
+    bucket, silenced, data, tmp_path, command
+):
+    started, place = time.monotonic(), f"{bucket}/silent"
+    words = Run(tmp_path, data, run_dir=place).arguments() if command == "train" else [command, place]
+    assert "check the store" in cli(*words, expect=1)
+    assert time.monotonic() - started < 120
 
 
 def test_a_hierarchical_bucket_is_left_with_no_empty_folders(monkeypatch):

@@ -58,6 +58,14 @@ def test_files_are_found_by_name_folder_pattern_or_link_and_each_once(tmp_path):
         ]
 
 
+@pytest.mark.parametrize("pattern", [".", "part-*", "part-1"])
+def test_a_broken_link_among_the_data_files_is_named(tmp_path, pattern):
+    (tmp_path / "part-0").write_bytes(b"123")
+    (tmp_path / "part-1").symlink_to("moved")
+    with pytest.raises(InputError, match=f"{tmp_path}/part-1 is a broken link to 'moved'"):
+        find_data_files("train", [f"{tmp_path}/{pattern}"])
+
+
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
     (tmp_path / "result.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(InputError, match=r"format version 2.*upgrade tfx-convoy"):

@@ -29,7 +29,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def relay(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
+        if len(body) < length:  # The client was killed, and the store would wait for the rest.
+            return
         request = Request(self.command, unquote(self.path), len(body))
         self.server.requests.append(request)
         time.sleep(self.server.latency)

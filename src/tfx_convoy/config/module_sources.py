@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 
 from tfx_convoy import storage
 from tfx_convoy.documents import Record
-from tfx_convoy.errors import InputError
+from tfx_convoy.errors import InputError, require_utf8
 
 _OFFLINE_NOTE = (
     "Local workers run in a private network; to let the module download, "
@@ -46,6 +46,7 @@ class ModuleSources(Record):
 
 def read_module_file(file: str | Path, role: str = "model module") -> ModuleSources:
     path = Path(file).expanduser().absolute()
+    require_utf8(f"the {role}", str(path))
     if not path.is_file():
         raise InputError(f"the {role} {file} does not exist; give a Python file's path")
     if path.suffix != ".py":

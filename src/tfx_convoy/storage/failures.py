@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -15,6 +16,7 @@ from tfx_convoy.errors import (
 )
 
 OUTAGE_PAUSES = (0.5, 1, 2, 4, 8, 15, 30)
+_OUTAGE_SECONDS = 60  # for a store whose every refusal is slow to come
 _STALE_TRIES = 5
 _NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError", "DefaultCredentialsError")
 
@@ -27,6 +29,14 @@ class MissingFileError(LastingStorageError):
 
 class DamagedFileError(InputError):
     """A stored file is not what was written."""
+
+
+def lack_of_space(error: BaseException) -> str | None:
+    """The system's words for it. TensorFlow and HDF5 keep those, but not the error's number."""
+    texts = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+    number = getattr(error, "errno", None)
+    said = f"{error} {os.strerror(number) if isinstance(number, int) else ''}"
+    return next((text for text in texts if text in said), None)
 
 
 def _is_denied(error: Exception) -> bool:
@@ -48,9 +58,10 @@ def reporting(action: str, url: str) -> Iterator[None]:
     except ConvoyError:
         raise
     except Exception as error:
-        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        cause = lack_of_space(error) or getattr(error, "strerror", None)
+        cause = cause or f"{type(error).__name__}: {error}"
         message = f"cannot {action} {url}: {' '.join(cause.splitlines())}"
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if lack_of_space(error):
             raise LastingStorageError(f"{message}; free some space, then run again") from error
         if isinstance(error, FileNotFoundError | NotADirectoryError):
             raise MissingFileError(message) from error
@@ -74,13 +85,13 @@ def reopening(look: Callable[[], T]) -> T:
 
 def outlasting(call: Callable[[], T]) -> T:
     """For a cluster's node, whose failure would end the job: wait a minute for the store."""
-    pauses = iter(OUTAGE_PAUSES)
+    pauses, deadline = iter(OUTAGE_PAUSES), time.monotonic() + _OUTAGE_SECONDS
     while True:
         try:
             return call()
         except LastingStorageError:
             raise
         except StorageError as error:
-            if (pause := next(pauses, None)) is None:
+            if (pause := next(pauses, None)) is None or time.monotonic() > deadline:
                 raise OutageError(str(error)) from error
             time.sleep(pause)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tfx_convoy.errors import InputError, require_extra
+from tfx_convoy.errors import InputError, require_extra, require_utf8
 from tfx_convoy.storage import mounts
 from tfx_convoy.storage.failures import reporting
 
@@ -30,8 +30,9 @@ def is_on_disk(url: str) -> bool:
 def absolute(url: str | Path) -> str:
     text = str(url)
     if is_local(text):
-        return os.path.abspath(os.path.expanduser(text.removeprefix("file://")))
-    return text.rstrip("/")
+        text = os.path.abspath(os.path.expanduser(text.removeprefix("file://")))
+    require_utf8("the path", text)
+    return text if is_local(text) else text.rstrip("/")
 
 
 def file_system(url: str) -> tuple[Any, str]:
@@ -43,14 +44,21 @@ def file_system(url: str) -> tuple[Any, str]:
     if scheme not in _OBJECT_STORES:
         raise InputError(f"{url} is on an unknown kind of store; use a path, s3:// or gs://")
     require_extra(*_OBJECT_STORES[scheme], purpose=f"{scheme}://")
-    # Or s3fs would ask for an object's size before each read, to see whether to divide it.
-    options = {"max_concurrency": 1} if scheme == "s3" else {}
-    # Other processes write to the same folders, so a cached listing would be wrong.
-    return fsspec.filesystem(scheme, use_listings_cache=False, **options), path
+    from tfx_convoy.storage.client_internals import client_for  # asyncio is slow to import
+
+    return client_for(scheme), path
 
 
 def _stamp(info: dict[str, Any]) -> str:
     return str(info.get("ETag") or info.get("etag") or info["mtime"])
+
+
+def _check_usable(path: str) -> None:
+    require_utf8("the path", path)
+    if os.path.islink(path) and not os.path.exists(path):
+        raise InputError(
+            f"{path} is a broken link to {os.readlink(path)!r}; mend the link, or remove it"
+        )
 
 
 def find_entries(pattern: str) -> tuple[list[tuple[str, int, str]], list[str]]:
@@ -58,12 +66,14 @@ def find_entries(pattern: str) -> tuple[list[tuple[str, int, str]], list[str]]:
     fs, path = file_system(pattern)
     prefix = "" if is_local(pattern) else pattern.partition("://")[0] + "://"
     with reporting("list", pattern):
-        if fs.isfile(path):
+        if fs.isfile(path) or (not prefix and os.path.islink(path) and not os.path.isdir(path)):
             names = [path]
         else:
             names = fs.ls(path, detail=False) if fs.isdir(path) else fs.glob(path)
         # As in a shell, a pattern passes over hidden files.
         names = [n for n in names if n == path or not posixpath.basename(n).startswith(".")]
+        for name in () if prefix else names:
+            _check_usable(name)
         entries = [(prefix + n, fs.info(os.path.realpath(n) if not prefix else n)) for n in names]
     files = [(url, int(i["size"]), _stamp(i)) for url, i in entries if i["type"] == "file"]
     folders = {url.rstrip("/") for url, info in entries if info["type"] == "directory"}

@@ -1,16 +1,18 @@
 """Files on a local disk, `s3://` or `gs://`, with writes that appear whole or not at all."""
 
 import contextlib
+import copy
 import itertools
 import os
 import posixpath
+import re
 import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, Self, TypeVar
 
 from tfx_convoy.documents import Document
 from tfx_convoy.errors import LastingStorageError, StorageError
@@ -24,11 +26,14 @@ from tfx_convoy.storage.files import (
     is_on_disk,
     open_input,
 )
+from tfx_convoy.storage.permissions import PUBLIC
 from tfx_convoy.system.scratch import scratch_folder
 
 _CHEAPER_THAN_A_REQUEST = 16 << 10  # bytes of a gap between two ranges
 _PARTIAL = ".partial-"
+_PARTIAL_MARK = re.compile(rf"(?<![^/]){re.escape(_PARTIAL)}[0-9a-f]{{8}}-(?=[^/]+$)")
 _REQUESTS_AT_ONCE = 16
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _CONFLICT_PAUSES = (0.1, 0.3, 1.0)
 HIDDEN = ".tfx-convoy"  # our own files, inside a folder that other programs read
 
@@ -73,6 +78,13 @@ class Store:
         self.is_local = is_local(url)
         self._guard = guard
         self._fs, self._root_path = file_system(url)
+        self._mode = PUBLIC
+
+    def with_mode(self, mode: int) -> Self:
+        """The same folder, in which new local files get no more rights than these."""
+        restricted = copy.copy(self)
+        restricted._mode = mode
+        return restricted
 
     @property
     def is_on_disk(self) -> bool:
@@ -187,7 +199,7 @@ class Store:
         os.makedirs(folder, exist_ok=True)
         partial = f"{folder}/{_PARTIAL}{uuid.uuid4().hex[:8]}-{base}"
         try:
-            with open(partial, "wb") as stream:
+            with open(os.open(partial, _NEW_FILE, self._mode), "wb") as stream:
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
@@ -268,22 +280,53 @@ class Store:
                     return
                 stream.write(chunk)
 
+    def is_linked(self, name: str) -> bool:
+        """Whether it is a link, or lies behind one. The root itself may be one."""
+        parts = name.split("/") if self.is_local and name else []
+        paths = (self._path("/".join(parts[: count + 1])) for count in range(len(parts)))
+        return ".." in parts or any(map(os.path.islink, paths))
+
     def delete_file(self, name: str) -> None:
+        """We make no links, so neither a link nor what lies behind one is ever deleted."""
         self._guard()
-        with reporting("delete", self.url(name)), contextlib.suppress(FileNotFoundError):
-            self._fs.rm_file(self._path(name))
+        if not self.is_linked(name):
+            with reporting("delete", self.url(name)), contextlib.suppress(FileNotFoundError):
+                self._fs.rm_file(self._path(name))
+
+    def delete_files(self, folder: str, names: Iterable[str]) -> None:
+        """Delete these from a folder, and then the folders that this has left empty."""
+        paths = [posixpath.join(folder, name) for name in names]
+        self.at_once(self.delete_file, paths)
+        if self._is_gcs:
+            gcs.delete_empty_folders(self._fs, self._path(folder), self._guard)
+        elif self.is_local:
+            inner = {str(each) for path in paths for each in Path(path).parents}
+            inner = {each for each in inner - {"."} if Path(each).is_relative_to(folder)}
+            for each in sorted(inner | {folder}, reverse=True):
+                if not self.is_linked(each):
+                    with contextlib.suppress(OSError):  # it holds something else, or is gone
+                        os.rmdir(self._path(each))
+
+    def files_like(self, folder: str, pattern: str) -> dict[str, int]:
+        """Those of `files` whose whole path fits a regular expression, or will once written."""
+        wanted, found = re.compile(pattern, re.DOTALL), self.files(folder).items()
+        return {name: size for name, size in found if wanted.fullmatch(_PARTIAL_MARK.sub("", name))}
+
+    def delete_like(self, folder: str, pattern: str) -> None:
+        """For a folder in which people may have put files of their own."""
+        self.delete_files(folder, self.files_like(folder, pattern))
 
     def delete_unfinished(self) -> None:
         """What killed writers have left directly in this folder, where none may now be at work."""
         for name in self.children("") if self.is_local else ():
-            if name.startswith(_PARTIAL):
+            if _PARTIAL_MARK.match(name):
                 self.delete_file(name)
 
     def delete_folder(self, folder: str) -> None:
-        names = [posixpath.join(folder, name) for name in self.files(folder)]
-        self.at_once(self.delete_file, names)
+        """With all that is in it, and so only for a passing folder that no one else knows of."""
+        if self.is_linked(folder) or (not folder and self.is_local and os.path.islink(self.root)):
+            return
+        self.delete_files(folder, self.files(folder))
         if self.is_local:
             self._guard()
             shutil.rmtree(self._path(folder), ignore_errors=True)
-        elif self._is_gcs:
-            gcs.delete_empty_folders(self._fs, self._path(folder), self._guard)
