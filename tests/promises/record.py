@@ -9,12 +9,14 @@ import json
 import os
 import shutil
 import sys
+import tarfile
 from pathlib import Path
 
 from tfx_convoy.system.linux import enter_private_network
 
 HERE = Path(__file__).parent
 PLACE = Path("/srv/example")
+PROGRAMS = ["model.py", "script.py", "searched.py"]
 RUNS = {"run": [], "mesh-run": ["--strategy", "keras-distribution", "--mesh", "model=2"]}
 
 
@@ -25,6 +27,30 @@ def train_command(folder, name):
     options = "--label-key label --steps 40 --global-batch-size 8 --workers 2 --seed 3"
     options += " --eval-every-steps 10 --keep-checkpoints 1 --audit-steps 1-5"
     return ["train", *map(str, paths), *options.split(), *RUNS.get(name, [])]
+
+
+def launch_command(folder):
+    paths = [folder / "script.py", "--run-dir", folder / "script-run"]
+    return ["launch", *map(str, paths), "--workers", "2", "--", "--rate", "0.05", "weights.json"]
+
+
+def tune_command(folder):
+    paths = ["--module", folder / "searched.py", "--run-dir", folder / "search"]
+    paths += ["--train", folder / "train.gz", "--eval", folder / "eval.gz"]
+    options = "--label-key label --steps 30 --global-batch-size 8 --trials 3 --objective loss"
+    return ["tune", *map(str, paths), *options.split()]
+
+
+def archive(folder, file):
+    """For folders of many files, whose times matter. Logs would tell of the machine."""
+
+    def wanted(entry):
+        entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
+        is_noise = entry.name.endswith((".log", "__pycache__")) or "tfevents" in entry.name
+        return None if is_noise else entry
+
+    with tarfile.open(file, "w:xz") as packed:
+        packed.add(folder, folder.name, filter=wanted)
 
 
 def later_losses(run_dir):
@@ -42,7 +68,8 @@ def main():
 
     kept = HERE / "released" / sys.argv[1]
     PLACE.mkdir()
-    shutil.copy(HERE / "model.py", PLACE)
+    for name in PROGRAMS:
+        shutil.copy(HERE / name, PLACE)
     for split, count in (("train", 40), ("eval", 12)):
         rows = [example(x=row["x"], label=row["label"]) for row in make_rows(count, count)]
         write_records(PLACE / f"{split}.gz", rows)
@@ -60,6 +87,18 @@ def main():
     for split in ("train", "eval"):
         shutil.copy(PLACE / f"{split}.gz", kept)
 
+    preempted = os.environ | {"PREEMPT": "1"}
+    cli(*launch_command(PLACE), expect=STOPPED, env=preempted, cwd=PLACE)
+    shutil.copytree(PLACE / "script-run", kept / "script-run", ignore=unwanted)
+    (kept / "script-run-status.json").write_text(cli("status", PLACE / "script-run", "--json"))
+    cli(*launch_command(PLACE), cwd=PLACE)
+    shutil.copy(PLACE / "weights.json", kept / "script-run-weights.json")
+
+    cli(*tune_command(PLACE), expect=STOPPED, env=preempted)
+    archive(PLACE / "search", kept / "search.tar.xz")
+    cli(*tune_command(PLACE))
+    (kept / "search-status.json").write_text(cli("status", PLACE / "search", "--json"))
+
     cluster = ["--launcher", "manual", "--set", "python=python3", "--detach"]
     cli(*train_command(PLACE, "submitted"), *cluster)
     shutil.copytree(PLACE / "submitted", kept / "submitted")
@@ -75,6 +114,8 @@ def main():
     where = ["--image", "example.invalid/i", "--root", "gs://b/r", "--param", "data_dir=gs://b/d"]
     output = ["--target", "kubeflow", "--output", kept / "pipeline.yaml"]
     cli("compile", "churn/pipeline.py", *where, *output, cwd=PLACE)
+    cli("run", "pipeline.py", cwd=PLACE / "churn")
+    archive(PLACE / "churn", kept / "churn.tar.xz")
     (kept / "surface.json").write_text(json.dumps(surface(), indent=0) + "\n")
 
 

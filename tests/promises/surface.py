@@ -7,13 +7,19 @@ import re
 import pydantic
 import typer.main
 
+from tfx_convoy import errors
 from tfx_convoy.cli.main import app
+from tfx_convoy.config.jobs import field_flags
 
-PACKAGES = ["tfx_convoy.components", "tfx_convoy.pipelines"]
+PACKAGES = ["tfx_convoy", "tfx_convoy.components", "tfx_convoy.pipelines"]
 
 
 def surface():
-    return sorted({*_commands("tfx-convoy", typer.main.get_command(app)), *_names()})
+    lines = {*_commands("tfx-convoy", typer.main.get_command(app)), *_names()}
+    lines |= {f"argument train.{flag.name}" for flag in field_flags()}
+    for error in (errors.ConvoyError, errors.InputError):
+        lines.add(f"error tfx_convoy.errors.{error.__name__}: status {error.exit_code}")
+    return sorted(lines)
 
 
 def _commands(name, command):

@@ -59,5 +59,5 @@ def test_the_metric_classes_that_an_eval_config_names(release, name):
 
 
 def test_the_documented_error_is_the_one_that_is_raised(release):
-    with pytest.raises(imported("tfx_convoy.core.errors.InputError")):
+    with pytest.raises(imported("tfx_convoy.errors.InputError")):
         imported("tfx_convoy.components.Distribution")(workers=0)
