@@ -96,3 +96,24 @@ def test_a_run_fn_hangs_only_when_every_worker_is_idle_on_one_line():
     assert verdict == "rank 1 hung: idle on one line of the program for 60 s"
     assert watch(["running"] * 2, 5000, lambda rank, now: {"stacks": rank * now // 50}) is None
     assert watch(["running"], 5000, lambda *_: {"in_user_code": True}, ticks=50) is None
+
+
+def test_an_exchange_in_the_first_step_must_end():
+    def entered(*ranks):
+        return lambda rank, _: {"exchanges": int(rank in ranks)}
+
+    verdict = watch(["compiling"] * 2, 70, entered(0, 1))
+    assert verdict.startswith("ranks 0, 1 hung: an exchange has not ended for 60 s while compiling")
+    assert watch(["compiling"] * 2, 70, entered(0)).startswith("rank 1 hung")
+    assert watch(["compiling"] * 2, 10_000, entered(0), ticks=50) is None  # Rank 1 still compiles.
+    assert watch(["compiling"] * 2, 590, entered(0, 1), ticks=50) is None
+    assert "for 600 s" in watch(["compiling"] * 2, 610, entered(0, 1), ticks=50)  # as NCCL spins
+
+
+def test_input_that_is_being_read_is_no_hang():
+    assert watch(["training"], 10_000, lambda *_: {"is_input_busy": True}) is None
+    in_generator = {"is_input_busy": True, "in_user_code": True}
+    assert (
+        watch(["training"], 10_000, lambda _, now: in_generator | {"batches": now // 500}) is None
+    )
+    assert "the data gave no batch for 600 s" in watch(["training"], 610, lambda *_: in_generator)

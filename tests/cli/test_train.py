@@ -134,3 +134,27 @@ print(sorted({"tensorflow", "keras", "tfx", "numpy"} & set(sys.modules)))
 """
     output = subprocess.check_output([sys.executable, "-c", script, undisturbed.dir], text=True)
     assert output.splitlines()[-1] == "[]"
+
+
+@pytest.mark.parametrize("option", ["run_dir", "module", "train"])
+def test_a_path_that_is_not_utf_8_is_named(data, tmp_path, option):
+    odd = f"{tmp_path}/caf\udce9.py"
+    open(odd, "w").close()
+    output = Run(tmp_path, data, **{option: odd}).train(expect=2)
+    assert f"{tmp_path}/caf\\xe9.py is not valid UTF-8" in output
+    assert "Traceback" not in output
+
+
+def test_a_huge_record_does_not_travel_with_the_model(data, tmp_path):
+    reads_text = """
+        SPEC["text"] = tf.io.FixedLenFeature([], tf.string)
+        def inputs_fn(features):
+            is_long = tf.strings.length(features["text"])[:, None] > 9
+            return {"x": features["x"] + tf.cast(is_long, "float32")}
+    """
+    rows = [example(x=[1.0] * 4, label=1, text=text) for text in ("a" * 50_000_000, "b")]
+    write_records(tmp_path / "rows.gz", rows)
+    options = {"train": tmp_path / "rows.gz", "eval": None, "global_batch_size": 2, "steps": 1}
+    run = Run(tmp_path, data, module=write_module(tmp_path, reads_text), workers=1, **options)
+    run.train()
+    assert sum(path.stat().st_size for path in (run.dir / "model").rglob("*")) < 1_000_000

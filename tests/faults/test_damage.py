@@ -7,7 +7,9 @@ import pytest
 
 from tests.support.data import example, write_records
 from tests.support.models.faults import damage
-from tests.support.runs import Run
+from tests.support.modules import write_module
+from tests.support.runs import Run, cli
+from tests.support.scripts import Script
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.training.checkpoint.format import SavedState
 
@@ -96,6 +98,28 @@ def test_a_full_disk_is_named_and_earlier_checkpoints_stay_whole(
     (small_disk / "ballast").unlink()
     run.train()
     assert run.model_bits() == undisturbed.model_bits()
+
+
+@pytest.mark.parametrize("kind", ["module", "script"])
+def test_a_full_temporary_folder_is_named_and_costs_no_restart(data, tmp_path, small_disk, kind):
+    wide = """
+        def model_fn(context):
+            x = keras.Input((4,), name="x")
+            model = keras.Model(x, keras.layers.Dense(1)(keras.layers.Dense(200_000)(x)))
+            model.compile("sgd", "mse")
+            return model
+    """
+    saves = """
+        import tempfile
+        tf.saved_model.save(tf.train.Checkpoint(v=tf.Variable(tf.ones(10**6))), tempfile.mkdtemp())
+    """
+    if kind == "module":
+        run = Run(tmp_path, data, module=write_module(tmp_path, wide), workers=1, steps=2)
+    else:
+        run = Script(tmp_path, saves, workers=1)
+    output = cli(*run.arguments(), expect=1, env=run.environment | {"TMPDIR": str(small_disk)})
+    assert f"temporary folder {small_disk}: No space left on device; free some space" in output
+    assert ("Restart" in output, "Traceback" in output) == (False, False)
 
 
 def test_a_failing_store_is_retried_and_then_named(data, tmp_path):

@@ -48,7 +48,9 @@ def test_the_workers_port_is_closed_unless_the_user_opts_out(data, tmp_path, pri
 def test_where_the_kernel_refuses_it_is_said_once(data, tmp_path):
     if subprocess.run(["unshare", "-rn", "true"]).returncode:
         pytest.skip("the kernel allows no namespace in which to set that limit")
-    run = Run(tmp_path, data, [{"at": "step", "step": 1, "do": "kill"}], steps=3)
+    run = Run(
+        tmp_path, data, [{"at": "step", "step": 1, "do": "kill"}], steps=3, devices_per_worker=2
+    )
     script = 'echo 0 > /proc/sys/user/max_net_namespaces && exec "$@"'
     result = subprocess.run(
         ["unshare", "-r", "sh", "-c", script, "sh", *CLI, *run.arguments()],

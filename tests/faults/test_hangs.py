@@ -2,7 +2,9 @@ import re
 
 import pytest
 
+from tests.support.modules import write_module
 from tests.support.runs import Run
+from tests.support.scripts import Script
 
 # Later threads follow an empty line.
 DUMP_START = re.compile(r"(?<!\n\n)(?:Thread|Current thread) 0x")
@@ -41,3 +43,42 @@ def test_a_peer_that_never_arrives_is_named_at_the_deadline(data, tmp_path):
     run = Run(tmp_path, data, [fault], startup_timeout=4, max_restarts=0)
     assert "rank 1 " in run.train(expect=1).splitlines()[-1]
     assert "in stuck_in_user_code" in (run.dir / "logs/term-1-rank-1.log").read_text()
+
+
+def test_filling_a_shuffle_buffer_is_no_hang_but_a_generator_that_sleeps_is(tmp_path):
+    text = """
+        def slowly():
+            if is_first("slept"):
+                time.sleep(3600)
+            for number in range(100):
+                time.sleep(0.04)
+                yield number
+        def costly(number):
+            return number + 0 * tf.cast(tf.reduce_sum(tf.linalg.inv(tf.eye(200) * 2)), tf.int64)
+        def rows(numbers):
+            pairs = numbers.shuffle(10**6).take(4).map(lambda n: (tf.fill([4], float(n)), 0.0))
+            return pairs.batch(2)
+        started = time.monotonic()
+        tf.data.Dataset.range(50).map(costly).reduce(0, lambda *_: 0)
+        native = tf.data.Dataset.range(int(50 * 4 / (time.monotonic() - started))).map(costly)
+        from_python = tf.data.Dataset.from_generator(slowly, tf.int64, ())
+        dense().fit(rows(from_python), validation_data=rows(native), verbose=0)
+    """
+    run = Script(tmp_path, text, workers=1, hang_timeout=2)
+    run.train()
+    (restart,) = run.status()["restart_log"]
+    assert restart["cause"].startswith("rank 0 hung: no progress for 2 s")
+
+
+def test_a_collective_that_hangs_in_the_first_step_is_seen(data, tmp_path):
+    """The workers' sums get keys that do not pair up, as they would not with a broken link."""
+    lines = """
+import os, tfx_convoy
+from tfx_convoy.training.reduce.collective import Collective
+def apart(self, tensor, key, order, own=Collective.sum_in_graph):
+    return own(self, tensor, key + 77 * (key >= 0 and tfx_convoy.is_chief()), order)
+Collective.sum_in_graph = apart
+"""
+    options = {"devices_per_worker": 2, "hang_timeout": 3, "max_restarts": 0}
+    run = Run(tmp_path, data, module=write_module(tmp_path, lines), **options)
+    assert "an exchange has not ended for 3 s while compiling" in run.train(expect=1)

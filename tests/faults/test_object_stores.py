@@ -20,7 +20,7 @@ def test_a_run_on_an_object_store_survives_kills(bucket, undisturbed, data, tmp_
     first = run.train(expect=-9)
     run.train()
 
-    assert first.count("ports are open to other hosts") == 1
+    assert "ports are open" not in first
     assert run.faults_fired() == 3
     assert run.model_bits() == undisturbed.model_bits()
     status = run.status()

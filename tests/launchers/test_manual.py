@@ -106,8 +106,10 @@ def test_nodes_of_two_workers_on_an_object_store(bucket, data, tmp_path, undistu
             node(1) as other,
         ):
             scanner.sendall(b"GET / HTTP/1.0\n\n")
-            stale.sendall(Hello(token="old", node=1, host="x").model_dump_json().encode() + b"\n")
-            assert (scanner.recv(1), stale.recv(1)) == (b"", b"")
+            stale.sendall(Hello(node=1, host="x").model_dump_json().encode() + b"\n")
+            for stranger in (scanner, stale):
+                with contextlib.suppress(ConnectionResetError):
+                    assert len(stranger.makefile("rb").read()) < 10  # at most an alert of TLS
             assert (chief.wait(120), other.poll()) == (0, 0)
     (restart,) = run.status()["restart_log"]
     assert (restart["cause"], restart["lost_steps"]) == ("rank 3 got SIGTERM", 0)

@@ -130,7 +130,9 @@ def test_a_command_reports_a_silent_store_within_two_minutes(
     bucket, silenced, data, tmp_path, command
 ):
     started, place = time.monotonic(), f"{bucket}/silent"
-    words = Run(tmp_path, data, run_dir=place).arguments() if command == "train" else [command, place]
+    words = (
+        Run(tmp_path, data, run_dir=place).arguments() if command == "train" else [command, place]
+    )
     assert "check the store" in cli(*words, expect=1)
     assert time.monotonic() - started < 120
 

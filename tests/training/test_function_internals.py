@@ -59,3 +59,23 @@ def test_a_graph_that_calls_an_uncompiled_function_is_not_given():
     inner = tf.function(lambda x: x + 1, experimental_attributes={"_noinline": True})
     traced = graphs.trace(lambda x: inner(x) * 2, tf.TensorSpec([]))
     assert function_internals.optimized(traced, [tf.constant(1.0)]) is None
+
+
+def test_the_python_functions_of_a_graph_are_found_and_their_calls_noted():
+    def double(x):
+        return 2 * x
+
+    traced = tf.function(lambda: tf.numpy_function(double, [1], tf.int32)).get_concrete_function()
+    assert function_internals.python_functions_in(traced) == [double]
+    calls = []
+    with function_internals.noting_python_calls(lambda: calls.append(1)):
+        assert (traced(), calls) == (2, [1])
+
+
+def test_an_eager_draw_takes_the_seed_that_it_is_given():
+    def draw(seed):
+        tf.random.set_seed(None)  # which starts each op's sequence again
+        with function_internals.eager_seeds_from(lambda _: seed):
+            return float(tf.random_normal_initializer()([]))
+
+    assert draw(1) == draw(1) != draw(2)

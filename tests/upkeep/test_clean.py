@@ -89,8 +89,10 @@ def test_a_pipeline_keeps_its_newest_and_its_labelled_runs_and_makes_the_rest_ag
     for text, label in (("a", "stable"), ("b", "stable"), ("c", "canary"), ("d", "canary")):
         run(text, label)
     served = files(tmp_path / "serving")
+    first = min(tmp_path.glob("artifacts/make_model/model/*"), key=lambda each: int(each.name))
+    (note := first / "notes.txt").touch()
     assert "has a label" in cli("clean", tmp_path, *ALL_OLD, "--yes")
-    assert models() == ["b", "d"]
+    assert (models(), files(note.parent)) == (["b", "d"], {note.name})
     assert (len(artifacts(tmp_path, "Model")), len(artifacts(tmp_path, "Schema"))) == (2, 1)
     assert files(tmp_path / "serving") == served
     assert len(json.loads(cli("versions", tmp_path / "serving", "--json"))) == 4

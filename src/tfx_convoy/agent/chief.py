@@ -1,5 +1,6 @@
 """The agent of the leading node, which owns the run directory and decides on restarts."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -13,11 +14,18 @@ from tfx_convoy.agent.stop import StopRequest
 from tfx_convoy.agent.watchdog import Clock
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.errors import ConvoyError, StoppedError
-from tfx_convoy.run import rundir
+from tfx_convoy.run import ledger, rundir
 from tfx_convoy.run.admission import admit
 from tfx_convoy.run.events import Failure
 from tfx_convoy.run.status import WARNING, Status
 from tfx_convoy.storage import outlasting
+
+
+def _folders_for_programs(job: JobSpec) -> list[str]:
+    """Those in which the run has other code write, under names of that code's choosing."""
+    if job.run_fn:
+        return [rundir.WORK, rundir.TENSORBOARD, rundir.BESIDE_MODEL, rundir.MODEL]
+    return [rundir.TENSORBOARD, rundir.MODEL] if job.recipe else []
 
 
 def lead(
@@ -56,8 +64,13 @@ def lead(
             "node's files from another, and let two commands own it. Name it by its URL, "
             "gs:// or s3://."
         )
-    with Publisher(run, recorder, node.local_folder, report) as publisher:
+    # The ledger closes last, when the summaries have been uploaded.
+    with (
+        contextlib.ExitStack() as stack,
+        Publisher(run, recorder, node.local_folder, report) as publisher,
+    ):
         try:
+            stack.enter_context(ledger.recording(run, _folders_for_programs(job)))
             on_admitted()
             RestartLoop(job, run, recorder, publisher, stop, node, peers, clock).run()
         except ConvoyError as error:

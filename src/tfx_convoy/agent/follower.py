@@ -28,6 +28,7 @@ from tfx_convoy.run import launch as files
 from tfx_convoy.run.events import HEARTBEAT_SECONDS, Channel, Command, Failure
 from tfx_convoy.run.launch import Launch, MeetingPoint
 from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.system import tls
 
 _CONNECT_SECONDS = 3.0
 
@@ -105,8 +106,8 @@ class Follower:
         limit = int(2000 * self._launch.job.recovery.node_timeout_seconds)  # in milliseconds
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
         self.own_addresses = [connection.getsockname()[0]]
-        chief = Channel(connection, message_parser())
-        chief.send(Hello(token=point.token, node=self._number, host=socket.gethostname()))
+        chief = Channel(tls.secured(connection, point.token.encode()), message_parser())
+        chief.send(Hello(node=self._number, host=socket.gethostname()))
         return chief
 
     def _serve(self, chief: Channel[Message]) -> bool:

@@ -22,6 +22,7 @@ from tfx_convoy.run import rundir
 from tfx_convoy.run.launch import Launch, launch_numbers
 from tfx_convoy.run.node_identity import NodeIdentity
 from tfx_convoy.storage import outlasting
+from tfx_convoy.storage.permissions import PRIVATE
 from tfx_convoy.system import linux
 
 
@@ -79,7 +80,7 @@ def _lead(
     def invite() -> None:
         if job.agents > 1:
             point = peers.open(hosts, takes_over=takes_over).to_bytes()
-            outlasting(lambda: launch.folder.write(files.MEETING_POINT, point))
+            outlasting(lambda: launch.folder.with_mode(PRIVATE).write(files.MEETING_POINT, point))
 
     threading.Thread(target=watch_for_stop_file, daemon=True).start()
     status = lead(job, stop, lambda _: None, node, peers, launch.name, invite)

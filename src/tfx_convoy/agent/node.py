@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tfx_convoy import storage
+from tfx_convoy.agent.exposure import opens_unguarded_ports
 from tfx_convoy.agent.network.messages import Attempt
 from tfx_convoy.agent.standby import Standby
 from tfx_convoy.agent.workers import LocalWorker
@@ -45,11 +46,9 @@ class Node:
         self._standby: Standby | None = None
         self._refusal: str | None = None
         self._meeting_folder = f"{scratch.folder}/meeting"
-        distribution = job.distribution
-        joined = distribution.workers > 1 or distribution.strategy in ("multi-worker", "mpi")
-        joined &= not job.has_external_ranks
         is_closed = job.cluster and job.cluster.closes_ports
-        self._should_hide = joined and distribution.private_network and not is_closed
+        is_wanted = job.distribution.private_network and not is_closed
+        self._should_hide = is_wanted and opens_unguarded_ports(job)
         self._isolate = self._should_hide and job.is_local and job.agents == 1
 
     @property

@@ -40,6 +40,7 @@ class StatusRecorder:
         self._steady_seconds = 0.0
         self._warm = False
         self._has_restored = False
+        self._highest_step = self._step_to_pass = 0
         self._furthest, self._new_seconds = 0, 0.0
         unrecovered = status.restart_log and status.restart_log[-1].recovery_seconds is None
         self._activity, self._since = "recovery" if unrecovered else "start-up", time.monotonic()
@@ -107,7 +108,10 @@ class StatusRecorder:
                 self._program_runs()
             case events.Saved(kept=kept):
                 status.saved = kept
-                status.faults_in_a_row = 0
+                if event.step > self._step_to_pass:
+                    status.faults_in_a_row = 0
+            case events.SetAside():  # Or a fit that never resumes could be restarted for ever.
+                status.saved, self._step_to_pass = [], self._highest_step
             case events.Evaluated(metrics=metrics):
                 status.metrics = metrics
             case events.Measured(metrics=metrics):
@@ -166,6 +170,7 @@ class StatusRecorder:
         self._recovered()
         status = self.status
         status.state, status.step, status.loss = "training", event.step, event.loss
+        self._highest_step = max(self._highest_step, event.step)
         if event.batch_size:
             status.total_steps = event.last_step
             status.global_batch_size = max(status.global_batch_size or 0, round(event.batch_size))

@@ -74,6 +74,8 @@ class RestartLoop:
             goes_on = self._job.cluster and not self._job.has_external_ranks
             preemption = StopRequest() if goes_on else self._stop
             earlier, failure = failure, self._attempt(preemption)
+            while failure and failure.is_planned:
+                failure = self._attempt(preemption)
             if failure and not failure.restartable:
                 raise failure.as_error()
             self._mismatch_step = (failure and failure.mismatch_step) or self._mismatch_step

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from tfx_convoy.config.script import literal_settings
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.storage import reporting
 from tfx_convoy.system import mpi_launch
@@ -71,7 +72,9 @@ def worker_environment(job: JobSpec, scratch_folder: str | None = None) -> dict[
         if job.distribution.deterministic_ops:
             users = os.environ.get("XLA_FLAGS", "")
             fixed["XLA_FLAGS"] = f"{users} --xla_gpu_deterministic_ops=true".lstrip()
-    return defaults | dict(os.environ) | fixed | (job.script.environment if job.script else {})
+    if job.script:
+        fixed |= literal_settings(job.module, os.environ) | job.script.environment
+    return defaults | dict(os.environ) | fixed
 
 
 class Standby:

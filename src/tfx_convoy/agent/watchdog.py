@@ -1,5 +1,6 @@
 """Tells a hang from slow work, and names the rank that causes it."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ _STEPS_OF_PATIENCE = 10
 _IDLE_TICKS = 0.1 * os.sysconf("SC_CLK_TCK")  # a second; heartbeats and health checks use fewer
 # In any other phase a worker may rightly take as long as its model or data demands.
 _PACED_PHASES = ("training", "evaluating", "waiting", "done")
+_EXCHANGING_PHASES = ("building", "restoring", "compiling")
 
 Clock = Callable[[], float]
 """Seconds since any fixed moment."""
@@ -45,6 +47,12 @@ class _Watched:
     still: float = 0  # change of stack
     in_phase: float = 0  # change of phase
     ticks_while_still: int = 0
+    exchanges_before_phase: int = 0
+
+    @property
+    def has_exchanged(self) -> bool:
+        """Whether it has entered an exchange in this phase."""
+        return self.beat.exchanges > self.exchanges_before_phase
 
 
 class Watchdog:
@@ -59,7 +67,7 @@ class Watchdog:
         self._workers = [_Watched(rank, pid) for rank, pid in enumerate(pids)]
         self._recovery = recovery
         self._stat = stat
-        self._stalled = 0.0
+        self._stalled, self._input_idle = 0.0, math.inf
         self._step_seconds = 0.0
 
     def observe(self, rank: int, event: events.Event) -> None:
@@ -69,17 +77,22 @@ class Watchdog:
             case events.Heartbeat():
                 if (event.exchanges, event.batches) != (worker.beat.exchanges, worker.beat.batches):
                     self._stalled = worker.still = 0
+                if event.is_input_busy:
+                    self._input_idle = 0
+                if event.is_input_busy and not event.in_user_code:  # as tf.data fills a buffer
+                    self._stalled = worker.still = 0
                 if event.stacks != worker.beat.stacks:
                     worker.still = 0
                 worker.beat = event
             case events.PhaseChanged(phase=phase):
-                worker.phase = phase
+                worker.phase, worker.exchanges_before_phase = phase, worker.beat.exchanges
                 self._stalled = worker.still = worker.in_phase = 0
             case events.Progress(steps=steps, seconds=seconds):
                 self._step_seconds = seconds / steps
 
     def check(self, seconds_passed: float) -> Hang | None:
         self._stalled += seconds_passed
+        self._input_idle += seconds_passed
         for worker in self._workers:
             if not worker.still:
                 worker.ticks_while_still = 0
@@ -94,7 +107,8 @@ class Watchdog:
             # MPI holds that lock while it sleeps until the last rank has arrived.
             elif stat and stat.state == "S" and worker.phase == "joining":
                 worker.silent = 0
-        return self._frozen() or self._late() or self._stuck() or self._stall() or self._idle()
+        hang = self._frozen() or self._late() or self._stuck() or self._stall() or self._idle()
+        return hang or self._unanswered_exchange()
 
     def _frozen(self) -> Hang | None:
         limit = min(_FROZEN_SECONDS, max(1, self._recovery.hang_timeout_seconds))
@@ -145,8 +159,37 @@ class Watchdog:
         limit = self._step_limit
         if self._stalled <= limit or any(w.phase not in _PACED_PHASES for w in self._workers):
             return None
-        # The others have entered an exchange that the culprit has not reached.
-        fewest = min(w.beat.exchanges for w in self._workers)
-        behind = [w for w in self._workers if w.beat.exchanges == fewest]
+        problem = f"hung: no progress for {limit:.0f} s"
+        if self._input_idle <= limit:
+            # A generator that runs and yields nothing may be filling a buffer, or caught in a loop.
+            if self._stalled <= (limit := self._recovery.startup_timeout_seconds):
+                return None
+            problem = f"hung: the data gave no batch for {limit:.0f} s (see --startup-timeout)"
+        behind = self._behind()
         culprits = [w for w in behind if w.beat.in_user_code] or behind
-        return Hang([w.rank for w in culprits], f"hung: no progress for {limit:.0f} s")
+        return Hang([w.rank for w in culprits], problem)
+
+    def _behind(self) -> list[_Watched]:
+        """The others have entered an exchange that these have not reached."""
+        fewest = min(w.beat.exchanges for w in self._workers)
+        return [w for w in self._workers if w.beat.exchanges == fewest]
+
+    def _unanswered_exchange(self) -> Hang | None:
+        """Compiling may take any time. But it uses the processor, and an exchange must end."""
+        unpaced = [w for w in self._workers if w.phase not in _PACED_PHASES]
+        if any(w.phase not in _EXCHANGING_PHASES for w in unpaced):
+            return None
+        entered, behind = [w for w in unpaced if w.has_exchanged], self._behind()
+        is_first_step = all(w.phase == "compiling" for w in unpaced)
+        is_idle = all(w.ticks_while_still <= _IDLE_TICKS * w.still for w in behind)
+        have_all_come = len(entered) == len(unpaced) and len(behind) == len(self._workers)
+        if is_first_step and entered and is_idle:
+            limit = self._step_limit
+        elif entered and have_all_come and (is_first_step or is_idle):  # NCCL and MPI spin
+            limit = max(self._step_limit, self._recovery.startup_timeout_seconds)
+        else:
+            return None
+        if min(self._stalled, *(w.still for w in behind)) <= limit:
+            return None
+        problem = f"hung: an exchange has not ended for {limit:.0f} s while {unpaced[0].phase}"
+        return Hang([w.rank for w in behind], f"{problem}; check the network between the workers")

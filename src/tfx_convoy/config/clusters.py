@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
+from tfx_convoy.config import secrecy
 from tfx_convoy.config.options import Distribution, Name, Seconds
 from tfx_convoy.documents import Settings
 from tfx_convoy.errors import InputError
@@ -19,10 +20,9 @@ Topology = Annotated[str, Field(pattern=r"^\d+x\d+(x\d+)?$")]
 
 GKE_GPU_LABEL = "cloud.google.com/gke-accelerator"
 USUAL_RAY_ADDRESS = "http://127.0.0.1:8265"
+SECRET_VERSION = re.compile(r"projects/[\w.:-]+/secrets/[\w-]+/versions/[\w-]+")
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE)_?KEY)$", re.I)
-_SECRET_INSIDE = re.compile(r'://[^/\s:@]+:[^/\s@]+@|"(secret|password|private_key)"\s*:')
 _SLURM_EARLIEST_SECONDS = 60  # by which Slurm's warning may come sooner than asked
 
 
@@ -30,7 +30,7 @@ def check_env(env: dict[str, str], place_for_secrets: str) -> None:
     for name, value in env.items():
         if not _VARIABLE.fullmatch(name):
             raise InputError(f"{name!r} cannot name an environment variable; use A-Z, 0-9, _")
-        if _SECRET.search(name) or _SECRET_INSIDE.search(value):
+        if secrecy.is_secret(name, value, is_variable=True):
             raise InputError(
                 f"env is stored with the job, and {name} looks like a secret; {place_for_secrets}"
             )
@@ -71,13 +71,24 @@ class Cluster(Settings):
     workers_per_node: Amount = 1
     resources: Resources = Field(default_factory=Resources)
     env: dict[str, str] = Field(default_factory=dict)
+    secret_env: dict[Name, Name] = Field(default_factory=dict)
+    """For each variable, where a node finds its value: a file, a URL or a secret's version."""
     python: Name = "python3"
     """The nodes' interpreter, which has tfx-convoy installed."""
     queue_timeout_seconds: Seconds | None = None
 
     @model_validator(mode="after")
     def _check_env(self) -> Self:
-        check_env(self.env, self.place_for_secrets)
+        check_env(self.env, f"{self.place_for_secrets}, or name its file in secret_env")
+        check_env(dict.fromkeys(self.secret_env, ""), "")
+        for name, place in self.secret_env.items():
+            if not (
+                place.startswith(("/", "~/", "s3://", "gs://")) or SECRET_VERSION.fullmatch(place)
+            ):
+                raise InputError(
+                    f"secret_env.{name} must say where the secret is, and not be it; give a file's "
+                    "absolute path, an s3:// or gs:// URL, or projects/P/secrets/S/versions/V"
+                )
         return self
 
     def nodes(self, workers: int) -> int:
@@ -237,7 +248,7 @@ class Ray(Cluster):
 
 class Vertex(Cluster):
     title = "Vertex AI"
-    place_for_secrets = "give a service_account, and read it from Secret Manager"
+    place_for_secrets = "name its version in Secret Manager in secret_env"
     on_a_lost_node = "decides itself what to restart, and ends the job with its first replica"
     closes_ports = True
 

@@ -86,5 +86,5 @@ def find_data_files(split: Split, patterns: list[str]) -> list[DataFile]:
         found |= {file.url: file for file in matches}
     files = [found[url] for url in sorted(found)]
     data = [file for file in files if not is_note(file.url)]
-    # Among TFRecords such a file has always counted, so a run that began with it needs it.
+    # Only writers of Parquet leave such notes. Among TFRecords, the name may be that of data.
     return data if 0 < len(data) < len(files) and is_parquet(data[0].url) else files

@@ -16,7 +16,7 @@ from tfx_convoy.documents import Record
 from tfx_convoy.errors import InputError, require_utf8
 
 _OFFLINE_NOTE = (
-    "Local workers run in a private network; to let the module download, "
+    "These workers run in a private network; to let the module download, "
     "pass --no-private-network, or Distribution(private_network=False)."
 )
 _OFFLINE = re.compile("Network is unreachable|name resolution|Connection refused")

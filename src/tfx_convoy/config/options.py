@@ -73,7 +73,8 @@ class Distribution(Settings):
         True, description="For a script or a run_fn: share out fit, and resume it."
     )
     private_network: bool = Field(
-        True, description="Hide the workers' ports from other hosts. They then have no network."
+        True,
+        description="Where workers open ports that admit anyone, give them a network of their own.",
     )
 
     @model_validator(mode="after")

@@ -37,7 +37,7 @@ class RunFn(Settings):
     def fixed_values(self) -> dict[str, Any]:
         """What cannot change when a run resumes."""
         names = {"name", "legacy_keras", "custom_config", "hyperparameters"}
-        # The first release had no seed, and its run directories are named after these values.
+        # Run directories are named after these values, so a setting at its default stays out.
         return self.model_dump(include=names | ({"seed"} if self.seed else set()))
 
 

@@ -2,13 +2,16 @@
 
 import ast
 import os
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import Field
 
+from tfx_convoy.config import secrecy
 from tfx_convoy.config.module_sources import ModuleSources
 from tfx_convoy.documents import Settings
-from tfx_convoy.errors import InputError
+from tfx_convoy.errors import InputError, require_utf8
 
 _OWN_DISTRIBUTION = {
     "ParameterServerStrategy",
@@ -18,7 +21,7 @@ _OWN_DISTRIBUTION = {
     "experimental_distribute_datasets_from_function",
     "experimental_distribute_values_from_function",
 }
-_READ_ON_IMPORT = ("KERAS_BACKEND", "TF_USE_LEGACY_KERAS")
+READ_ON_IMPORT = ("KERAS_BACKEND", "TF_USE_LEGACY_KERAS")
 
 
 class Script(Settings):
@@ -26,12 +29,15 @@ class Script(Settings):
     working_dir: str
     seed: Annotated[int, Field(ge=0, lt=2**32, strict=True)] = 0
     environment: dict[str, str] = Field(default_factory=dict)
-    """What it sets before its imports, which a worker has made before the script starts."""
+    """Those variables that choose which Keras it gets. No other is taken from the shell."""
 
     @classmethod
     def of(cls, sources: ModuleSources, arguments: list[str], seed: int) -> Self:
-        inherited = {name: os.environ[name] for name in _READ_ON_IMPORT if name in os.environ}
-        environment = inherited | _settings_in(ast.parse(sources.files[sources.main]), inherited)
+        require_utf8("the working directory", os.getcwd())
+        for argument in arguments:
+            require_utf8("the argument", argument)
+        settings = dict(os.environ) | literal_settings(sources, os.environ)
+        environment = {name: settings[name] for name in READ_ON_IMPORT if name in settings}
         if (backend := environment.get("KERAS_BACKEND") or "tensorflow") != "tensorflow":
             raise InputError(
                 f"KERAS_BACKEND is {backend}, but launch shares out fit on TensorFlow only; "
@@ -42,12 +48,27 @@ class Script(Settings):
     @property
     def fixed_values(self) -> dict[str, Any]:
         """What cannot change when a run resumes."""
-        return self.model_dump(exclude={"working_dir"})
+        arguments = secrecy.without_secrets(self.arguments)
+        return self.model_dump(exclude={"working_dir"}) | {"arguments": arguments}
+
+    def resolved_arguments(self) -> list[str]:
+        """With the value of each variable that they refer to."""
+
+        def value(reference: re.Match[str]) -> str:
+            if reference[1] not in os.environ:
+                raise InputError(
+                    f"an argument has {reference[0]}, but the worker has no such variable; "
+                    "export it, or on a cluster name it in secret_env"
+                )
+            return os.environ[reference[1]]
+
+        return [secrecy.REFERENCE.sub(value, argument) for argument in self.arguments]
 
 
-def _settings_in(script: ast.Module, inherited: dict[str, str]) -> dict[str, str]:
+def literal_settings(sources: ModuleSources, inherited: Mapping[str, str]) -> dict[str, str]:
+    """What a script sets before its imports, which a worker has made before the script starts."""
     found = {}
-    for statement in script.body:
+    for statement in ast.parse(sources.files[sources.main]).body:
         match statement:
             case ast.Assign(
                 [ast.Subscript(owner, ast.Constant(str(name)))], ast.Constant(str(value))
@@ -56,7 +77,7 @@ def _settings_in(script: ast.Module, inherited: dict[str, str]) -> dict[str, str
             case ast.Expr(
                 ast.Call(method, [ast.Constant(str(name)), ast.Constant(str(value))])
             ) if ast.unparse(method).endswith("environ.setdefault"):
-                found[name] = inherited.get(name, os.environ.get(name, value))
+                found.setdefault(name, inherited.get(name, value))
     return found
 
 

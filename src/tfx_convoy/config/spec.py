@@ -7,8 +7,10 @@ from typing import Self
 from pydantic import Field, JsonValue, model_validator
 
 from tfx_convoy import storage
+from tfx_convoy.config import secrecy
 from tfx_convoy.config.clusters import AnyCluster
 from tfx_convoy.config.data_files import DataFile, Split
+from tfx_convoy.config.migrations import JOB_MIGRATIONS
 from tfx_convoy.config.module_sources import ModuleSources
 from tfx_convoy.config.options import (
     NODE_GRACE_SECONDS,
@@ -25,7 +27,7 @@ from tfx_convoy.config.options import (
 )
 from tfx_convoy.config.run_fn import RunFn
 from tfx_convoy.config.script import Script
-from tfx_convoy.documents import Document, Record, Settings, unchanged
+from tfx_convoy.documents import Document, Record, Settings
 from tfx_convoy.errors import InputError
 from tfx_convoy.system import mpi_launch
 
@@ -48,12 +50,7 @@ class PinnedInput(Record):
 
 
 class JobSpec(Settings, Document):
-    # 2: the first release would take this run's checkpoints for damaged, and so must keep away.
-    # The label is optional from then on, and each output may have a sample weight.
-    # A job may be a script, and has a node timeout and on Kubernetes a TPU topology.
-    # 3: there are shards and packing options, and a file's place no longer shapes the order.
-    # 4: the update may be sliced, and gradients may travel as bfloat16.
-    migrations = (unchanged, lambda fields: fields | {"mixes_by_place": True}, unchanged)
+    migrations = JOB_MIGRATIONS
 
     run_dir: str
     module: ModuleSources
@@ -74,8 +71,8 @@ class JobSpec(Settings, Document):
     recovery: Recovery = Field(default_factory=Recovery)
     diagnostics: Diagnostics = Field(default_factory=Diagnostics)
     packing: Packing = Field(default_factory=Packing)
-    mixes_by_place: bool = False
-    """In a run that was begun before version 3, a file's place in its split keys its shuffle."""
+    mix_keys: dict[Split, list[int]] = Field(default_factory=dict)
+    """For each data file, the key of the shuffle in its packed copy. By default all are 0."""
     cluster: AnyCluster | None = None
 
     @model_validator(mode="after")
@@ -176,6 +173,19 @@ class JobSpec(Settings, Document):
         name = "recipe" if self.recipe else "run_fn"
         changed = getattr(self, name).model_copy(update={"hyperparameters": hyperparameters})
         return self.model_copy(update={name: changed})
+
+    def concealed(self) -> Self:
+        """The job as it is stored, which is only ever compared with another, and never run."""
+        changes = {}
+        for part, name, conceal in (
+            ("script", "arguments", secrecy.concealed_words),
+            ("recipe", "custom_config", secrecy.concealed),
+            ("run_fn", "custom_config", secrecy.concealed),
+            ("packing", "beam_args", secrecy.concealed),
+        ):
+            if old := getattr(self, part):
+                changes[part] = old.model_copy(update={name: conceal(getattr(old, name))})
+        return self.model_copy(update=changes)
 
     @property
     def has_external_ranks(self) -> bool:

@@ -13,6 +13,7 @@ from tfx_convoy.data.sources.registry import source_of
 from tfx_convoy.documents import Document, Record
 from tfx_convoy.run import rundir
 from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.storage import mode_for_copy
 
 _SAMPLE_RECORDS = 32
 
@@ -81,4 +82,5 @@ class Preview:
 
     def store(self, run: RunDirectory) -> None:
         if not self._is_stored:
-            run.write(rundir.PREVIEW, self._found.to_bytes())
+            mode = mode_for_copy([each.url for each in self._found.samples.values()], run.root)
+            run.with_mode(mode).write(rundir.PREVIEW, self._found.to_bytes())

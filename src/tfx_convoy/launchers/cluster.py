@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from tfx_convoy.config import secrecy
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.errors import ConvoyError, InputError, StorageError, UnsharedError
 from tfx_convoy.launchers.base import SubmittedJob
@@ -262,9 +263,11 @@ def live_job(run_dir: str) -> ClusterJob | None:
 class ClusterLauncher:
     def render(self, job: JobSpec) -> str:
         assert job.cluster
+        _refuse_secrets(job)
         return platform_for(job.cluster).render(Launch.following(job))
 
     def submit(self, job: JobSpec) -> SubmittedJob:
+        _refuse_secrets(job)
         run = RunDirectory(job.run_dir)
         earlier = live_job(job.run_dir)
         if earlier and not earlier.is_stopping:
@@ -272,12 +275,26 @@ class ClusterLauncher:
             return earlier
         for _ in earlier.follow() if earlier else ():
             pass
-        previous, is_done, *_ = admission.review(run, job)
+        previous, is_done, _ = admission.review(run, job)
         if is_done:
             return _FinishedJob(previous)
         submitted = ClusterJob(Launch.following(job))
         submitted.start()
         return submitted
+
+
+def _refuse_secrets(job: JobSpec) -> None:
+    """The nodes read the whole job from the run directory, so none of it can be concealed."""
+    assert job.cluster
+    settings = job.cluster.model_dump(mode="json", exclude={"secret_env"})
+    program = job.recipe or job.run_fn
+    given = [settings, job.packing.beam_args, program and program.custom_config]
+    for name in secrecy.secrets_in([*given, job.script and job.script.arguments]):
+        how = "write {env:NAME} in its place" if job.script else "read it from os.environ"
+        raise InputError(
+            f"a job for {job.cluster.title} is stored, and {name} looks like a secret; have "
+            f"secret_env give it to the nodes as a variable, and {how}"
+        )
 
 
 def _check_same(run: RunDirectory, running: ClusterJob, job: JobSpec) -> None:

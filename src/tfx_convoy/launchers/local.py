@@ -59,7 +59,7 @@ class LocalJob:
 
 class LocalLauncher:
     def render(self, job: JobSpec) -> str:
-        return job.to_bytes().decode()
+        return job.concealed().to_bytes().decode()
 
     def submit(self, job: JobSpec) -> LocalJob:
         return LocalJob(job)

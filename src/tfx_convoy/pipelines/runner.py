@@ -26,7 +26,7 @@ from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.pipelines.outcome import raise_if_unservable, report_outcome
 from tfx_convoy.pipelines.parameters import parameters_of, set_defaults, with_defaults
 from tfx_convoy.serving import check
-from tfx_convoy.storage import lock
+from tfx_convoy.storage import lock, permissions
 from tfx_convoy.supervisor import terminal, wording
 
 
@@ -99,6 +99,7 @@ def _run(pipeline: tfx.dsl.Pipeline, file: Path, log: Path) -> None:
     for component in pipeline.components:
         package_only_imports(component)
     will_check = any(isinstance(component, ServingCheck) for component in pipeline.components)
+    _keep_artifacts_private(pipeline)
     try:
         with unpacked_without_pip(), check.warmed_up() if will_check else contextlib.nullcontext():
             runner.run(pipeline)
@@ -113,6 +114,21 @@ def _run(pipeline: tfx.dsl.Pipeline, file: Path, log: Path) -> None:
         cause = f"{type(error).__name__}: {str(error).strip()[-1500:]}"
         raise ConvoyError(f"{runner.current} failed: {cause}\nThe log is {log}") from error
     report_outcome(pipeline)
+
+
+def _keep_artifacts_private(pipeline: tfx.dsl.Pipeline) -> None:
+    """Stock components copy rows as well, so each one's folder gets the rights of the data."""
+    root = storage.absolute(pipeline.pipeline_info.pipeline_root)
+    bases = [with_defaults(node.exec_properties).get("input_base") for node in pipeline.components]
+    folders = [storage.Store(base) for base in bases if isinstance(base, str)]
+    sources = [folder.root for folder in folders if not folder.is_local]
+    sources += [
+        each.url(name) for each in folders if each.is_local for name in each.files("") or [""]
+    ]
+    mode = storage.mode_for_copy(sources, root)
+    for node in pipeline.components:
+        with storage.reporting("write", folder := f"{root}/{node.id}"):
+            permissions.restrict_folder(folder, mode)
 
 
 def _user_files(error: Exception, pipeline_file: Path) -> set[str]:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.errors import ConvoyError, InputError, SupersededError
-from tfx_convoy.run import identity, rundir, schedule
+from tfx_convoy.run import deletion, identity, rundir, schedule
+from tfx_convoy.run.build import Build
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.run.search import SEARCH
-from tfx_convoy.run.status import Restart, Status, newest_status, status_of_term
+from tfx_convoy.run.status import WARNING, Restart, Status, newest_status, status_of_term
 from tfx_convoy.storage.lease import EXPIRY_SECONDS, RENEW_SECONDS, Lease, await_end
 
 _REPLACED_BY_A_RUN = (
@@ -19,6 +20,7 @@ _REPLACED_BY_A_RUN = (
     rundir.SPLIT_CHECKS,
     rundir.CHECKPOINTS,
     rundir.FITS,
+    rundir.BUILD,
     rundir.MODEL,
     rundir.KERAS_FILE,
     rundir.BESIDE_MODEL,
@@ -29,11 +31,11 @@ class Review(NamedTuple):
     previous: Status
     """With the checkpoints to resume from."""
     is_done: bool
-    has_changed: bool
-    mixes_by_place: bool = False
+    continued: JobSpec | None
+    """The stored job, unless the new one takes its place."""
 
 
-def review(run: RunDirectory, job: JobSpec) -> Review:
+def review(run: RunDirectory, job: JobSpec, launch_name: str | None = None) -> Review:
     """Raise unless the job may carry on from what the directory holds. Changes nothing."""
     if not run.terms(".claim"):
         _check_unused(run)
@@ -41,7 +43,7 @@ def review(run: RunDirectory, job: JobSpec) -> Review:
     saved = previous.saved = rundir.oldest_first([*previous.saved, *run.checkpoints()])
     old_job = run.read_document(rundir.JOB, JobSpec)
     has_progress = bool(saved) or run.exists(rundir.RESULT)
-    has_progress |= any(name.endswith(rundir.MANIFEST) for name in run.files(rundir.FITS))
+    has_progress |= bool(run.fit_ends())
     if old_job and old_job.run_fn:
         has_progress |= bool(run.kept_by_run_fn())
     changes = identity.differences(run, old_job, job) if old_job else []
@@ -49,9 +51,17 @@ def review(run: RunDirectory, job: JobSpec) -> Review:
         _check_same_run(run, old_job, changes)
     if previous.state == "finished" and run.finished_result(job):
         at_step = f" at step {previous.step}" if previous.step else ""
-        previous.notices = [f"This run had already finished{at_step}.", *previous.warnings]
-        return Review(previous, is_done=True, has_changed=False)
-    if run.exists(rundir.CLEANED):
+        notice = f"This run had already finished{at_step}."
+        is_this_launch = launch_name is not None and previous.launch == launch_name
+        if is_this_launch or not (reason := _reason_to_run_again(run, job)):
+            previous.notices = [notice, *previous.warnings]
+            return Review(previous, is_done=True, continued=old_job)
+        previous.notices = [f"{notice} {reason}"]
+        if not job.recipe:  # whose steps count from the top again
+            previous.step, previous.saved = 0, []
+    else:
+        previous.notices = []
+    if run.exists(rundir.CLEANED) and job.recipe:
         raise InputError(
             f"tfx-convoy clean has freed the checkpoints in {run.root}; use a new run directory, "
             "where --base-model can start from this one's model"
@@ -59,8 +69,16 @@ def review(run: RunDirectory, job: JobSpec) -> Review:
     last_step = schedule.known_last_step(job, run) if saved and job.recipe else None
     if last_step and saved[-1].step > last_step:
         raise InputError(schedule.overshoot(run, saved[-1].step, last_step))
-    mixes_by_place = old_job.mixes_by_place if old_job and not changes else job.mixes_by_place
-    return Review(previous, False, bool(changes), mixes_by_place)
+    return Review(previous, is_done=False, continued=None if changes else old_job)
+
+
+def _reason_to_run_again(run: RunDirectory, job: JobSpec) -> str | None:
+    if job.script:  # Only the script knows what its data is.
+        return "The script runs again, but a fit that is the same as before is not trained again."
+    build = run.read_document(rundir.BUILD, Build, replaceable=True)
+    if changed := build and build.changed_files():
+        return f"But {changed[0]}, which the module has read, has changed since."
+    return None
 
 
 def admit(
@@ -76,17 +94,24 @@ def admit(
     run = RunDirectory(job.run_dir)
     is_election = bool(job.distribution.min_workers)
     last_term = _wait_until_free(run, tell, raise_if_stopped, launch_name, is_election=is_election)
-    previous, is_done, has_changed, mixes_by_place = review(run, job)
+    previous, is_done, continued = review(run, job, launch_name)
     if is_done:
         return None, previous
     status = _carry_over(previous, job, launch_name)
     if not (claimed := _claim(run, last_term + 1, status)):
         raise _has_chief() if is_election else _in_use(run, status_of_term(run, last_term + 1))
-    if has_changed:
-        claimed.delete_folder(rundir.DATA)
-        claimed.delete_folder(rundir.SPLIT_CHECKS)
-        claimed.delete_folder(rundir.FITS)
-    claimed.write(rundir.JOB, job.model_copy(update={"mixes_by_place": mixes_by_place}).to_bytes())
+    if job.recipe and last_term and not continued:
+        deletion.delete_earlier_inputs(claimed)
+    if previous.state == "finished" and claimed.finished_result(job):  # It is in doubt now.
+        claimed.delete_file(rundir.RESULT)
+        claimed.delete_file(rundir.CLEANED)
+    if claimed.is_linked(rundir.CHECKPOINTS):
+        status.notices.append(
+            f"{WARNING}{claimed.url(rundir.CHECKPOINTS)} is a link. Nothing is deleted through "
+            "one, so all checkpoints stay. Link the whole run directory instead."
+        )
+    stored = job.concealed().model_copy(update={"mix_keys": (continued or job).mix_keys})
+    claimed.write(rundir.JOB, stored.to_bytes())
     return claimed, status
 
 
@@ -188,6 +213,7 @@ def _carry_over(previous: Status, job: JobSpec, launch_name: str | None) -> Stat
         rank_seconds=previous.rank_seconds,
         restart_log=restarts,
         saved=previous.saved,
+        notices=previous.notices,
         launch=launch_name,
         faults_in_a_row=previous.faults_in_a_row + is_fault if is_relaunch and restarts else 0,
     )

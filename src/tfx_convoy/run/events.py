@@ -4,6 +4,7 @@ import contextlib
 import functools
 import select
 import socket
+import ssl
 import threading
 from typing import Annotated, Generic, Literal, Self, TypeVar
 
@@ -87,10 +88,12 @@ class Heartbeat(Record):
     exchanges: int
     """Collective operations entered. In a stall, the rank with the fewest holds up the rest."""
     batches: int
-    """Batches evaluated, which needs no exchange."""
+    """Batches evaluated and elements read, neither of which needs an exchange."""
     stacks: int
     """A hash of where the threads are."""
     in_user_code: bool
+    is_input_busy: bool = False
+    """It waits for a batch, and the threads that make it have run since the last heartbeat."""
 
 
 class PhaseChanged(Record):
@@ -158,6 +161,12 @@ class Saved(Record):
     write_seconds: float
 
 
+class SetAside(Record):
+    """The stored states are another fit's, so the steps that led to them are trained again."""
+
+    kind: Literal["set-aside"] = "set-aside"
+
+
 class Agreed(Record):
     """All workers hold this state."""
 
@@ -200,6 +209,8 @@ class Failure(Record):
     one_retry: bool = False
     """May be a mistake or bad luck. The same failure again shows which."""
     mismatch_step: int | None = None
+    is_planned: bool = False
+    """It is no fault, but a program's request to be run from its top."""
 
     @classmethod
     def of(cls, error: ConvoyError) -> Self:
@@ -224,6 +235,7 @@ Event = (
     | OwnLoop
     | Timed
     | Saved
+    | SetAside
     | Agreed
     | Evaluated
     | Measured
@@ -245,7 +257,7 @@ class Channel(Generic[MessageT]):
         self.connection = connection
         self.is_open = True
         self._parser = parser
-        self._unfinished = b""
+        self._unfinished = bytearray()
         self._sending = threading.Lock()
 
     def send(self, message: MessageT) -> None:
@@ -260,8 +272,14 @@ class Channel(Generic[MessageT]):
     def receive(self) -> list[MessageT]:
         """Wait for data and return the messages that it completes. Nonsense closes the channel."""
         with contextlib.suppress(OSError, ValidationError):
-            data = self.connection.recv(1 << 20)
-            *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+            try:
+                data = self.connection.recv(1 << 20)
+            except ssl.SSLWantReadError:  # The rest of an encrypted record is on its way.
+                return []
+            self._unfinished += data
+            *lines, self._unfinished = (
+                self._unfinished.split(b"\n") if b"\n" in data else [self._unfinished]
+            )
             if data and len(self._unfinished) < _LONGEST_LINE:
                 return [self._parser.validate_json(line) for line in lines]
         self.close()
@@ -271,7 +289,11 @@ class Channel(Generic[MessageT]):
         """All that has arrived, without waiting."""
         messages = []
         while self.is_open and select.select([self.connection], [], [], 0)[0]:
+            timeout = self.connection.gettimeout()
+            self.connection.setblocking(False)
             messages += self.receive()
+            if self.is_open:
+                self.connection.settimeout(timeout)
         return messages
 
     def close(self) -> None:

@@ -3,15 +3,19 @@
 import difflib
 import hashlib
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from tfx_convoy import storage
+from tfx_convoy.config import secrecy
 from tfx_convoy.config.data_files import DataFile, Split, partition_of
 from tfx_convoy.config.module_sources import ModuleSources
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run.rundir import RunDirectory
 
 _DIFF_LINES = 20
+_STRING = re.compile(r"'[^']*'|\"[^\"]*\"")
 
 
 def _fixed_values(job: JobSpec) -> dict[str, object]:
@@ -20,7 +24,7 @@ def _fixed_values(job: JobSpec) -> dict[str, object]:
     )
     for name, pinned in job.pinned_inputs.items():
         values[f"{name}_digest"] = pinned and pinned.digest
-    if job.distribution.shards:  # or the keys of earlier runs would change
+    if job.distribution.shards:  # a setting at its default stays out of a run's name
         values["shards"] = job.distribution.shards
     return values
 
@@ -36,9 +40,9 @@ def differences(run: RunDirectory, old: JobSpec, new: JobSpec) -> list[str]:
     """Each reason why `new` cannot carry on from what `old` did, with both values."""
     before, now = ({"seed": 0, "shards": None} | _fixed_values(job) for job in (old, new))
     found = [
-        f"{name.replace('_', ' ')}: was {json.dumps(before[name])}, now {json.dumps(now.get(name))}"
+        f"{name.replace('_', ' ')}: was {_shown(name, before)}, now {_shown(name, now)}"
         for name in before
-        if before[name] != now.get(name)
+        if not secrecy.is_same(before[name], now.get(name))
     ]
     if old.module.code() != new.module.code():
         found.append(_code_difference(old.module, new.module))
@@ -50,10 +54,22 @@ def differences(run: RunDirectory, old: JobSpec, new: JobSpec) -> list[str]:
     return found
 
 
+def _shown(name: str, values: dict[str, Any]) -> str:
+    mask = secrecy.masked_words if name == "arguments" else secrecy.masked
+    return json.dumps(mask(values[name]) if name in values else None)
+
+
+def _masked_line(line: str) -> str:
+    """A line of code may set a secret, as a value or as a default."""
+    names = re.findall(r"\w+", line)
+    is_named = any(secrecy.is_secret(name, "value", is_variable=name.isupper()) for name in names)
+    return _STRING.sub(secrecy.MASK, line) if is_named or secrecy.is_secret("", line) else line
+
+
 def _code_difference(old: ModuleSources, new: ModuleSources) -> str:
     was, now = ("\n".join(module.code().values()).splitlines() for module in (old, new))
     changes = list(difflib.unified_diff(was, now, n=0, lineterm=""))[2:]
-    lines = [line for line in changes if not line.startswith("@@")][:_DIFF_LINES]
+    lines = [_masked_line(line) for line in changes if not line.startswith("@@")][:_DIFF_LINES]
     title = f"model code: was (-) {old.folder}/{old.main}, now (+) {new.folder}/{new.main}"
     return "\n    ".join([title, *lines])
 

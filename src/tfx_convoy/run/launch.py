@@ -27,7 +27,7 @@ class MeetingPoint(Document):
 
 
 class Launch(Document):
-    migrations = (unchanged,)  # 2: the first release does not look at the job's own version
+    migrations = (unchanged,)  # 2 keeps out readers that ignore the job's own version
 
     number: int
     name: str

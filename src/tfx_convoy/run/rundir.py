@@ -22,6 +22,9 @@ PREVIEW = f"{DATA}/preview.json"
 SPLIT_CHECKS = "split-checks"
 CHECKPOINTS = "checkpoints"
 FITS = "fits"
+SET_ASIDE = "set-aside"
+BUILD = "build.json"
+TRACKING = "tracking.json"
 MODEL = "model"
 KERAS_FILE = "model.keras"
 BESIDE_MODEL = "beside-model"
@@ -34,8 +37,17 @@ TENSORBOARD = "tensorboard"
 MANIFEST = "manifest.json"
 SAVED_MODEL = "saved_model.pb"
 
+IN_CHECKPOINT = r"state-\d+\.(safetensors|json)|state\.npz|part-\d+\.(bin|json)|manifest\.json"
+IN_PACK = r"part-\d{5,}|manifest\.json|checked-[0-9a-f]{40}"
+IN_SAVED_MODEL = (
+    r"(saved_model|fingerprint|keras_metadata)\.pb|variables/variables\.(index|data-\d+-of-\d+)"
+    r"|assets\.extra/(tfx_convoy_training\.json|tf_serving_warmup_requests)"
+)
+"""These are the names that we give files in such folders. No other is deleted there."""
+
 _PIECE = ".from-"
 _CHECKPOINT_FILE = re.compile(r"(step-(\d+)-term-(\d+)-attempt-(\d+))/(.+)")
+_FIT_END = re.compile(rf"(\d+)/{CHECKPOINTS}/step-(\d+)-term-(\d+)-attempt-(\d+)/{MANIFEST}")
 
 Metrics = dict[str, float | list[float | None] | None]
 
@@ -58,8 +70,23 @@ class CheckpointId(Record):
         return f"{CHECKPOINTS}/step-{self.step:09d}-term-{self.term}-attempt-{self.attempt}"
 
     @property
+    def age(self) -> tuple[int, ...]:
+        """Greater for one that was written later."""
+        return self.term, self.attempt, self.step
+
+    @property
     def manifest(self) -> str:
         return f"{self.folder}/{MANIFEST}"
+
+
+class FitEnd(CheckpointId):
+    """The state in which one of a program's fits has ended."""
+
+    fit: int
+
+    @property
+    def folder(self) -> str:
+        return f"{FITS}/{self.fit:06d}/{super().folder}"
 
 
 def oldest_first(checkpoints: Iterable[CheckpointId]) -> list[CheckpointId]:
@@ -177,6 +204,11 @@ class RunDirectory(Store):
             if match and (match[5] == MANIFEST or not committed_only)
         )
 
+    def fit_ends(self) -> list[FitEnd]:
+        matches = map(_FIT_END.fullmatch, self.files(FITS))
+        names = "fit", "step", "term", "attempt"
+        return [FitEnd(**dict(zip(names, map(int, m.groups()), strict=True))) for m in matches if m]
+
     def logs(self) -> dict[str, list[LogPiece]]:
         """By their paths in the run directory."""
         found: dict[str, list[LogPiece]] = {}
@@ -206,7 +238,21 @@ class RunDirectory(Store):
 
     def delete_checkpoint(self, checkpoint: CheckpointId) -> None:
         self.delete_file(checkpoint.manifest)
-        self.delete_folder(checkpoint.folder)
+        self.delete_like(checkpoint.folder, IN_CHECKPOINT)
+
+    def set_aside(self, checkpoint: CheckpointId) -> None:
+        """For one that belongs to another fit. No resume looks at it again."""
+        if self.files(checkpoint.folder):
+            self.move_folder(checkpoint.folder, f"{SET_ASIDE}/{checkpoint.folder}", MANIFEST)
+
+    def withdraw_model(self) -> None:
+        """Delete the exported model, beginning with the file that commits it."""
+        result = self.read_document(RESULT, Result, replaceable=True)
+        for name in (RESULT, f"{MODEL}/{SAVED_MODEL}", KERAS_FILE):
+            self.delete_file(name)
+        self.delete_files(
+            MODEL, {*(result.files if result else ()), *self.files_like(MODEL, IN_SAVED_MODEL)}
+        )
 
     def finished_result(self, job: JobSpec) -> Result | None:
         """The result, if the exported model is whole and is the one that `job` asks for."""
@@ -230,7 +276,7 @@ def publish_model(
     """
     files = source.files(source_folder)
     target.delete_file(f"{folder}/{SAVED_MODEL}")
-    target.delete_folder(folder)
+    target.delete_like(folder, IN_SAVED_MODEL)
     for name, content in (extras or {}).items():
         target.write(f"{folder}/{name}", content)
 
@@ -241,17 +287,3 @@ def publish_model(
     if SAVED_MODEL in files:
         copy(SAVED_MODEL)
     return files
-
-
-def delete_run(run: Store) -> None:
-    """In an order that leaves, if it is cut short, a folder that a later run accepts."""
-    for term_file in run.files(TERMS):
-        if term_file.endswith(".json"):
-            run.delete_file(f"{TERMS}/{term_file}")
-    for folder in (CHECKPOINTS, FITS, WORK, TENSORBOARD, DATA, SPLIT_CHECKS):
-        run.delete_folder(folder)
-    run.delete_file(RESULT)
-    run.delete_folder(MODEL)
-    run.delete_file(KERAS_FILE)
-    run.delete_file(JOB)
-    run.delete_folder("")

@@ -55,7 +55,8 @@ def push(
         if version not in registry.versions():
             if version:
                 registry.remove(version)
-            version = registry.reserve(Push(key=key, lineage=lineage or Lineage(model=model)))
+            files, lineage = [*source.files(""), *(extras or {})], lineage or Lineage(model=model)
+            version = registry.reserve(Push(key=key, lineage=lineage, files=files))
             registry.add(version, source, extras or {})
         assert version
         try:

@@ -4,6 +4,7 @@ import os
 import posixpath
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Self
 
 from pydantic import Field, JsonValue
@@ -43,6 +44,8 @@ class Push(Record):
     lineage: Lineage
     pushed_at: float | None = Field(default_factory=time.time)
     """None for another pusher's version, which is listed only once it has been rolled back."""
+    files: list[str] | None = None
+    """The model's. Where they are not on record, a SavedModel's usual names stand for them."""
     finished: bool = False
     was_stable: bool = False
     rolled_back: bool = False
@@ -51,7 +54,8 @@ class Push(Record):
 class History(Document):
     """Which version has which label is not here, but in the model config alone."""
 
-    migrations = (unchanged,)  # 2: a lineage has spans, rows, hyperparameters and code
+    # 2: a lineage has spans, rows, hyperparameters and code. 3: a push lists its files.
+    migrations = (unchanged, unchanged)
 
     model_name: str
     config_file: str | None = None
@@ -59,6 +63,14 @@ class History(Document):
     config_poll_seconds: float = 1
     highest: int = 0
     pushes: dict[int, Push] = Field(default_factory=dict)
+
+
+def _holds_only(folder: str, names: set[str]) -> bool:
+    paths = [root := Path(folder), *root.rglob("*")]
+    return all(
+        not path.is_symlink() and (path.is_dir() or str(path.relative_to(root)) in names)
+        for path in paths
+    )
 
 
 class Registry:
@@ -146,20 +158,26 @@ class Registry:
         """On a file system the folder appears whole. An object store gets saved_model.pb last."""
         store = self.store
         folder = _STAGING if store.is_on_disk else str(version)
+        store.delete_folder(_STAGING)
         rundir.publish_model(model, "", store, folder, extras)
         if store.is_on_disk:
             with storage.reporting("write", store.url(str(version))):
                 os.rename(store.url(folder), store.url(str(version)))
 
     def remove(self, version: int) -> None:
+        """Delete what the push has written, and leave any file that someone has added."""
         store, folder = self.store, str(version)
-        if store.is_on_disk and store.exists(folder):
+        listed = self.history.pushes[version].files
+        usual = rundir.IN_SAVED_MODEL + ("|assets/.+" if listed is None else "")
+        ours = {*(listed or ()), *store.files_like(folder, usual)}
+        if store.is_on_disk and _holds_only(store.url(folder), ours):  # so it can go all at once
             store.delete_folder(_STAGING)
             with storage.reporting("delete", store.url(folder)):
                 os.rename(store.url(folder), store.url(_STAGING))
-        folder = _STAGING if store.is_on_disk else folder
-        store.delete_file(f"{folder}/{rundir.SAVED_MODEL}")
-        store.delete_folder(folder)
+        else:
+            store.delete_file(f"{folder}/{rundir.SAVED_MODEL}")
+            store.delete_files(folder, ours)
+        store.delete_folder(_STAGING)
         self.history.pushes.pop(version, None)
         self.save()
 

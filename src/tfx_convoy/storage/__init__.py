@@ -1,6 +1,12 @@
 """Files on a local disk, `s3://` or `gs://`, and locks on them."""
 
-from tfx_convoy.storage.failures import DamagedFileError, MissingFileError, lack_of_space, outlasting, reporting
+from tfx_convoy.storage.failures import (
+    DamagedFileError,
+    MissingFileError,
+    lack_of_space,
+    outlasting,
+    reporting,
+)
 from tfx_convoy.storage.files import (
     ByteRanges,
     absolute,

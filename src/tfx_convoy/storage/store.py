@@ -302,7 +302,7 @@ class Store:
         elif self.is_local:
             inner = {str(each) for path in paths for each in Path(path).parents}
             inner = {each for each in inner - {"."} if Path(each).is_relative_to(folder)}
-            for each in sorted(inner | {folder}, reverse=True):
+            for each in sorted(inner | ({folder} if paths else set()), reverse=True):
                 if not self.is_linked(each):
                     with contextlib.suppress(OSError):  # it holds something else, or is gone
                         os.rmdir(self._path(each))
@@ -315,6 +315,25 @@ class Store:
     def delete_like(self, folder: str, pattern: str) -> None:
         """For a folder in which people may have put files of their own."""
         self.delete_files(folder, self.files_like(folder, pattern))
+
+    def delete_empty_folders(self) -> None:
+        for folder, _, _ in os.walk(self.root, topdown=False) if self.is_local else ():
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+
+    def move_folder(self, folder: str, target: str, last: str) -> None:
+        """Where it has to be copied, the file `last` arrives last, and is the first to go."""
+        if self.is_on_disk and not self.is_linked(folder):
+            self._guard()
+            with reporting("move", self.url(folder)):
+                os.makedirs(os.path.dirname(self._path(target)), exist_ok=True)
+                os.rename(self._path(folder), self._path(target))
+            return
+        names = sorted(self.files(folder), key=lambda name: name == last)
+        for name in names:
+            self.copy_from(self, f"{folder}/{name}", f"{target}/{name}")
+        self.delete_file(f"{folder}/{last}")
+        self.delete_files(folder, names)
 
     def delete_unfinished(self) -> None:
         """What killed writers have left directly in this folder, where none may now be at work."""

@@ -27,7 +27,7 @@ from tfx_convoy.storage import Store
 from tfx_convoy.system import linux
 from tfx_convoy.system.scratch import scratch_folder
 from tfx_convoy.tracking import records
-from tfx_convoy.tracking.tracker import LINK, Link
+from tfx_convoy.tracking.tracker import Link
 
 _ROUND_SECONDS = 5
 _KEY_TAG = "tfx_convoy.key"
@@ -37,7 +37,7 @@ _STATES = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 class MlflowRun:
     def __init__(self, run_dir: str) -> None:
         self._run = RunDirectory(run_dir)
-        link = self._run.read_document(LINK, Link, replaceable=True)
+        link = self._run.read_document(rundir.TRACKING, Link, replaceable=True)
         self._link = link or Link(token=secrets.token_hex(16))
         self._is_open = False
         self._tags: dict[str, str] = {}
@@ -108,7 +108,7 @@ class MlflowRun:
         self._save()
 
     def _save(self) -> None:
-        self._run.write(LINK, self._link.to_bytes())
+        self._run.write(rundir.TRACKING, self._link.to_bytes())
 
 
 def _experiment(client: MlflowClient) -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from tfx_convoy.config import secrecy
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run.status import Status
 
@@ -36,7 +37,10 @@ def parameters(job: JobSpec) -> dict[str, str]:
     """Only what is fixed for a run, since MLflow lets no parameter change."""
     values = job.recipe.model_dump(mode="json") if job.recipe else dict(job.program.fixed_values)
     values.pop("hyperparameters", None)
-    values.pop("environment", None)  # which may hold secrets
+    values.pop("environment", None)
+    values = secrecy.masked(values)
+    if job.script:
+        values["arguments"] = secrecy.masked_words(job.script.arguments)
     if isinstance(config := values.get("custom_config"), dict):
         del values["custom_config"]
         values |= {f"custom_config.{_name(key)}": value for key, value in config.items()}

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from pydantic import Field
 
 from tfx_convoy.documents import Document
+from tfx_convoy.run import rundir
 from tfx_convoy.storage import Store
 
-LINK = "tracking.json"
 _URI = "MLFLOW_TRACKING_URI"
 _UPLOAD_SECONDS = 600
 _DEFAULTS = {
@@ -35,7 +35,7 @@ class Link(Document):
 
 
 def run_id_of(run_dir: str) -> str | None:
-    link = Store(run_dir).read_document(LINK, Link, replaceable=True)
+    link = Store(run_dir).read_document(rundir.TRACKING, Link, replaceable=True)
     return link.run_id if link else None
 
 

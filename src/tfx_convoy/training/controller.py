@@ -37,9 +37,11 @@ from tfx_convoy.training.diagnostics.profiler import Profiler
 from tfx_convoy.training.diagnostics.summaries import Summaries
 from tfx_convoy.training.epochs import Epochs
 from tfx_convoy.training.model.module import CANNOT_TRAIN, blaming_module
+from tfx_convoy.training.model.same_model import check_same_model
 from tfx_convoy.training.model.warm_start import warm_start
 from tfx_convoy.training.packing import Packing
 from tfx_convoy.training.process.agent_client import AgentClient
+from tfx_convoy.training.process.reads import watching_reads
 from tfx_convoy.training.step.evaluation import plain
 from tfx_convoy.training.step.program import BatchHook, StepsResult
 
@@ -70,6 +72,7 @@ class Controller:
         self._monitor: Monitor | None = None  # the chief's
         self._iterators: list[Any] = []
         self._call_length = 0
+        self._files_read: set[str] = set()
 
     def run(self) -> None:
         self._build()
@@ -225,7 +228,10 @@ class Controller:
     def _build(self) -> None:
         self._agent.enter("building")
         offline = self._assignment.private_network
-        with blaming_module(self._job.module, CANNOT_TRAIN, offline=offline):
+        with (
+            blaming_module(self._job.module, CANNOT_TRAIN, offline=offline),
+            watching_reads(self._assignment, self._files_read.add),
+        ):
             self._user_model = self._backend.build_model()
             self._state = self._backend.build_state(self._user_model)
         self._build_program()
@@ -260,7 +266,11 @@ class Controller:
         restored, memory = None, Memory(given.memory)
         if not state.is_spread:
             self._keeper = Keeper(given, state, memory, workers, self._agent)
-        if candidates := with_memory(given.checkpoints, memory, workers):
+        candidates = with_memory(given.checkpoints, memory, workers)
+        if workers.rank == 0:
+            built, files = self._user_model, self._files_read
+            check_same_model(self._run, built, files, is_resuming=bool(candidates))
+        if candidates:
             restored = self._restore(candidates, memory)
         else:
             self._start_afresh()

@@ -79,11 +79,11 @@ class Epochs:
 
     def repeat_changes(self, saved: Encoded) -> None:
         """Make the step what it was at a checkpoint."""
-        self._hooks.repeat_changes(plain_data.decode(saved).get("changes", []))
+        self._hooks.repeat_changes(plain_data.decode(saved)["changes"])
 
     def recall(self, saved: Encoded) -> None:
         kept = plain_data.decode(saved)
-        self._stop_at = kept.get("stop_at")
+        self._stop_at = kept["stop_at"]
         if self._is_caller:
             self._callbacks.recall(kept)
 

@@ -11,10 +11,10 @@ import tensorflow as tf
 from tensorflow.core.framework import function_pb2
 from tensorflow.python.eager import context, execute
 from tensorflow.python.eager.polymorphic_function import concrete_function
-from tensorflow.python.framework import op_def_registry
+from tensorflow.python.framework import op_def_registry, random_seed
 from tensorflow.python.ops import script_ops
 
-from tfx_convoy.training.patching import replacing
+from tfx_convoy.training.patching import replacing, wrapping
 
 _builds = itertools.count()
 _registered: list[Any] = []  # TensorFlow holds them only weakly
@@ -49,6 +49,34 @@ def python_functions() -> dict[str, Any]:
     """What `tf.numpy_function` has been given so far, by the tokens that graphs know it by."""
     wrappers = script_ops._py_funcs._funcs.copy().items()
     return {token: _unwrapped(wrapper) for token, wrapper in wrappers}
+
+
+def python_functions_in(function: Any) -> list[Any]:
+    """Those that a traced function calls, also from the functions inside it."""
+    graph, known = function.graph.as_graph_def(), python_functions()
+    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    tokens = {node.attr["token"].s.decode() for node in nodes if "token" in node.attr}
+    return [called for token, called in known.items() if token in tokens]
+
+
+def noting_python_calls(note: Callable[[], None]) -> AbstractContextManager[None]:
+    """Call `note` each time a graph has run a Python function, such as a dataset's generator."""
+
+    def call(own: Callable[..., Any], *args: Any) -> Any:
+        result = own(*args)
+        note()
+        return result
+
+    return wrapping(script_ops.FuncRegistry, "__call__", call)
+
+
+def eager_seeds_from(seed_for: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    """Give each random op outside a graph the seed `seed_for(its own)`."""
+
+    def get_seed(own: Callable[[Any], Any], seed: Any) -> Any:
+        return own(seed_for(seed) if tf.executing_eagerly() else seed)
+
+    return wrapping(random_seed, "get_seed", get_seed)
 
 
 def _unwrapped(function: Any) -> Any:

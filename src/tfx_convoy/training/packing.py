@@ -97,7 +97,7 @@ class Packing:
             return []
         job = self._job
         stored = self._run.read_document(rundir.JOB, JobSpec) or job
-        orders = {task.folder: self._order(task, stored.mixes_by_place) for task in tasks}
+        orders = {task.folder: self._order(task, stored) for task in tasks}
         workers_here = -(-job.distribution.workers // job.agents)
         cores = min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // workers_here)
         threads = max(1, min(_FILES_AT_ONCE, cores, len(tasks)))
@@ -118,11 +118,12 @@ class Packing:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _order(self, task: _Task, mixes_by_place: bool) -> Order:
+    def _order(self, task: _Task, stored: JobSpec) -> Order:
+        keys = stored.mix_keys.get(task.split)
         return Order(
             file=task.file,
             wanted=self._features.wanted,
-            mix_key=task.place if mixes_by_place else 0,
+            mix_key=keys[task.place] if keys else 0,
             run_dir=self._run.root,
             term=self._run.term,
             folder=task.folder,

@@ -8,7 +8,8 @@ from tfx_convoy.config.run_fn import top_level_names
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.config.tuning import Tuning
 from tfx_convoy.errors import ConvoyError, InputError, StoppedError, require_extra
-from tfx_convoy.run import identity, rundir
+from tfx_convoy.run import deletion, identity, rundir
+from tfx_convoy.run.build import Build
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.run.search import BEST, SEARCH, TRIALS, Search, Trial, read_search
 from tfx_convoy.storage import Store, lock
@@ -99,8 +100,9 @@ def _resumed(folder: Store, planned: Search) -> Search:
             "\n  ".join([f"{folder.root} holds a search that was made differently:", *changes])
             + "\nGo back to the earlier values, or use a new run directory."
         )
-    if changes:
-        folder.delete_folder(TRIALS)
+    for trial in before.trials if changes else ():
+        if not folder.is_linked(trial.folder):
+            deletion.delete_run(RunDirectory(folder.url(trial.folder)))
     if changes or all(trial.error for trial in before.trials):
         return planned
     return planned.model_copy(update={"trials": before.trials})
@@ -115,7 +117,10 @@ def _differences(folder: Store, old: Search, new: Search) -> list[str]:
     was, now = settings(old), settings(new)
     found = [f"{name}: was {was[name]}, now {now[name]}" for name in was if was[name] != now[name]]
     packed = max(old.trials, key=lambda trial: len(trial.scores))
-    return found + identity.differences(RunDirectory(folder.url(packed.folder)), old.job, new.job)
+    run = RunDirectory(folder.url(packed.folder))
+    if build := run.read_document(rundir.BUILD, Build, replaceable=True):
+        found += [f"{path}, which the module reads, has changed" for path in build.changed_files()]
+    return found + identity.differences(run, old.job, new.job)
 
 
 def _winner(search: Search) -> Trial:

@@ -43,6 +43,7 @@ def job_of(search: Search, trial: Trial) -> JobSpec:
 class TrialRunner:
     def __init__(self, search: Search, folder: Store, say: Callable[[str], None]) -> None:
         self._search = search
+        self._concealed_job = search.job.concealed()
         self._folder = folder
         self._say = say
         self._recording = threading.Lock()
@@ -57,7 +58,8 @@ class TrialRunner:
             supervision.on_signal(number)
 
     def save(self) -> None:
-        self._folder.write(SEARCH, self._search.to_bytes())
+        stored = self._search.model_copy(update={"job": self._concealed_job})
+        self._folder.write(SEARCH, stored.to_bytes())
 
     def run(self, trials: list[Trial]) -> None:
         for trial in self._search.trials:

@@ -1,6 +1,7 @@
 """A pipeline's artifacts, judged by the runs that ML Metadata has on record."""
 
 import functools
+import os
 import posixpath
 from collections.abc import Iterator
 from typing import Any
@@ -50,8 +51,11 @@ def judge_artifacts(
     for artifact in candidates.values():
         place = storage.absolute(artifact.uri)
         is_taken = any(f"{url}/".startswith(f"{place}/") for url in taken)
-        if _is_an_output(artifact) and not is_taken and (size := size_below(sizes, place)):
-            free = functools.partial(_free, file, artifact, len(contexts))
+        if is_taken or not (_is_an_output(artifact) and size_below(sizes, place)):
+            continue
+        names = _files_of(store, artifact)
+        if size := sum(sizes.get(f"{place}/{name}", 0) for name in names):
+            free = functools.partial(_free, file, artifact, names, len(contexts))
             yield Waste("artifact", place, size, free)
 
 
@@ -97,7 +101,17 @@ def _is_an_output(artifact: Any) -> bool:
     return posixpath.basename(artifact.uri).isdecimal() and not is_external
 
 
-def _free(file: str, artifact: Any, runs_seen: int) -> bool:
+def _files_of(store: Any, artifact: Any) -> list[str]:
+    """Those that were there when its component ended. Any later one is someone else's."""
+    events = store.get_events_by_artifact_ids([artifact.id])
+    number = int(posixpath.basename(artifact.uri))
+    made = [e for e in events if e.type == e.OUTPUT and e.execution_id == number]
+    ended = min((event.milliseconds_since_epoch for event in made), default=0) + 1
+    folder = Store(artifact.uri)
+    return [name for name in folder.files("") if 1000 * os.path.getmtime(folder.url(name)) <= ended]
+
+
+def _free(file: str, artifact: Any, names: list[str], runs_seen: int) -> bool:
     """On record first, so that no cache or resolver hands out what is half deleted."""
     root = storage.absolute(artifact.uri).rsplit("/", 3)[0]
     busy = InputError(f"a run of the pipeline is under way in {root}; wait for its end")
@@ -107,5 +121,5 @@ def _free(file: str, artifact: Any, runs_seen: int) -> bool:
             return False
         artifact.state = _Artifact.DELETED
         store.put_artifacts([artifact])
-        Store(artifact.uri).delete_folder("")
+        Store(artifact.uri).delete_files("", names)
     return True

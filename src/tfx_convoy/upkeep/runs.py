@@ -9,13 +9,11 @@ from typing import NamedTuple
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.data.packing.cache import Cache
 from tfx_convoy.errors import ConvoyError
-from tfx_convoy.run import rundir
+from tfx_convoy.run import deletion, rundir
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.run.search import SEARCH, read_search
 from tfx_convoy.run.status import newest_status
 from tfx_convoy.upkeep.rule import Rule, Sizes, Spared, Waste, size_below
-
-_FOR_TRAINING = (rundir.CHECKPOINTS, rundir.FITS, rundir.WORK, rundir.DATA)
 
 
 class Run(NamedTuple):
@@ -39,7 +37,8 @@ def find_runs(sizes: Sizes) -> list[Run]:
 
 def _run_in(folder: RunDirectory) -> Iterator[Run]:
     if search := read_search(folder):
-        trials = [RunDirectory(folder.url(trial.folder)) for trial in search.trials]
+        names = [trial.folder for trial in search.trials if not folder.is_linked(trial.folder)]
+        trials = [RunDirectory(folder.url(name)) for name in names]
         last = max((each.updated_at for each in map(newest_status, trials) if each), default=0)
         yield Run(folder, search.job, search.state, last, trials)
     elif (status := newest_status(folder)) and (job := folder.read_document(rundir.JOB, JobSpec)):
@@ -51,8 +50,8 @@ def judge_runs(runs: list[Run], sizes: Sizes, rule: Rule) -> Iterator[Waste | Sp
         if run.state != "finished":
             yield Spared(run.folder.root, "it has not finished, and can be resumed")
     for run in rule.old_among((r for r in runs if r.state == "finished"), lambda run: run.time):
-        folders = (part.url(name) for part in run.parts for name in _FOR_TRAINING)
-        if size := size_below(sizes, *folders):
+        files = (part.url(name) for part in run.parts for name in deletion.training_files(part))
+        if size := sum(sizes.get(url, 0) for url in files):
             yield Waste(
                 "checkpoints and data", run.folder.root, size, functools.partial(_free, run)
             )
@@ -67,8 +66,7 @@ def _free(run: Run) -> bool:
             part.delete_file(rundir.CLEANED)
         return False
     for part in run.parts:
-        for name in _FOR_TRAINING:
-            part.delete_folder(name)
+        part.delete_files("", deletion.training_files(part))
     return True
 
 

@@ -5,8 +5,10 @@ import textwrap
 import pytest
 
 from tests.support.runs import Launch, cli
+from tfx_convoy.agent.standby import worker_environment
 from tfx_convoy.config.module_sources import read_module_file
 from tfx_convoy.config.script import Script, distributes_itself
+from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.errors import InputError
 
 START = """
@@ -98,6 +100,8 @@ def test_settings_before_the_imports_reach_the_workers(tmp_path):
         return Script.of(read_module_file(tmp_path / "script.py"), [], 0)
 
     given = script_of("os.environ['TF_USE_LEGACY_KERAS'] = '1'; os.environ.setdefault('A', 'b')")
-    assert given.environment.items() >= {"TF_USE_LEGACY_KERAS": "1", "A": "b"}.items()
+    assert given.environment["TF_USE_LEGACY_KERAS"] == "1"
+    job = JobSpec(run_dir="run", module=read_module_file(tmp_path / "script.py"), script=given)
+    assert worker_environment(job).items() >= {"TF_USE_LEGACY_KERAS": "1", "A": "b"}.items()
     with pytest.raises(InputError, match="KERAS_BACKEND is torch"):
         script_of("os.environ['KERAS_BACKEND'] = 'torch'")

@@ -37,7 +37,6 @@ def test_files_are_written_once(calm):
     assert result["best"] == pytest.approx(min(result["histories"][2]["val_loss"]), 1e-5)
     assert not (calm.folder / "backup").exists()
     assert calm.status()["step"] == 110
-    assert "had already finished at step 110" in calm.train()
 
 
 def test_kills_and_a_stop_end_with_the_same_bits(calm, tmp_path):

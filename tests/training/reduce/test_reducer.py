@@ -1,3 +1,4 @@
+import contextlib
 import socket
 
 import ml_dtypes
@@ -72,7 +73,8 @@ def test_a_stranger_is_turned_away_and_the_port_closes():
         if rank:
             with sockets.reach(addresses[0]) as stranger:
                 stranger.sendall(b"public" + (1).to_bytes(4))
-                assert stranger.recv(1) == b""
+                with contextlib.suppress(ConnectionResetError):
+                    assert len(stranger.makefile("rb").read()) < 10  # at most an alert of TLS
         return sockets.Sockets(sockets.connect_all(addresses, rank, b"secret")).sum(np.ones(1))
 
     assert on_threads(join, range(2)) == [2, 2]

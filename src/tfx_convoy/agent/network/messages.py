@@ -16,7 +16,6 @@ from tfx_convoy.system.linux import ProcessStat
 
 class Hello(Record):
     kind: Literal["hello"] = "hello"
-    token: str
     node: int
     host: str
 

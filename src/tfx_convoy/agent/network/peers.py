@@ -1,7 +1,6 @@
 """The chief's connections to the agents of the other nodes."""
 
 import contextlib
-import hmac
 import ipaddress
 import secrets
 import select
@@ -22,12 +21,12 @@ from tfx_convoy.agent.network.messages import (
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run.events import HEARTBEAT_SECONDS, Channel, Command, Event, Failure
 from tfx_convoy.run.launch import MeetingPoint
+from tfx_convoy.system.tls import Gate
 
 _QUIET_SECONDS = 4 * HEARTBEAT_SECONDS
 _SEND_SECONDS = 2.0
 _LEAVE_SECONDS = 30.0
 _EXIT_SECONDS = 1.0
-_MOST_STRANGERS = 300
 _REJOIN_SECONDS = 3.0  # for the nodes of a lost chief to find the next
 
 
@@ -109,9 +108,9 @@ class Peers:
         self._awaited_until: dict[int, float] = {}
         self._taking_part: list[Peer] = []
         self._timeout = job.recovery.node_timeout_seconds
-        self._token = secrets.token_hex(16)
-        self._listener: socket.socket | None = None
-        self._strangers: list[Peer] = []
+        self._gate: Gate | None = None
+        self._unnamed: list[Peer] = []
+        """Those that the gate has admitted, and that have yet to say which node they are."""
         self._known: dict[int, Peer] = {}
 
     @property
@@ -123,11 +122,12 @@ class Peers:
         self._awaited_until = dict.fromkeys(self._wanted, time.monotonic() + patience)
         both = socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both else socket.AF_INET
-        self._listener = socket.create_server(
-            ("", 0), family=family, dualstack_ipv6=both, backlog=_MOST_STRANGERS
+        listener = socket.create_server(
+            ("", 0), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN
         )
-        self._listener.setblocking(False)
-        return MeetingPoint(hosts=hosts, port=self._listener.getsockname()[1], token=self._token)
+        token = secrets.token_hex(32)
+        self._gate = Gate(listener, token.encode())
+        return MeetingPoint(hosts=hosts, port=listener.getsockname()[1], token=token)
 
     def gather(self, tick: Callable[[list[int]], Failure | None]) -> list[Peer] | Failure:
         """Wait until enough nodes are ready for an attempt. `tick` is told which are absent."""
@@ -168,18 +168,17 @@ class Peers:
             if peer not in self._taking_part and (peer.is_lost or peer.is_leaving):
                 self._known.pop(node).channel.close()
                 self._awaited_until[node] = time.monotonic() + self._grace
-        while self._listener and len(self._strangers) < _MOST_STRANGERS:
+        while self._gate and not self._gate.admitted.empty():
+            connection = self._gate.admitted.get()
             try:
-                connection, (address, *_) = self._listener.accept()
-                self._strangers.append(Peer(connection, address, self._timeout))
+                self._unnamed.append(Peer(connection, connection.getpeername()[0], self._timeout))
             except OSError:
-                break
-        for peer in [peer for peer in self._strangers if peer.is_lost or peer.hello]:
-            self._strangers.remove(peer)
+                connection.close()
+        for peer in [peer for peer in self._unnamed if peer.is_lost or peer.hello]:
+            self._unnamed.remove(peer)
             hello = peer.hello
-            is_ours = hello and hmac.compare_digest(hello.token.encode(), self._token.encode())
             # A replacement that comes while the old node still answers has to try again.
-            if hello and is_ours and hello.node in self._wanted and hello.node not in self._known:
+            if hello and hello.node in self._wanted and hello.node not in self._known:
                 self._known[hello.node] = peer
             else:
                 peer.channel.close()
@@ -200,7 +199,7 @@ class Peers:
             time.sleep(_EXIT_SECONDS)
 
     def close(self) -> None:
-        for peer in [*self._known.values(), *self._strangers]:
+        for peer in [*self._known.values(), *self._unnamed]:
             peer.channel.close()
-        if self._listener:
-            self._listener.close()
+        if self._gate:
+            self._gate.close()

@@ -36,6 +36,7 @@ def join(
     """Be one node of a run that train has submitted. Launchers run this for you."""
     from tfx_convoy.agent.joining import is_over, take_part
     from tfx_convoy.cli.commands.external_rank import train_as_rank
+    from tfx_convoy.launchers.secret_env import fetch_secrets
 
     found = storage.outlasting(lambda: read_launch(storage.absolute(run_dir), launch))
     if found is None or found.job.run_dir != storage.absolute(run_dir):
@@ -50,6 +51,7 @@ def join(
         return
     job, mpi_rank = found.job, mpi_launch.external_rank()
     assert job.cluster
+    os.environ.update(fetch_secrets(job.cluster.secret_env))
     workers = job.distribution.workers
     if job.has_external_ranks and mpi_rank:
         own_node(workers, None, None)

@@ -75,7 +75,8 @@ def predict(
         client = stack.enter_context(loaded(folder)) if folder else connect(address)
         scored = score(client, Target(model, version, label), signature, rows, warnings.setdefault)
         if output:
-            say(f"Wrote {write_rows(output, scored):,} rows to {output}.")
+            sources = [file.url for file in files_of_rows(rows_file)]
+            say(f"Wrote {write_rows(output, scored, sources):,} rows to {output}.")
         else:
             for row in scored:
                 say(json_line(row))

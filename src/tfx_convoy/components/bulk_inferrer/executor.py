@@ -115,7 +115,7 @@ def _score_file(text: str) -> str:
         rows = rows_in(task.source, task.options.csv_format, task.options.keys)
         with loaded(task.model) as model:
             scored = score(model, Target(""), task.signature, rows, outcome.warnings.append)
-            outcome.rows = write_rows(task.target, scored)
+            outcome.rows = write_rows(task.target, scored, [task.source])
         if not outcome.rows:  # a file of no bytes is no Parquet file
             Store(task.target).delete_file("")
     except InputError as error:

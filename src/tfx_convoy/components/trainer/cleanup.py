@@ -12,7 +12,7 @@ from typing import Any
 from tfx.orchestration.portable import execution_publish_utils
 
 from tfx_convoy.errors import ConvoyError
-from tfx_convoy.run import rundir
+from tfx_convoy.run import deletion, rundir
 from tfx_convoy.storage import Store
 
 _RUN, _TOKEN = "run_dir", "run_token"
@@ -31,9 +31,9 @@ def delete_run_of(artifact: Any) -> None:
     if not artifact.has_custom_property(_TOKEN):
         return
     with contextlib.suppress(ConvoyError):  # it may be gone, and no task should fail over it
-        run = Store(artifact.get_string_custom_property(_RUN))
+        run = rundir.RunDirectory(artifact.get_string_custom_property(_RUN))
         if run.read(rundir.PUBLISHED).decode() == artifact.get_string_custom_property(_TOKEN):
-            rundir.delete_run(run)
+            deletion.delete_run(run)
 
 
 @functools.cache

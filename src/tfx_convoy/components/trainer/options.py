@@ -30,8 +30,8 @@ class RunStorage(Settings):
 
 
 class TrainerOptions(Settings, Document):
-    # 2 has the packing options, and 3 the sliced update and fixed hyperparameters.
-    migrations = (unchanged, unchanged)
+    # 2 has the packing options, 3 the sliced update and fixed hyperparameters, and 4 secret_env.
+    migrations = (unchanged, unchanged, unchanged)
 
     recipe: dict[str, Any]
     """Recipe's settings. Whether they are needed is known only once the module is."""

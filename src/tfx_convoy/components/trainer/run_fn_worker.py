@@ -10,13 +10,17 @@ from tfx.utils import json_utils, path_utils
 
 from tfx_convoy.config.run_fn import RunFn
 from tfx_convoy.errors import InputError
-from tfx_convoy.run import rundir
+from tfx_convoy.run import ledger, rundir
+from tfx_convoy.run.build import Build
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.run.rundir import Result, RunDirectory
 from tfx_convoy.storage import Store
 from tfx_convoy.training.fit.program import run_program
 from tfx_convoy.training.model.module import blaming_module, prepare_module
 from tfx_convoy.training.process.agent_client import AgentClient
+from tfx_convoy.training.process.reads import watching_reads
+
+_MOST_FILES = 10_000  # since it may open a file for each record
 
 
 def work(assignment: Assignment, agent: AgentClient) -> None:
@@ -24,6 +28,12 @@ def work(assignment: Assignment, agent: AgentClient) -> None:
     assert run_fn
     unused = run_fn.unused_settings + ["epochs"] * bool(job.epochs)
     importer, module = prepare_module(job.module)
+    files_read: set[str] = set()
+
+    def note(path: str) -> None:
+        if len(files_read) < _MOST_FILES:
+            files_read.add(path)
+
     with tempfile.TemporaryDirectory(dir=assignment.scratch_folder) as outputs:
 
         def call_run_fn() -> None:
@@ -37,11 +47,14 @@ def work(assignment: Assignment, agent: AgentClient) -> None:
                 )
             function(_fn_args(assignment, run_fn, outputs))
 
-        result = run_program(assignment, agent, module, call_run_fn, unused)
+        with watching_reads(assignment, note):
+            result = run_program(assignment, agent, module, call_run_fn, unused)
         if assignment.rank == 0:
             agent.enter("exporting")
             serving = os.path.basename(path_utils.serving_model_dir(outputs))
-            _publish(Store(outputs), serving, RunDirectory(job.run_dir, assignment.term), result)
+            run = RunDirectory(job.run_dir, assignment.term)
+            run.write(rundir.BUILD, Build.of(files_read, {}).to_bytes())
+            _publish(Store(outputs), serving, run, result)
 
 
 def _fn_args(assignment: Assignment, run_fn: RunFn, outputs: str) -> fn_args_utils.FnArgs:
@@ -97,9 +110,10 @@ def _data_accessor(run_fn: RunFn) -> fn_args_utils.DataAccessor:
 def _publish(outputs: Store, serving: str, run: RunDirectory, result: Result) -> None:
     if not outputs.files(serving):
         raise InputError("run_fn wrote no model on rank 0; save it to fn_args.serving_model_dir")
-    run.delete_file(rundir.RESULT)
+    run.withdraw_model()
     files = rundir.publish_model(outputs, serving, run, rundir.MODEL)
-    run.delete_folder(rundir.BESIDE_MODEL)
+    earlier = ledger.written_files(run)
+    run.delete_files("", [name for name in earlier if name.startswith(f"{rundir.BESIDE_MODEL}/")])
     for name in outputs.files(""):
         if not name.startswith(f"{serving}/"):
             run.copy_from(outputs, name, f"{rundir.BESIDE_MODEL}/{name}")

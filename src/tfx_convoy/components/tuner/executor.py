@@ -16,7 +16,7 @@ from tfx_convoy.components.trainer.options import TrainerOptions
 from tfx_convoy.config.tuning import Tuning
 from tfx_convoy.documents import Document, Settings
 from tfx_convoy.errors import ConvoyError
-from tfx_convoy.run import identity
+from tfx_convoy.run import deletion, identity, ledger
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.run.search import BEST, Search
 from tfx_convoy.storage import Store
@@ -46,7 +46,8 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
             job = job_of(inputs, exec_properties, options, root)
             facts = [identity.run_key(job), job.eval_steps, tuning.model_dump(exclude={"parallel"})]
             folder = f"{job.run_dir}/{_name_for(facts)}"
-            search = tune(job.model_copy(update={"run_dir": folder}), tuning)
+            with ledger.recording(Store(folder), [""]):
+                search = tune(job.model_copy(update={"run_dir": folder}), tuning)
             _write(search, output_dict)
         else:
             data = {key: [stored_url(a.uri, inputs) for a in some] for key, some in inputs.items()}
@@ -61,13 +62,14 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
         """KerasTuner resumes from its working directory, so it gets one that outlives a retry."""
         place = self._get_tmp_dir() if folder.startswith("s3://") else folder  # TensorFlow has none
         try:
-            tuner = stock.search(inputs, properties, place)
+            with ledger.recording(Store(place), [""]):
+                tuner = stock.search(inputs, properties, place)
             trials = list(tuner.oracle.trials.values())
             if not any(trial.status == "COMPLETED" for trial in trials):
                 cause = (trials[0].message or "its objective is NaN") if trials else "none was made"
                 raise ConvoyError(f"all {len(trials)} trials have failed. The first: {cause}")
         except (ConvoyError, RuntimeError):  # or a retry would resume with the same failures
-            Store(place).delete_folder("")
+            deletion.delete_run(RunDirectory(place))
             raise
         tuner.oracle.max_trials = len(trials)  # a grid search has None, on which TFX fails
         stock.write_best_hyperparameters(tuner, outputs)

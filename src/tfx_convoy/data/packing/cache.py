@@ -14,13 +14,14 @@ from typing import Any
 
 from tfx_convoy.documents import Document
 from tfx_convoy.errors import ConvoyError, InputError, SupersededError
-from tfx_convoy.run.rundir import MANIFEST, PackManifest, RunDirectory
+from tfx_convoy.run.rundir import IN_PACK, MANIFEST, PackManifest, RunDirectory
 from tfx_convoy.run.status import newest_status
 from tfx_convoy.storage import Store
 from tfx_convoy.storage.lock import locked
 
 _PACKS, _USERS, _DIGESTS, _LOCKS = "packs", "users", "digests", "locks"
 _KEY = re.compile("[0-9a-f]{40}")
+_MEMO = re.compile(rf"{_DIGESTS}/{_KEY.pattern}\.json")
 _LOCK_DIGITS = 3  # entries share locks, since a lock's folder can never be deleted
 _ABANDONED_SECONDS = 30 * 86_400  # a run that died on another machine never says so
 _FREE, _RESUMABLE, _IN_USE = range(3)
@@ -77,6 +78,8 @@ class Entry:
 
     def evict(self, judged: list[_Use]) -> bool:
         """Unless it is being written, or has gained a user since those were judged."""
+        if self._cache.is_linked(f"{_PACKS}/{self._key}"):
+            return False
         with contextlib.suppress(ConvoyError), self._locked(InputError("it is busy")) as folder:
             manifest = self.manifest()
             folder.delete_file(MANIFEST)
@@ -84,12 +87,12 @@ class Entry:
                 if manifest:
                     folder.write(MANIFEST, manifest.to_bytes())
                 return False
-            folder.delete_folder("")
-            for use in judged:
+            folder.delete_like("", IN_PACK)
+            for use in (use for use in judged if _MEMO.fullmatch(use.memo)):
                 self._cache.delete_file(use.memo)
-                self._cache.delete_file(f"{self._users}/{key_for(use.run_dir)}.json")
-            if not self.uses():
-                self._cache.delete_folder(self._users)
+            self._cache.delete_files(
+                self._users, [f"{key_for(use.run_dir)}.json" for use in judged]
+            )
             return True
         return False
 

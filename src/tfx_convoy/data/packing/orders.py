@@ -1,6 +1,7 @@
 """Packs one file. An order says all that it takes, so any process or machine can carry it out."""
 
 import hashlib
+import os
 from collections.abc import Callable
 
 from tfx_convoy import storage
@@ -13,6 +14,7 @@ from tfx_convoy.documents import Document
 from tfx_convoy.errors import ConvoyError, InputError, error_named
 from tfx_convoy.run.rundir import PackManifest, RunDirectory
 from tfx_convoy.storage import Store
+from tfx_convoy.storage.permissions import PUBLIC
 
 
 class Order(Document):
@@ -94,12 +96,16 @@ class _Packer:
             cache.remember(memo, self._digest)
         if not self._digest:
             return None
-        return cache.enter([self._digest, form], order.run_dir, self._url, memo)
+        # Another user could not read a private copy, and so needs one of their own.
+        mode = storage.mode_for_copy([self._url], order.cache_dir)
+        readers = [] if mode == PUBLIC else [os.geteuid(), mode]
+        return cache.enter([self._digest, form, *readers], order.run_dir, self._url, memo)
 
     def pack(self, folder: Store) -> PackManifest:
         order, digest = self._order, hashlib.sha256()
         tap: Callable[[bytes], None] = (lambda _: None) if self._digest else digest.update
         folder.delete_unfinished()
+        folder = folder.with_mode(storage.mode_for_copy([self._url], folder.root))
         counts: list[int] = []
         record_bytes = 0
         for records in parts.cut(self._source.read(self._url, order.wanted, tap)):

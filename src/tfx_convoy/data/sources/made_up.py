@@ -2,13 +2,14 @@
 
 import random
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 _LONGEST_FORM = 40  # bytes of a text whose punctuation is kept, so that a date stays a date
+_LARGEST_BYTES = 2 << 20  # of all the examples together, since each copy of the model carries them
 
 
 def answered(
@@ -19,7 +20,9 @@ def answered(
     """Those of the first kind to which `ask` gives finite numbers if there is such a kind."""
     chance = random.Random(0)
     for number in (lambda: 2 * chance.random(), lambda: 1.0, lambda: 0.0):
-        examples = [_made_up(record, layout_keys, number) for record in records]
+        examples = _few(_made_up(record, layout_keys, number) for record in records)
+        if not examples:
+            break
         try:
             arrays = [np.asarray(output) for output in ask(examples).values()]
         except (tf.errors.OpError, UnicodeDecodeError):
@@ -27,6 +30,15 @@ def answered(
         if all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f"):
             return examples
     return []
+
+
+def _few(examples: Iterable[bytes]) -> list[bytes]:
+    kept, room = [], _LARGEST_BYTES
+    for example in examples:
+        if len(example) <= room:
+            kept.append(example)
+            room -= len(example)
+    return kept
 
 
 def _made_up(record: bytes, layout_keys: Collection[str], number: Callable[[], float]) -> bytes:

@@ -13,7 +13,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from tfx_convoy.errors import InputError
-from tfx_convoy.storage import Store
+from tfx_convoy.storage import Store, mode_for_copy
 
 Format = Literal["csv", "parquet", "jsonl"]
 Scored = dict[str, Any]
@@ -31,10 +31,11 @@ def json_line(row: Scored) -> str:
     return json.dumps(plain, default=str)
 
 
-def write_rows(url: str, rows: Iterable[Scored]) -> int:
-    """Return how many there were."""
+def write_rows(url: str, rows: Iterable[Scored], sources: list[str]) -> int:
+    """Return how many there were. The file is as private as the `sources`, whose keys it has."""
     kind, count = format_of(url), 0
-    with Store(url).writer("") as stream, contextlib.ExitStack() as stack:
+    store = Store(url).with_mode(mode_for_copy(sources, url))
+    with store.writer("") as stream, contextlib.ExitStack() as stack:
         if kind == "jsonl":
             return sum(bool(stream.write(f"{json_line(row)}\n".encode())) for row in rows)
         writer = None

@@ -17,12 +17,11 @@ from tfx_convoy.documents import Document, Record
 from tfx_convoy.run.rundir import CheckpointId, RunDirectory
 from tfx_convoy.storage import MissingFileError
 from tfx_convoy.training.checkpoint import slices
+from tfx_convoy.training.checkpoint.migrations import ARCHIVE, MANIFEST_MIGRATIONS
 from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError, Receipt, Slice, StateFile
 from tfx_convoy.training.model.plain_data import Encoded
 from tfx_convoy.training.reduce.reducer import Alone, Reducer, broadcast_bytes
 from tfx_convoy.training.step.state import Block, Region
-
-_ARCHIVE = "state.npz"
 
 
 class VariableInfo(Record):
@@ -38,20 +37,13 @@ def describe(variables: Sequence[Any]) -> list[VariableInfo]:
     return [VariableInfo(path=v.path, shape=list(v.shape), dtype=v.dtype) for v in variables]
 
 
-def _from_archive(old: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 kept all but the sharded variables in a NumPy archive, with one checksum."""
-    size, digest = old["state_bytes"], old["state_sha256"]
-    archive = {"name": _ARCHIVE, "size": size, "header_size": size, "header_sha256": digest}
-    kept = {key: old[key] for key in ("step", "variables")}
-    kept["callbacks"] = {"dict": [["attributes", old["callbacks"]]]}
-    return kept | {"callback_arrays": [], "files": [archive], "slices": old.get("pieces", [])}
-
-
 class Manifest(Document):
-    migrations = (_from_archive,)
+    migrations = MANIFEST_MIGRATIONS
 
     step: int
     variables: list[VariableInfo]
+    lists_all_variables: bool = True
+    """If not, any further ones start afresh."""
     callbacks: Any
     """What they remember, and what they have changed of the step."""
     callback_arrays: list[VariableInfo]
@@ -107,7 +99,7 @@ def _await_receipts(run: RunDirectory, folder: str, writers: int) -> list[Receip
     return run.at_once(lambda name: Receipt.from_bytes(run.read(f"{folder}/{name}"), name), names)
 
 
-def _read_manifest(run: RunDirectory, checkpoint: CheckpointId) -> Manifest:
+def read_manifest(run: RunDirectory, checkpoint: CheckpointId) -> Manifest:
     try:
         text = run.read(checkpoint.manifest)
         # First, so that a flipped bit cannot pass for a later format version.
@@ -139,7 +131,7 @@ class SavedState:
         readers, problem = readers or Alone(), ""
         if readers.rank == 0:
             try:
-                self._take(_read_manifest(run, checkpoint))
+                self._take(read_manifest(run, checkpoint))
                 self._check_sizes()
                 self._whole = self._read_whole_arrays()
             except DamagedCheckpointError as error:
@@ -151,6 +143,7 @@ class SavedState:
 
     def _take(self, manifest: Manifest) -> None:
         self.manifest, self.variables = manifest, manifest.variables
+        self.lists_all_variables = manifest.lists_all_variables
         self._shapes = [each.shape for each in manifest.variables + manifest.callback_arrays]
         self._dtypes = [np.dtype(tf.as_dtype(v.dtype).as_numpy_dtype) for v in manifest.variables]
         self._dtypes += [np.dtype(array.dtype) for array in manifest.callback_arrays]
@@ -178,15 +171,11 @@ class SavedState:
                 self._whole[index] = flat.reshape(shape)
                 offset += flat.nbytes
 
-    @property
-    def is_of_version_1(self) -> bool:
-        return self.manifest.files[0].name == _ARCHIVE
-
     def _read_whole_arrays(self) -> dict[int, NDArray[Any]]:
         manifest, first = self.manifest, self.manifest.files[0]
         span = first.name, 0, first.header_size, first.header_sha256
         (header,) = slices.read_checked(self.run, self._folder, [span])
-        if self.is_of_version_1:
+        if first.name == ARCHIVE:
             sharded = {each.variable for each in manifest.slices}
             arrays = np.load(io.BytesIO(header), allow_pickle=False)
             return {n: arrays[f"arr_{n}"] for n in range(len(arrays)) if n not in sharded}

@@ -140,7 +140,7 @@ def _sealed(fields: tuple[int, ...], notes: bytes, of_values: int) -> int:
 class Recalled:
     """Read like a checkpoint."""
 
-    is_of_version_1 = False
+    lists_all_variables = True
 
     def __init__(self, content: NDArray[np.uint8]) -> None:
         self._header = _HEADER.unpack_from(content.data)

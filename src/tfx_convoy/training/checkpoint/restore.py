@@ -30,8 +30,7 @@ def with_memory(
 
 
 def check_fits(saved: SavedState | Recalled, state: State, run: RunDirectory) -> None:
-    # Version 1 had neither the metrics nor variables outside the model, which then start afresh.
-    count = state.first_release_count if saved.is_of_version_1 else None
+    count = None if saved.lists_all_variables else len(saved.variables)
     now = describe(state.variables[:count])
     for old, new in itertools.zip_longest(saved.variables, now):
         # Names are not compared: Keras makes them up, and a module may too.

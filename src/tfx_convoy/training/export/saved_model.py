@@ -23,7 +23,7 @@ from tfx_convoy.run.training_record import (
     TrainingRecord,
     asset_digests,
 )
-from tfx_convoy.storage import Store, reporting
+from tfx_convoy.storage import Store, lack_of_space
 from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.export.signatures import Signatures
 from tfx_convoy.training.model.features import keys_read_by, layout_keys
@@ -45,12 +45,13 @@ def export(
     """For the chief alone."""
     with tempfile.TemporaryDirectory() as staging:
         _write(user_model, job, staging, notice)
-        run.delete_file(rundir.RESULT)
+        run.withdraw_model()
         files = rundir.publish_model(Store(staging), rundir.MODEL, run, rundir.MODEL)
-        run.delete_file(rundir.KERAS_FILE)
         try:
             user_model.model.save(f"{staging}/{rundir.KERAS_FILE}")
         except Exception as error:  # the SavedModel is whole, and needs no get_config
+            if lack_of_space(error):
+                raise
             reason = str(error).strip().partition("\n")[0]
             notice(f"No {rundir.KERAS_FILE} was written: {type(error).__name__}: {reason}")
         else:
@@ -75,11 +76,7 @@ def _write(
     ):
         signatures = Signatures(user_model, _inputs_of_base(job))
         archive = _archive(user_model, signatures, notice)
-        try:
-            archive.write_out(f"{staging}/{rundir.MODEL}", verbose=False)
-        except (OSError, tf.errors.ResourceExhaustedError):
-            with reporting("write", staging):
-                raise
+        archive.write_out(f"{staging}/{rundir.MODEL}", verbose=False)
         saved = Store(f"{staging}/{rundir.MODEL}")
         signatures.named.finish(saved)
         if signatures.has_own_default:

@@ -22,3 +22,10 @@ def vocabularies(model: Any) -> list[Any]:
     layers = keras_internals.layers_of(model)
     lookups = (each for each in layers if hasattr(each, "get_vocabulary") and each.built)
     return [[*map(str, layer.get_vocabulary())] for layer in lookups]
+
+
+def statistics(model: Any) -> list[Any]:
+    """The weights of the Normalization layers."""
+    kind = keras_internals.library_of(model).layers.Normalization
+    layers = (each for each in keras_internals.layers_of(model) if isinstance(each, kind))
+    return [keras_internals.tf_variable(weight) for layer in layers for weight in layer.weights]

@@ -3,7 +3,6 @@
 import collections
 import hashlib
 import zlib
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from tfx_convoy.training import graphs
 from tfx_convoy.training.model import plain_data
+from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.reduce.reducer import Reducer, broadcast_bytes
 
 UNREPEATABLE = (
@@ -63,11 +63,11 @@ def _length(leaf: Any) -> int | None:
 
 
 class Batches:
-    def __init__(self, workers: Reducer, notice: Callable[[str], None]) -> None:
+    def __init__(self, workers: Reducer, agent: AgentClient) -> None:
         self.is_stop_requested = False
         """Of any worker."""
         self._workers = workers
-        self._notice = notice
+        self._agent = agent
         self._declared: Any = None
 
     def next(self, iterator: Any, *, stop: bool) -> Batch | None:
@@ -77,7 +77,9 @@ class Batches:
             self._spec = tf.nest.map_structure(_or_none, self._declared)
             self._kind = repr(self._spec)
         tensors, checksum = [], _NO_MORE
-        for element in _at_most_one(iterator):
+        with self._agent.reading():
+            elements = _at_most_one(iterator)
+        for element in elements:
             tensors = graphs.tensors_in(tf.nest.map_structure(_or_none, element))
             checksum = _checksum(tensors)
         checksums, stops = self._workers.gather(np.array([checksum, stop], np.int64)).T
@@ -90,7 +92,7 @@ class Batches:
 
     def _dealt(self, tensors: list[Any]) -> list[Any]:
         if self._workers.rank == 0:
-            self._notice(UNREPEATABLE)
+            self._agent.notice(UNREPEATABLE)
         own = [] if self._workers.rank else [np.frombuffer(_bytes(t), np.uint8) for t in tensors]
         sent = plain_data.from_bytes(broadcast_bytes(self._workers, plain_data.to_bytes(own)))
         pairs = zip(sent, graphs.tensors_in(self._spec), strict=True)

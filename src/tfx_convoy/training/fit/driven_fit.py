@@ -17,10 +17,13 @@ from tfx_convoy.run.rundir import CheckpointId
 from tfx_convoy.training import keras2_internals, keras_internals
 from tfx_convoy.training.fit import adapted, seeding
 from tfx_convoy.training.fit.batches import UNREPEATABLE, Batch, Batches
+from tfx_convoy.training.fit.fingerprint import STEP, Fingerprint, is_array_like
 from tfx_convoy.training.fit.program_callbacks import TRAIN_HOOKS, ProgramCallbacks
 from tfx_convoy.training.fit.progress import Progress, parted
-from tfx_convoy.training.fit.records import Records, settings_of, settle_start
+from tfx_convoy.training.fit.records import Effects, Records
 from tfx_convoy.training.fit.replay import AnotherFitError, Replay
+from tfx_convoy.training.fit.rereading import Rereading
+from tfx_convoy.training.fit.saved_files import marks_of
 from tfx_convoy.training.fit.session import Session
 from tfx_convoy.training.fit.steps import Steps
 from tfx_convoy.training.fit.train_function import TrainFunction
@@ -47,31 +50,28 @@ class DrivenFit:
         self._call = inspect.signature(fit).bind(model, *args, **kwargs)
         self._call.apply_defaults()
         given = self._call.arguments
-        self._reads_arrays = all(
-            each is None or hasattr(each, "shape") or isinstance(each, list | tuple | dict)
-            for each in (given["x"], given["validation_data"])
-        )
+        self._reads_arrays = is_array_like(given["x"]) and is_array_like(given["validation_data"])
         self._state = State(model)
         self._theirs = ProgramCallbacks(
             session, self._state, given["callbacks"], given["verbose"], self._rebuild
         )
-        self._batches = Batches(session.workers, self._agent.notice)
+        self._batches = Batches(session.workers, self._agent)
         self._progress = Progress(session)
         self._function = TrainFunction.of(model)
-        self._batch: Batch | None = None
+        self._first_batch: Batch | None = None
+        self._rereading = Rereading(session)
+        self._began_at, self._saves_before = time.time(), len(session.saves.written)
         self._replay: Replay | None = None
         self._logs: dict[str, Any] = {}
+        self._earlier_files: list[str] = []
         self._epoch = self._calls = self._checksum = 0
-        self._has_stepped = self._is_cut_short = False
-        self._set_up = contextlib.ExitStack()
+        self._has_stepped = self._is_cut_short = self._is_noisy = self._skips_data = False
+        self._set_up, self._until_replayed = contextlib.ExitStack(), contextlib.ExitStack()
 
-    def run(self, loads: int) -> Any:
-        """`loads` is how often the program has loaded weights so far."""
+    def run(self) -> Any:
         session, model, given = self._session, self._model, self._call.arguments
-        if not session.fits:
-            settle_start(session, model, given["initial_epoch"], loads)
-        self._records = Records(session)
-        self._settings = settings_of(model, given["epochs"])
+        self._fingerprint = Fingerprint(session, model, given, self._theirs.listed)
+        self._records = Records(session, self._fingerprint.parts, self._theirs.paths())
         self._is_resuming = bool(self._records.candidates)
         self._ours = ours = self._library.callbacks.Callback()
         vars(ours).update({hook: getattr(self, f"_{hook}") for hook in TRAIN_HOOKS})
@@ -79,7 +79,9 @@ class DrivenFit:
         given |= {"callbacks": [ours], "verbose": 0}
         self._agent.enter("building")
         self._function.train, model.train_function = self._train, self._function
-        with self._set_up:
+        with self._until_replayed, self._set_up:
+            if self._is_resuming:
+                self._until_replayed.enter_context(self._rereading.watching())
             if self._library is not keras:
                 self._set_up.enter_context(seeding.seeded_array_order())
             history = self._fit(*self._call.args, **self._call.kwargs)
@@ -130,7 +132,8 @@ class DrivenFit:
                     break
                 self._end_data()
                 raise StopIteration
-            is_first, self._batch = self._batch is None, batch
+            is_first = self._first_batch is None
+            self._is_noisy |= batch.is_dealt
             self._checksum = zlib.crc32(batch.checksum.to_bytes(4), self._checksum)
             if is_first:
                 self._begin_steps(batch)
@@ -144,7 +147,7 @@ class DrivenFit:
             is_there = replay.has_reached(self._epoch, self._calls)
             if self._records.has_ended:
                 is_cut = is_there and replay.saved["is_cut"]
-                self._model.stop_training = self._reads_arrays or is_cut
+                self._model.stop_training = self._skips_data or is_cut
             elif is_there:
                 self._end_replay(replay)
             return
@@ -164,6 +167,7 @@ class DrivenFit:
         if not self._is_resuming:
             self._progress.report()
             self._agent.enter("evaluating")
+            self._agent.is_reading = hook == "on_test_batch_begin"
             numbers = [each for each in arguments if isinstance(each, int)]
             logs = next((each for each in arguments if isinstance(each, dict)), logs)
             self._theirs.call(hook, *numbers, logs or {})
@@ -191,9 +195,9 @@ class DrivenFit:
         self._theirs.call("on_train_end", logs or {})
         if session.monitor:
             session.monitor.profiler.stop(session.step)
-        if self._batch:
+        if self._first_batch:
             self._agent.enter("saving")
-            self._records.save_end(self._remembered())
+            self._records.save_end(self._remembered_at_end)
         self._agent.enter("waiting")
         session.workers.barrier()
 
@@ -202,40 +206,51 @@ class DrivenFit:
     def _rebuild(self) -> None:
         """A callback has changed what the step is, and may have compiled the model."""
         self._function.steps, self._model.train_function = None, self._function
-        if self._batch:
-            self._build(self._batch)
+        if self._first_batch:
+            self._build(self._first_batch)
 
     def _build(self, batch: Batch) -> None:
-        session, function = self._session, self._function
-        key = f"fit-{session.fits}-{len(self._theirs.callbacks.changes)}"
-        self._steps = function.steps = function.steps or Steps(session, self._model, batch, key)
+        function = self._function
+        self._steps = function.steps = function.steps or Steps(self._session, self._model, batch)
         self._state.hold([], self._steps.variables)
 
     def _begin_steps(self, first: Batch) -> None:
         session, records = self._session, self._records
-        self._first_checksum = None if first.is_dealt else first.checksum
-        self._settings = int(session.workers.broadcast(np.array(self._settings)))
+        self._first_batch = first
         self._build(first)
-        if self._is_resuming:
-            with contextlib.suppress(AnotherFitError):
-                self._replay = Replay(session, records, self._theirs.hooks, self._is_same_fit)
-                self._logs = self._replay.saved["logs"]
-                return
-            has_begun, self._is_resuming = not records.has_ended, False
-            records.forget()
-            if not has_begun:
-                self._theirs.call("on_train_begin", {}, before_first_step=True)
-            self._on_epoch_begin(self._epoch)
-            self._on_train_batch_begin(0)
-        self._agent.enter("waiting")
-        self._state.take_from_chief(session.workers)
-        self._go_on_from(None)
+        # For arrays that are passed over unread, it stands for their order.
+        counts = self._reads_arrays and not first.is_dealt
+        self._fingerprint.add_first_step(self._steps.variables, first.checksum if counts else None)
+        if not self._is_resuming:
+            self._state.take_from_chief(session.workers)
+            self._go_on_from(None)
+            return
+        parts = self._fingerprint.parts
+        try:
+            replay = Replay(session, records, self._theirs.hooks, parts, lambda: self._steps.digest)
+        except AnotherFitError as error:
+            records.discard(*error.args)
+            session.start_over()
+        self._replay, self._logs = replay, replay.saved["logs"]
+        has_digest = "data" in replay.saved["fingerprint"]
+        self._skips_data = records.has_ended and self._reads_arrays and has_digest
 
-    def _is_same_fit(self, saved: dict[str, Any]) -> bool:
-        """A program that skips what it has finished puts a later fit in an ended one's place."""
-        firsts = {saved["first_checksum"], self._first_checksum} - {None}
-        has_other_data = self._records.has_ended and len(firsts) > 1
-        return saved["settings"] == self._settings and not has_other_data
+    def _check_data(self, replay: Replay) -> None:
+        """Return only if the data is that of the stored fit, but for any noise in it."""
+        session, saved, finding = self._session, replay.saved, ""
+        if session.is_chief:
+            checksum = saved["checksum"] if self._skips_data else self._checksum
+            finding = self._rereading.judge(
+                replay.checkpoint, saved, self._fingerprint.parts, checksum, is_noisy=self._is_noisy
+            )
+        finding = broadcast_bytes(session.workers, finding.encode()).decode()
+        if finding == "changed":
+            self._records.discard(["data"])
+        if finding in ("changed", "read again"):
+            session.start_over()
+        if finding == "noise" and session.is_chief:
+            self._agent.notice(UNREPEATABLE)
+        self._is_noisy |= finding == "noise" or saved["is_noisy"]
 
     def _end_data(self) -> None:
         if self._replay and not self._records.has_ended and self._replay.has_reached(self._epoch):
@@ -247,26 +262,28 @@ class DrivenFit:
 
     def _end_replay(self, replay: Replay) -> None:
         session, saved, has_ended = self._session, replay.saved, self._records.has_ended
+        self._until_replayed.close()
+        self._check_data(replay)
         replay.end()
+        files = saved["effects"]["files"]
+        session.saved_files.bring_back(files, self._records.replaced_files)
+        self._earlier_files, self._began_at = [*files], min(self._began_at, saved["began_at"])
         adapted.normalize_as_chief(self._model, session.workers)
         self._theirs.callbacks.recall(saved, has_ended=has_ended)
         if has_ended or self._reads_arrays:  # or a generator that reads ahead would be set back
             seeding.set_random_state(saved["random"])
-        is_read = not (has_ended and self._reads_arrays)
-        if is_read and saved["checksum"] != self._checksum and session.is_chief:
-            self._agent.notice(UNREPEATABLE)
         self._steps.sizes, self._is_cut_short = saved["sizes"], saved["is_cut"]
         session.step, self._checksum = replay.checkpoint.step, saved["checksum"]
         self._replay, self._is_resuming, self._has_stepped = None, False, True
         if has_ended:
             self._records.note_end(replay.checkpoint)
+            session.saved_files.note_end(files)
         else:
             self._theirs.show("on_epoch_begin", self._epoch, {})
             self._go_on_from(replay.checkpoint)
 
     def _go_on_from(self, restored: CheckpointId | None) -> None:
         self._records.begin_saving(self._state, restored)
-        self._session.begin_counting()
         self._session.devices.mirrors.refresh()
         self._progress.restart_clock()
 
@@ -282,14 +299,27 @@ class DrivenFit:
         self._progress.audit(batch, self._epoch)
         self._progress.after_step(stepped, waited, time.monotonic() - started)
 
+    def _files(self) -> list[str]:
+        """Those that have been saved during this fit, also before a restart."""
+        return [*self._earlier_files, *self._session.saves.written[self._saves_before :]]
+
+    def _remembered_at_end(self) -> dict[str, Any]:
+        marks = marks_of(self._files())
+        self._session.saved_files.note_end(marks)
+        are_lost = self._fingerprint.has_lost_effects(self._steps.variables)
+        effects = Effects(files=marks, paths=self._theirs.paths(), are_lost=are_lost)
+        return self._remembered() | {"effects": effects}
+
     def _remembered(self) -> dict[str, Any]:
         history = self._model.history
         return self._theirs.callbacks.remembered() | {
             "epoch": self._epoch,
             "calls": self._calls,
             "checksum": self._checksum,
-            "first_checksum": self._first_checksum,
-            "settings": self._settings,
+            "fingerprint": self._fingerprint.parts | {STEP: self._steps.digest},
+            "is_noisy": self._is_noisy,
+            "began_at": self._began_at,
+            "effects": Effects(files=dict.fromkeys(self._files(), ""), paths=None, are_lost=False),
             "is_cut": self._is_cut_short,
             "stop": bool(self._model.stop_training),
             "logs": self._logs,

@@ -19,11 +19,11 @@ from tfx_convoy.run import events, rundir
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.run.rundir import Result
 from tfx_convoy.run.status import WARNING
+from tfx_convoy.training import function_internals
 from tfx_convoy.training.backends.tensorflow.worker import join
 from tfx_convoy.training.export.programs import servable_exports
 from tfx_convoy.training.fit import seeding, stand_ins
 from tfx_convoy.training.fit.driven_fit import DrivenFit
-from tfx_convoy.training.fit.saves import Saves
 from tfx_convoy.training.fit.session import Session
 from tfx_convoy.training.patching import wrapping
 from tfx_convoy.training.process import cluster, hardware
@@ -93,7 +93,6 @@ class _Driver:
         agent.enter("joining")
         self._session = Session(assignment, agent, module, *join(assignment, agent, None))
         self._patches = contextlib.ExitStack()
-        self._saves = Saves(assignment.rank, assignment.scratch_folder)
         self._is_in_fit = self._has_own_loop = False
 
     def run(self, program: Callable[[], None]) -> Session:
@@ -102,7 +101,8 @@ class _Driver:
         placement, absent = session.devices.placement, session.assignment.absent_workers
         patches.enter_context(stand_ins.installed(placement, absent, session.agent.notice))
         patches.enter_context(hardware.compiling_as_asked(session.job, session.devices.placement))
-        patches.enter_context(self._saves.of_tensorflow())
+        patches.enter_context(session.saves.of_tensorflow())
+        patches.enter_context(function_internals.noting_python_calls(session.agent.count_input))
         self._take_over(keras)
         wrapt.register_post_import_hook(self._take_over, "tf_keras")
         session.agent.enter("running")
@@ -136,7 +136,7 @@ class _Driver:
 
     def _take_over(self, library: ModuleType) -> None:
         self._patches.enter_context(wrapping(library.Model, "fit", self._fit))
-        self._patches.enter_context(self._saves.of_keras(library))
+        self._patches.enter_context(self._session.saves.of_keras(library))
         kinds = [library.optimizers.Optimizer]
         kinds += [] if library is keras else [library.optimizers.legacy.Optimizer]
         for kind in kinds:
@@ -167,7 +167,7 @@ class _Driver:
                 threading.Event().wait()  # until that worker's error ends the attempt
             self._is_in_fit = True
             try:
-                history = DrivenFit(session, fit, model, args, kwargs).run(self._saves.loads)
+                history = DrivenFit(session, fit, model, args, kwargs).run()
             except Exception as error:
                 session.fail(error)  # the workers may be out of step, so it must not be caught
             self._is_in_fit = False

@@ -1,6 +1,7 @@
 """The callbacks that a program has given to `fit`. They run on every worker."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,7 @@ class ProgramCallbacks:
             bars = [bar() if library is keras else bar(count_mode="steps")]
         self._bars = bars if session.is_chief else []
         others = [each for each in listed if not isinstance(each, bar)]
+        self.listed = list(others)
         self.callbacks = Callbacks(others, state.model, session.module, is_strict=False)
         if not session.is_chief:
             self.callbacks.silence()
@@ -72,6 +74,11 @@ class ProgramCallbacks:
         elif hook not in TRAIN_HOOKS:  # each worker validates alone
             self.callbacks.call(hook, *arguments)
         self.show(hook, *arguments)
+
+    def paths(self) -> list[str]:
+        """Where Keras's own are told to save the model."""
+        saver = keras_internals.library_of(self._model).callbacks.ModelCheckpoint
+        return [os.path.abspath(each.filepath) for each in self.listed if isinstance(each, saver)]
 
     def show(self, hook: str, *arguments: Any) -> None:
         for bar in self._bars:

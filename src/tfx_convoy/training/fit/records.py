@@ -1,123 +1,131 @@
 """What a run stores of each `fit`: checkpoints while it goes on, and its end for good."""
 
-import hashlib
-import zlib
+import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, TypedDict
 
-import numpy as np
-
-from tfx_convoy.documents import Document
-from tfx_convoy.run import events, rundir
-from tfx_convoy.run.rundir import CheckpointId, RunDirectory
+from tfx_convoy.run import events
+from tfx_convoy.run.rundir import CheckpointId, FitEnd
 from tfx_convoy.training.checkpoint.checkpointer import Checkpointer
+from tfx_convoy.training.checkpoint.format import read_manifest
 from tfx_convoy.training.checkpoint.keeper import Keeper
-from tfx_convoy.training.fit import adapted
+from tfx_convoy.training.checkpoint.memory import InMemory
+from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError
+from tfx_convoy.training.fit.fingerprint import Parts, differing
+from tfx_convoy.training.fit.saved_files import Marks
 from tfx_convoy.training.fit.session import Session
-from tfx_convoy.training.model import changes, plain_data
+from tfx_convoy.training.model import plain_data
 from tfx_convoy.training.reduce.reducer import broadcast_bytes
 from tfx_convoy.training.step.state import State
 
-_START = f"{rundir.FITS}/start.json"
+Course = Literal["train", "resume", "pass over", "repeat"]
+"""To repeat a finished fit is to train it for its hooks' sake, and to store nothing of it."""
 
 
-def _folder(fit: int) -> str:
-    return f"{rundir.FITS}/{fit:06d}"
+class Effects(TypedDict):
+    """What a fit's hooks have done outside the state that is saved."""
+
+    files: Marks
+    """Those that they have saved. The marks are empty until the fit has ended."""
+    paths: list[str] | None
+    """Where they were told to save, if that is known."""
+    are_lost: bool
+    """Whether they have changed something that only running them again brings back."""
 
 
-class FitEnd(CheckpointId):
-    fit: int
+class Records:
+    """Every worker must make one for each fit, and make the same calls."""
 
-    @property
-    def folder(self) -> str:
-        return f"{_folder(self.fit)}/{super().folder}"
+    def __init__(self, session: Session, fingerprint: Parts, paths: list[str]) -> None:
+        self._session = session
+        self._fit = session.fits
+        self._keeper: Keeper | None = None
+        self._checkpointer: Checkpointer | None = None
+        own = (each for each in session.ends if each.fit == self._fit)
+        self._ends: list[CheckpointId] = sorted(own, key=lambda each: each.age)
+        verdict = self._judge(fingerprint, paths) if session.is_chief else None
+        sent = broadcast_bytes(session.workers, plain_data.to_bytes(verdict))
+        self.course: Course
+        self.course, self.replaced_files, session.step = plain_data.from_bytes(sent)
+        self.has_ended = self.course == "pass over"
+        self.candidates = {"pass over": self._ends, "resume": session.candidates}.get(
+            self.course, []
+        )
+        if self.course == "train":
+            self._set_aside([*self._ends, *session.candidates])
 
-
-class Start(Document):
-    """Of the first fit, by which to tell a program that has resumed by itself."""
-
-    weights_sha256: str
-    initial_epoch: int
-    loads: int
-    step: int = 0
-
-
-def settle_start(session: Session, model: Any, initial_epoch: int, loads: int) -> None:
-    """If the program has loaded other weights than last time, its later fits are others too."""
-    run, has_resumed = session.run, False
-    if session.is_chief:
-        digest, weights = hashlib.sha256(), model.trainable_weights if model.built else []
-        for weight in weights:
-            digest.update(np.asarray(weight.numpy()).tobytes())
-        now = Start(weights_sha256=digest.hexdigest(), initial_epoch=initial_epoch, loads=loads)
-        if before := run.read_document(_START, Start):
-            now.step = before.step
-            has_resumed = bool(loads) and (now != before or not weights)
-        if has_resumed:
-            now.step = max([now.step, *(each.step for each in session.candidates)])
-            _delete_from(run, 0)
+    def _judge(self, fingerprint: Parts, paths: list[str]) -> tuple[Course, list[str], int]:
+        """Return what to do, the saved files that need their copies, and the step to count from."""
+        session, others, is_repeated = self._session, [], False
+        if self._ends:
+            saved, effects = self._notes_of(self._ends)
+            if not (others := differing(saved, fingerprint)):
+                replaced = session.saved_files.replaced_among(effects["files"])
+                is_moved = effects["paths"] not in (None, paths)
+                if replaced is not None and not (effects["are_lost"] or is_moved):
+                    return "pass over", replaced, session.step
+                self._tell("is trained again, since what its callbacks did cannot be brought back")
+                if session.candidates:  # which are a later fit's, and stay
+                    return "repeat", [], session.step
+                is_repeated = True
+        if session.candidates:
+            saved, effects = self._notes_of(session.candidates)
+            overwritten = ["saved files"] * bool(effects["files"].keys() & session.saves.written)
+            if not (others := differing(saved, fingerprint) + overwritten):
+                return "resume", [], session.step
+        if "initial state" in others and session.saves.loads and not self._fit:
             session.agent.notice(
                 "The program has loaded a state of its own, and goes on from that. Without such "
                 "code, the run would resume it with the very same bits."
             )
-        if has_resumed or not before:
-            run.write(_START, now.to_bytes())
-        session.step = now.step
-    session.agent.enter("waiting")
-    session.step = int(session.workers.broadcast(np.array(session.step)))
+            return "train", [], max(each.step for each in [*session.ends, *session.candidates])
+        if others and not is_repeated:
+            self.tell_of(others)
+        return "train", [], session.step
 
+    def _notes_of(self, candidates: list[CheckpointId]) -> tuple[Parts, Effects]:
+        """From the newest manifest. With none, the restore finds out whose state it is."""
+        for each in (each for each in reversed(candidates) if not isinstance(each, InMemory)):
+            with contextlib.suppress(DamagedCheckpointError):
+                notes = read_manifest(self._session.run, each).callbacks
+                return plain_data.entry(notes, "fingerprint"), plain_data.entry(notes, "effects")
+        return {}, Effects(files={}, paths=None, are_lost=False)
 
-def _delete_from(run: RunDirectory, fit: int) -> None:
-    """The newest first, so that a kill leaves no gap."""
-    for folder in (rundir.CHECKPOINTS, rundir.SPLIT_CHECKS):
-        run.delete_folder(folder)
-    for name in sorted(filter(str.isdecimal, run.children(rundir.FITS)), reverse=True):
-        if int(name) >= fit:
-            run.delete_folder(_folder(int(name)))
+    def _tell(self, fact: str) -> None:
+        if self._session.is_chief:
+            self._session.agent.notice(f"Fit {self._fit + 1} {fact}.")
 
+    def tell_of(self, others: list[str]) -> None:
+        self._tell(
+            f"has other settings or data than the stored one (it differs in: {', '.join(others)}), "
+            "so it starts from its beginning. The stored one is set aside"
+        )
 
-def settings_of(model: Any, epochs: int) -> int:
-    """A checksum of the numbers that tell one fit from another, such as a search's trials."""
-    numbers = [
-        value for value in changes.python_values(model, []) if type(value[1]) in (int, float)
-    ]
-    rate = getattr(model.optimizer, "learning_rate", None)
-    rate = float(np.asarray(rate)) if hasattr(rate, "numpy") else None
-    return zlib.crc32(repr([numbers, rate, epochs, adapted.vocabularies(model)]).encode())
+    def discard(self, others: list[str]) -> None:
+        """For a record that has turned out to be another fit's only while it was restored."""
+        self.tell_of(others)
+        # Each of the later fits could cost another start of the program.
+        later = [each for each in self._session.ends if each.fit > self._fit]
+        self._set_aside([*self.candidates, *later])
 
-
-class Records:
-    """Every worker must make one for each fit."""
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._fit = session.fits
-        self._checkpointer: Checkpointer | None = None
-        ends = []
-        if session.is_chief:
-            found = RunDirectory(session.run.url(_folder(self._fit))).checkpoints()
-            ends = [each.model_dump() for each in found]
-        ends = plain_data.from_bytes(broadcast_bytes(session.workers, plain_data.to_bytes(ends)))
-        self.has_ended = bool(ends)
-        self.candidates: list[CheckpointId] = [FitEnd(fit=self._fit, **each) for each in ends]
-        if not ends:
-            self.candidates = [each for each in session.candidates if each.step > session.step]
-
-    def forget(self) -> None:
-        """The program has skipped or changed something, so this is not the recorded fit."""
+    def _set_aside(self, states: list[CheckpointId]) -> None:
         session = self._session
-        self.has_ended, self.candidates = False, []
-        if session.is_chief:
-            _delete_from(session.run, self._fit)
-            session.agent.notice(
-                f"Fit {self._fit + 1} has other settings or data than before the restart, so it "
-                "starts from its beginning."
-            )
-        session.workers.barrier()  # all have read it
-        session.memory.forget()
+        has_candidates = any(each in session.candidates for each in states)
+        if session.is_chief and states:
+            session.agent.enter("saving")
+            session.agent.send(events.SetAside())
+            for each in (each for each in states if not isinstance(each, InMemory)):
+                session.run.set_aside(each)
+        session.agent.enter("waiting")
+        session.workers.barrier()
+        if has_candidates:
+            session.candidates, session.kept = [], []
+            session.memory.forget()
 
     def begin_saving(self, state: State, restored: CheckpointId | None) -> None:
         session, given = self._session, self._session.assignment
+        if self.course == "repeat":
+            return
         self._keeper = Keeper(given, state, session.memory, session.workers, session.agent)
         if session.is_chief:
             self._checkpointer = Checkpointer(
@@ -131,12 +139,13 @@ class Records:
             )
             session.kept = self._checkpointer.kept or session.kept
         session.candidates = []
+        session.begin_counting()
 
     def keep(self, remembered: Callable[[], dict[str, Any]], *, is_leaving: bool) -> bool:
         """After a call. Tell whether to save, which only a state that all agree on may be."""
         step = self._session.step
-        if not (is_leaving or self._keeper.is_due(step)):
-            return False
+        if not (self._keeper and (is_leaving or self._keeper.is_due(step))):
+            return is_leaving
         self._keeper.keep(step, lambda: plain_data.encode(remembered()), shows=is_leaving)
         return is_leaving or bool(self._checkpointer and self._checkpointer.is_due(step))
 
@@ -146,17 +155,24 @@ class Records:
             if waits:
                 self._checkpointer.wait()
 
-    def save_end(self, remembered: dict[str, Any]) -> None:
+    def save_end(self, remembered: Callable[[], dict[str, Any]]) -> None:
         session, given = self._session, self._session.assignment
-        self._keeper.compare(session.step)
+        if self._keeper:
+            self._keeper.compare(session.step)
         if self._checkpointer:
             end = FitEnd(fit=self._fit, step=session.step, term=given.term, attempt=given.attempt)
-            self._checkpointer.save_aside(end, _copied(remembered))
+            self._checkpointer.save_aside(end, _copied(remembered()))
+            self._set_aside_own_ends()
             self.note_end(end)
             kept = session.kept
             session.agent.send(
                 events.Saved(step=end.step, kept=kept, stall_seconds=0, write_seconds=0)
             )
+
+    def _set_aside_own_ends(self) -> None:
+        """A program that skips finished work may have resumed a later fit in their place."""
+        for each in self._ends if self.course == "resume" else ():
+            self._session.run.set_aside(each)
 
     def note_end(self, end: CheckpointId) -> None:
         self._session.kept = [CheckpointId(step=end.step, term=end.term, attempt=end.attempt)]

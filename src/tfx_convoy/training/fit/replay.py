@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tfx_convoy.training.checkpoint.restore import restore_newest_good
+from tfx_convoy.training.fit.fingerprint import STEP, Parts, differing
 from tfx_convoy.training.fit.records import Records
 from tfx_convoy.training.fit.session import Session
 from tfx_convoy.training.hooks import Hooks
@@ -14,7 +15,7 @@ from tfx_convoy.training.model import plain_data
 
 
 class AnotherFitError(Exception):
-    """The checkpoint is that of a fit which the program has skipped or changed."""
+    """The checkpoint is that of another fit. The argument lists the parts that differ."""
 
 
 class Replay:
@@ -23,14 +24,19 @@ class Replay:
         session: Session,
         records: Records,
         hooks: Hooks,
-        is_same_fit: Callable[[dict[str, Any]], bool],
+        fingerprint: Parts,
+        step_digest: Callable[[], str],
     ) -> None:
         def prepare(encoded: plain_data.Encoded) -> None:
-            if not is_same_fit(saved := plain_data.decode(encoded)):
-                raise AnotherFitError
-            hooks.repeat_changes(saved["changes"])
+            saved = plain_data.decode(encoded)
+            if not (others := differing(saved["fingerprint"], fingerprint)):
+                hooks.repeat_changes(saved["changes"])
+                others = differing(saved["fingerprint"], {STEP: step_digest()})
+            if others:
+                raise AnotherFitError(others)
             session.agent.enter("restoring")
 
+        self._agent = session.agent
         self._state, model = hooks.state, hooks.state.model
         session.agent.enter("restoring")
         self.checkpoint, encoded = restore_newest_good(
@@ -63,5 +69,6 @@ class Replay:
 
     def _pass_over(self, iterator: Any) -> dict[str, Any]:
         for _ in range(int(self._state.model.steps_per_execution)):
-            next(iterator)
+            with self._agent.reading():
+                next(iterator)
         return {}

@@ -25,6 +25,11 @@ class Saves:
     def __init__(self, rank: int, scratch_folder: str) -> None:
         self.loads = 0
         """How often the program has loaded weights."""
+        self.written: list[str] = []
+        """The path of each save so far."""
+        self.stand_ins: dict[str, str] = {}
+        """By path, a copy of what the program would find there had it not been restarted."""
+        self.before_writing: Callable[[str], None] = lambda _: None
         self._scratch_folder = scratch_folder
         self._own_folder = tempfile.mkdtemp(dir=scratch_folder) if rank else None
 
@@ -60,12 +65,18 @@ class Saves:
         return None if whole.startswith(self._scratch_folder) else f"{self._own_folder}{whole}"
 
     def _for_saving(self, path: Any) -> Any:
+        if isinstance(path, str | os.PathLike):
+            self.before_writing(whole := os.path.abspath(path))
+            self.written.append(whole)
+            self.stand_ins.pop(whole, None)
         if copy := self._own_copy(path):
             os.makedirs(os.path.dirname(copy), exist_ok=True)
         return copy or path
 
     def _for_loading(self, path: Any) -> Any:
         self.loads += path is not None
+        if isinstance(path, str | os.PathLike) and os.path.abspath(path) in self.stand_ins:
+            return self.stand_ins[os.path.abspath(path)]
         copy = self._own_copy(path)
         return copy if copy and any(os.path.exists(copy + end) for end in ("", ".index")) else path
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import rundir
 from tfx_convoy.run.events import Assignment
-from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.run.rundir import Result, RunDirectory
 from tfx_convoy.storage import reporting
 from tfx_convoy.training.fit.program import run_program
 from tfx_convoy.training.model.module import prepare_module
@@ -29,7 +29,7 @@ def work(assignment: Assignment, agent: AgentClient) -> None:
         )
     del sys.modules["__main__"]
     importer, module = prepare_module(job.module, "__main__")
-    sys.argv = [str(module.__file__), *script.arguments]
+    sys.argv = [str(module.__file__), *script.resolved_arguments()]
     sys.path.insert(0, job.module.folder)
 
     def run_script() -> None:
@@ -45,7 +45,16 @@ def work(assignment: Assignment, agent: AgentClient) -> None:
     result = run_program(assignment, agent, module, run_script, [])
     if assignment.rank == 0:
         agent.enter("exporting")
-        RunDirectory(job.run_dir, assignment.term).write(rundir.RESULT, result.to_bytes())
+        run = RunDirectory(job.run_dir, assignment.term)
+        _spare_foreign_result(run, agent)
+        run.write(rundir.RESULT, result.to_bytes())
+
+
+def _spare_foreign_result(run: RunDirectory, agent: AgentClient) -> None:
+    """A script that writes into the run directory may well have chosen the same name."""
+    if run.exists(rundir.RESULT) and not run.read_document(rundir.RESULT, Result, replaceable=True):
+        run.copy_from(run, rundir.RESULT, name := f"result-of-term-{run.term}.json")
+        agent.notice(f"The run needs the name {rundir.RESULT}, so the script's file is now {name}.")
 
 
 @contextlib.contextmanager

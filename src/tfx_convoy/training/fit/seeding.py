@@ -5,12 +5,14 @@ TensorFlow's global seed is left alone: with one, a `map` draws the same noise i
 
 import contextlib
 import random
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfx_convoy.training.function_internals import eager_seeds_from
 from tfx_convoy.training.patching import wrapping
 
 _NO_GLOBAL_SEED = tf.compat.v1.get_seed(0)[0]
@@ -26,10 +28,14 @@ def seeded(seed: int) -> Iterator[None]:
         seed = _or_next(seed) if tf.executing_eagerly() else seed
         return own(dataset, buffer_size, seed, *rest, **named)
 
+    def for_draw(seed: Any) -> Any:
+        # Such as a variable's initial value. Another thread would take its turn by chance.
+        return _or_next(seed) if threading.current_thread() is threading.main_thread() else seed
+
     random.seed(seed)
     np.random.seed(seed)
     _seeds.seed(seed)
-    with wrapping(tf.data.Dataset, "shuffle", shuffle):
+    with wrapping(tf.data.Dataset, "shuffle", shuffle), eager_seeds_from(for_draw):
         yield
 
 

@@ -2,25 +2,29 @@
 
 import os
 import sys
+import time
 import traceback
 from types import ModuleType
 from typing import NoReturn
 
 import tensorflow as tf
+from pydantic import TypeAdapter
 
 from tfx_convoy.errors import StorageError
 from tfx_convoy.run import events, rundir
 from tfx_convoy.run.events import Assignment
-from tfx_convoy.run.rundir import CheckpointId, Metrics, RunDirectory
+from tfx_convoy.run.rundir import CheckpointId, FitEnd, Metrics, RunDirectory
 from tfx_convoy.training.checkpoint.memory import Memory
 from tfx_convoy.training.checkpoint.restore import with_memory
 from tfx_convoy.training.diagnostics.audit import AuditLog
 from tfx_convoy.training.diagnostics.monitor import Monitor
 from tfx_convoy.training.diagnostics.profiler import Profiler
 from tfx_convoy.training.diagnostics.summaries import Summaries
+from tfx_convoy.training.fit.saved_files import SavedFiles
+from tfx_convoy.training.fit.saves import Saves
 from tfx_convoy.training.process import failures
 from tfx_convoy.training.process.agent_client import AgentClient
-from tfx_convoy.training.reduce.reducer import Counting, Reducer
+from tfx_convoy.training.reduce.reducer import Counting, Reducer, broadcast_bytes
 from tfx_convoy.training.step.devices import Devices
 
 
@@ -43,7 +47,10 @@ class Session:
         self.fits = self.step = 0
         """Both over the whole program, with those that a resume has passed over."""
         self.memory = Memory(assignment.memory)
-        self.candidates = with_memory(assignment.checkpoints, self.memory, self.workers)
+        self.ends, self.candidates = self._stored_states()
+        """The states in which fits have ended, and those of the fit that was cut short."""
+        self.saves = Saves(assignment.rank, assignment.scratch_folder)
+        self.saved_files = SavedFiles(self.run, self.saves, is_chief=self.is_chief)
         self.kept: list[CheckpointId] = []
         self.metrics: Metrics = {}
         self._is_counting = False
@@ -60,6 +67,30 @@ class Session:
         agent.placed(devices.placement)
         agent.count_exchanges = lambda: devices.count_exchanges() + self.workers.exchanges
         agent.catch_stop_signals()
+
+    def _stored_states(self) -> tuple[list[FitEnd], list[CheckpointId]]:
+        listing, found = TypeAdapter(tuple[list[FitEnd], list[CheckpointId]]), b""
+        if self.is_chief:
+            aside = RunDirectory(self.run.url(rundir.SET_ASIDE))
+            found = listing.dump_json(
+                (self.run.fit_ends(), [*aside.checkpoints(), *aside.fit_ends()])
+            )
+        ends, aside_ids = listing.validate_json(broadcast_bytes(self.workers, found))
+        # The status may still list a state that has been set aside, or that an end has outdated.
+        newest, gone = max((each.age for each in ends), default=()), {x.age for x in aside_ids}
+        stored = [each for each in self.assignment.checkpoints if each.age not in gone]
+        current = [each for each in stored if each.age > newest]
+        candidates = with_memory(current, self.memory, self.workers)
+        return ends, [each for each in candidates if each.age > newest]
+
+    def start_over(self) -> NoReturn:
+        """Have the agent run the program from its top, since a replay cannot be undone."""
+        self.agent.enter("waiting")
+        self.workers.barrier()
+        if self.is_chief:
+            self.agent.send(events.Failure(message="the program starts over", is_planned=True))
+        while True:
+            time.sleep(1)
 
     def begin_counting(self) -> None:
         """Call once the program is back where it was."""

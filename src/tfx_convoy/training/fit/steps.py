@@ -10,12 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfx_convoy.errors import InputError
-from tfx_convoy.training import graphs, keras_internals
+from tfx_convoy.training import digests, graphs, keras_internals
 from tfx_convoy.training.fit import adapted
 from tfx_convoy.training.fit.batches import Batch, rows_among
 from tfx_convoy.training.fit.session import Session
 from tfx_convoy.training.model.module import CANNOT_TRAIN, blaming_module
 from tfx_convoy.training.model.survey import Surveyor, call_step
+from tfx_convoy.training.reduce.reducer import broadcast_bytes
 from tfx_convoy.training.split import noise
 from tfx_convoy.training.split.check import SplitPlan, check_split
 from tfx_convoy.training.split.planning import stored_plan, warn_of_unshared_work
@@ -37,13 +38,12 @@ class Stepped(NamedTuple):
 class Steps:
     """Every worker must make the same calls, with the same batches."""
 
-    def __init__(self, session: Session, model: Any, batch: Batch, key: str) -> None:
-        """This builds the model and its optimizer. `key` names its split check within the run."""
+    def __init__(self, session: Session, model: Any, batch: Batch) -> None:
+        """This builds the model and its optimizer."""
         self.sizes: list[int] = []
         """Those that are split."""
         self._session = session
         self._model = model
-        self._key = key
         self._library = keras_internals.library_of(model)
         self._plan: SplitPlan | None = None
         self._traced: dict[Any, Callable[..., Any]] = {}
@@ -53,12 +53,17 @@ class Steps:
         adapted.normalize_as_chief(model, session.workers)
         agent.enter("building")
         with blaming_module(job.module, CANNOT_TRAIN), noise.from_the_runs_seed():
-            survey = (surveyor := Surveyor(model)).watch(
+            survey = Surveyor(model).watch(
                 lambda *tensors: self._step(graphs.shaped_like(spec, tensors)),
                 *graphs.tensors_in(spec),
             )
         if session.workers.size > 1:
-            self._check_constants(surveyor.traced)
+            self._check_constants(survey.traced)
+        # The statistics have a digest of their own, since noise in the data changes them.
+        left_out = {np.asarray(each).tobytes() for each in adapted.statistics(model)}
+        digest = digests.of_trace(survey.traced, left_out) if session.is_chief else ""
+        agent.enter("waiting")
+        self.digest = broadcast_bytes(session.workers, digest.encode()).decode()
         own = map(keras_internals.tf_variable, model.variables)  # in Keras 2, with vocabularies
         self.variables = [each for each in own if isinstance(each, tf.Variable)]
         self.variables += [*survey.captured, *survey.generators]
@@ -112,7 +117,8 @@ class Steps:
         if self._plan is None:
             session.agent.enter("building")
             check = functools.partial(self._check, batch, rows)
-            self._plan = stored_plan(session.run, self._key, check, session.workers, session.agent)
+            key = f"fit-{session.fits}-{self.digest}"
+            self._plan = stored_plan(session.run, key, check, session.workers, session.agent)
             warn_of_unshared_work(self._plan, session.agent.notice)
         return self._plan.training
 

@@ -224,6 +224,13 @@ class Callbacks:
         return True
 
 
+def only_writes(callback: Any) -> bool:
+    """Whether it is one that is known to record the training, and never to steer it."""
+    stock = _stock(callback)
+    kinds = stock.CSVLogger, stock.TensorBoard, stock.RemoteMonitor, stock.History
+    return type(callback) in kinds or type(callback).__module__.partition(".")[0] in _TRACKERS
+
+
 def _stock(callback: Any) -> Any:
     return keras_internals.library_of(callback).callbacks
 

@@ -12,6 +12,7 @@ from types import ModuleType
 
 from tfx_convoy.config.module_sources import ModuleSources, describe_user_error, offline_note
 from tfx_convoy.errors import ConvoyError, InputError
+from tfx_convoy.storage import lack_of_space
 from tfx_convoy.training.reduce.sockets import PeerLostError
 
 CANNOT_TRAIN = "the model cannot train on this data"
@@ -89,6 +90,8 @@ def blaming_module(
     except (ConvoyError, PeerLostError):
         raise
     except (Exception, SystemExit) as error:
+        if lack_of_space(error):
+            raise
         if trace := describe_user_error(error, sources.paths):
             message = f"the model module raised an error:\n{trace}"
         else:

@@ -61,6 +61,11 @@ def decode(encoded: Encoded) -> Any:
     return convert(encoded.tree)
 
 
+def entry(tree: Any, key: str) -> Any:
+    """One value of an encoded dict, which must hold no array."""
+    return decode(Encoded(dict(tree["dict"])[key], []))
+
+
 def packed(encoded: Encoded) -> bytes:
     """For another process of this release. It is never stored."""
     arrays = encoded.arrays

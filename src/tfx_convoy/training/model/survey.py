@@ -24,6 +24,8 @@ _OVERRIDABLE = ("train_step", "compute_loss", "compute_metrics")
 @dataclass
 class Survey:
     library: ModuleType = keras
+    traced: Any = None
+    """The function that it has traced. On a mesh, that only parses the records."""
     captured: list[tf.Variable] = field(default_factory=list)
     """Every variable that a step or `inputs_fn` uses, oldest first, but for the generators'."""
     tensors: list[Any] = field(default_factory=list)
@@ -123,8 +125,9 @@ class Surveyor:
             ):
                 visit(*arguments)
 
-        self.traced = traced = graphs.trace(watched, *specs)
+        traced = graphs.trace(watched, *specs)
         survey = self.survey
+        survey.traced = traced
         variables = {id(each.handle): each for each in (*traced.variables, *self.settings)}
         age = function_internals.creation_order
         survey.tensors = sorted(traced.captured_inputs, key=age)

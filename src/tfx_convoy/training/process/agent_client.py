@@ -1,5 +1,6 @@
 """A worker's connection to its agent: reports and heartbeats out, commands and signals in."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -7,13 +8,16 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.run import events
+from tfx_convoy.system import threads
 from tfx_convoy.system.linux import STOP_SIGNALS
+
+_OURS = os.path.dirname(os.path.dirname(__file__))
 
 
 def _in_background(target: Callable[[], None]) -> None:
@@ -39,7 +43,9 @@ class AgentClient:
         self.stop_requested = threading.Event()
         self._may_leave = threading.Event()
         self.count_exchanges: Callable[[], int] = lambda: 0
-        self._batches_evaluated = 0
+        self.is_reading = False
+        """Whether the worker waits for a program's data."""
+        self._batches = self._input_nanoseconds = 0
         self.placement: Placement | None = None
         self._channel = channel
         self._user_files = user_files
@@ -75,10 +81,24 @@ class AgentClient:
 
     def enter(self, phase: events.Phase) -> None:
         """Evaluation enters its phase for each batch, which is its sign of progress."""
-        self._batches_evaluated += phase == "evaluating"
+        self._batches += phase == "evaluating"
         if phase != self._phase:
+            if phase == "compiling":  # The watchdog counts the first step's exchanges from here.
+                self.send(self._heartbeat())
             self._phase = phase
             self.send(events.PhaseChanged(phase=phase))
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        self.is_reading = True
+        try:
+            yield
+        finally:
+            self.is_reading = False
+
+    def count_input(self) -> None:
+        """For each element that a generator yields, of which one batch may need a million."""
+        self._batches += 1
 
     def placed(self, placement: Placement) -> None:
         self.placement = placement
@@ -113,12 +133,19 @@ class AgentClient:
             # A step runs on the main thread and TensorFlow's; one that Python started may idle.
             files = {file for file, _ in stack}
             theirs = stack[-1][0] != threading.__file__ and not files.isdisjoint(self._user_files)
-            in_user_code |= theirs
+            # A program's own lines are always on the stack, below the calls that it makes to us.
+            inner = (
+                file for file, _ in stack if file in self._user_files or file.startswith(_OURS)
+            )
+            in_user_code |= theirs and next(inner) in self._user_files
             if theirs or thread == threading.main_thread().ident:
                 watched += stack
+        before = self._input_nanoseconds
+        self._input_nanoseconds = threads.input_nanoseconds() if self.is_reading else 0
         return events.Heartbeat(
+            is_input_busy=self._input_nanoseconds not in (0, before),
             exchanges=self.count_exchanges(),
-            batches=self._batches_evaluated,
+            batches=self._batches,
             stacks=hash(tuple(watched)),
             in_user_code=in_user_code,
         )

@@ -1,17 +1,21 @@
 """Words a worker's error, and says whether a restart could help."""
 
 import linecache
+import os
 import re
+import shutil
 
 import tensorflow as tf
 
 from tfx_convoy.config.module_sources import describe_user_error, offline_note
 from tfx_convoy.config.placement import Placement
-from tfx_convoy.errors import ConvoyError, InputError, graph_error_cause
+from tfx_convoy.errors import ConvoyError, InputError, LastingStorageError, graph_error_cause
 from tfx_convoy.run import rundir
 from tfx_convoy.run.events import Assignment, Failure
+from tfx_convoy.storage import lack_of_space
 from tfx_convoy.training.reduce.sockets import PeerLostError
 
+_NEARLY_FULL_BYTES = 1 << 20
 _PEER_LOST = re.compile(f"Collective ops is aborted|{PeerLostError.__name__}")  # inside a graph
 _PEER_ERRORS = (
     PeerLostError,
@@ -40,11 +44,30 @@ def _users_line(error: BaseException, user_files: set[str]) -> str:
     return f'\n  File "{file}", line {number}\n    {linecache.getline(file, number).strip()}'
 
 
+def _is_about_scratch(error: BaseException, assignment: Assignment) -> bool:
+    """A failed write seldom names its file, and then the folder's free space has to tell."""
+    folder = assignment.scratch_folder
+    if isinstance(error, ConvoyError) or folder in str(error):
+        return folder in str(error)
+    return shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES
+
+
 def describe(error: BaseException, assignment: Assignment, placement: Placement | None) -> Failure:
+    if (full := lack_of_space(error)) and _is_about_scratch(error, assignment):
+        folder = os.path.dirname(assignment.scratch_folder)
+        return Failure.of(
+            LastingStorageError(
+                f"cannot write in the temporary folder {folder}: {full}; "
+                "free some space there or set TMPDIR, then run again"
+            )
+        )
     if isinstance(error, ConvoyError):
         return Failure.of(error)
     job, who = assignment.job, f"rank {assignment.rank}"
     log = rundir.rank_log(job.run_dir, assignment.term, assignment.rank)
+    if full:
+        said = f"{who} cannot write: {full}; free some space, then run again; see {log}"
+        return Failure.of(LastingStorageError(said))
     cause = str(error)
     if isinstance(error, tf.errors.OpError):
         cause = graph_error_cause(error.message)

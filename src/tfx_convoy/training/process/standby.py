@@ -22,6 +22,7 @@ from tfx_convoy.system import imports, linux
 _PRELOADED = (
     "tensorflow",
     "keras",
+    "cryptography.x509",
     "fsspec.implementations.local",
     "tensorboard.summary.v2",
     "tfx_convoy.training.process.main",

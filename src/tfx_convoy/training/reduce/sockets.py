@@ -1,9 +1,9 @@
 """Sums arrays over TCP, with a connection between each two workers."""
 
 import contextlib
-import hmac
 import select
 import socket
+import ssl
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tfx_convoy.system import tls
 from tfx_convoy.training.reduce.reducer import (
     SMALL_BYTES,
     Reducer,
@@ -19,7 +20,6 @@ from tfx_convoy.training.reduce.reducer import (
     ready_soon,
 )
 
-_GREETING_SECONDS = 5
 _RANK_BYTES = 4
 
 Arrays = Mapping[int, NDArray[Any]]
@@ -40,35 +40,39 @@ def reach(address: str) -> socket.socket:
 
 
 def connect_all(addresses: Sequence[str], rank: int, secret: bytes) -> list[socket.socket | None]:
-    """A connection for each rank but this. The port closes once all have shown the secret."""
+    """A connection for each rank but this. The port closes once all have passed its gate."""
     connections: list[socket.socket | None] = [None] * len(addresses)
-    host, _, port = addresses[rank].rpartition(":")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server(("", int(port)), family=family, backlog=len(addresses)) as listener:
+    hosts = [address.rpartition(":")[0].strip("[]") for address in addresses]
+    own = (
+        "127.0.0.1" if set(hosts) == {"127.0.0.1"} else "",
+        int(addresses[rank].rpartition(":")[2]),
+    )
+    family = socket.AF_INET6 if ":" in hosts[rank] else socket.AF_INET
+    listener = socket.create_server(own, family=family, backlog=socket.SOMAXCONN)
+    with contextlib.closing(tls.Gate(listener, secret)) as gate:
         for other in range(rank):
-            connections[other] = connection = reach(addresses[other])
-            connection.sendall(secret + rank.to_bytes(_RANK_BYTES))
+            connections[other] = _introduced(addresses[other], rank, secret)
         while connections.count(None) > 1:
-            connection = listener.accept()[0]
-            if (caller := _greeted(connection, secret)) is None:
-                connection.close()
-            else:
-                connections[caller] = connection
-    for connection in filter(None, connections):
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setblocking(False)
+            connection = gate.admitted.get()
+            if len(caller := connection.recv(_RANK_BYTES)) == _RANK_BYTES:
+                connections[int.from_bytes(caller)] = connection
+    for other, each in enumerate(connections):
+        if each and hosts[other] == hosts[rank]:  # What stays on the machine needs no encryption.
+            each = connections[other] = socket.socket(fileno=each.detach())
+        if each:
+            each.setblocking(False)
     return connections
 
 
-def _greeted(connection: socket.socket, secret: bytes) -> int | None:
-    connection.settimeout(_GREETING_SECONDS)
-    with contextlib.suppress(OSError), connection.makefile("rb", buffering=0) as stream:
-        greeting, size = b"", len(secret) + _RANK_BYTES
-        while more := stream.read(size - len(greeting)):
-            greeting += more
-        if len(greeting) == size and hmac.compare_digest(greeting[: len(secret)], secret):
-            return int.from_bytes(greeting[len(secret) :])
-    return None
+def _introduced(address: str, rank: int, secret: bytes) -> socket.socket:
+    """A crowd of strangers at the gate may push us out, so it tries until the agent gives up."""
+    while True:
+        with contextlib.suppress(OSError), reach(address) as plain:
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection = tls.secured(plain, secret)
+            connection.sendall(rank.to_bytes(_RANK_BYTES))
+            return connection
+        time.sleep(0.01)
 
 
 class Sockets(Reducer):
@@ -144,17 +148,18 @@ class Sockets(Reducer):
 
 
 def _move(rests: dict[socket.socket, memoryview], connection: socket.socket, move: Any) -> None:
-    """As many bytes as can go without waiting."""
-    if rest := rests.pop(connection, None):
+    """As many bytes as can go without waiting. Under TLS, one call moves only one record."""
+    rest = rests.pop(connection, None)
+    while rest:
         try:
             if not (moved := move(rest)):
                 raise ConnectionError("it has closed the connection")
-        except BlockingIOError:
-            moved = 0
+        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            rests[connection] = rest
+            return
         except OSError as error:
             raise PeerLostError(str(error)) from None
-        if moved < len(rest):
-            rests[connection] = rest[moved:]
+        rest = rest[moved:]
 
 
 class NodesFirst(Sockets):

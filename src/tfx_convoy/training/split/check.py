@@ -14,12 +14,13 @@ import tensorflow as tf
 from pydantic import Field
 
 from tfx_convoy import replica_context
-from tfx_convoy.documents import Document, Record
+from tfx_convoy.documents import Document, Record, unchanged
 from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.model.survey import Survey
 from tfx_convoy.training.patching import wrapping
 from tfx_convoy.training.split import noise
 from tfx_convoy.training.split.comparison import LayerRun, difference
+from tfx_convoy.training.split.lookups import Lookup, kind_of
 from tfx_convoy.training.split.rows import batches_in, cut
 from tfx_convoy.training.step.per_row.exchange import change_to_merge
 
@@ -33,10 +34,14 @@ class Split(Record):
     """For each output. One without is the mean of the parts'."""
     exchanges: bool
     """Whether it asks for the other parts' rows or moments."""
+    lookups: dict[int, Lookup] = Field(default_factory=dict)
+    """How it uses each table, by the table's place among its trainable weights."""
 
 
 class SplitPlan(Document):
     """Stored, so that a restart neither waits for the check nor can reach another verdict."""
+
+    migrations = (unchanged,)  # 2 has the lookups
 
     training: dict[int, Split] = Field(default_factory=dict)
     """By the layer's number in the survey."""
@@ -153,15 +158,19 @@ class _Checker:
             return
         pairs = zip(whole.outputs, runs[0].outputs, strict=True)
         has_rows = [a is not None and a.shape != b.shape for a, b in pairs]
-        split = Split(has_rows=has_rows, exchanges=bool(whole.exchanged))
+        gradients = zip(*(run.weight_gradients for run in [whole, *runs]), strict=True)
+        kinds = enumerate(kind_of(first, rest) for first, *rest in gradients)
+        lookups = {place: kind for place, kind in kinds if kind}
+        split = Split(has_rows=has_rows, exchanges=bool(whole.exchanged), lookups=lookups)
         known = self._passed.get(number, split)
         if known.has_rows != has_rows:
             self._fail(number, f"{layer.name} has other outputs in each call")
         elif number not in self._failed:
             # Only a layer that exchanges in every call can be held to that.
-            self._passed[number] = Split(
-                has_rows=has_rows, exchanges=known.exchanges & split.exchanges
-            )
+            exchanges = known.exchanges & split.exchanges
+            for place, kind in known.lookups.items():
+                lookups[place] = kind if lookups.get(place, kind) == kind else "mixed"
+            self._passed[number] = Split(has_rows=has_rows, exchanges=exchanges, lookups=lookups)
 
     def _fail(self, number: int, cause: str) -> None:
         self._failed.add(number)
@@ -200,6 +209,7 @@ class _Checker:
                 target = _target(run, rows, whole)
             sources = [*inputs, *map(keras_internals.tf_variable, layer.trainable_weights)]
             gradients = tape.gradient(target, sources, unconnected_gradients="zero")
+            run.weight_gradients = gradients[len(inputs) :]
             run.gradients = [*map(tf.convert_to_tensor, gradients)]
             run.changes = [
                 change_to_merge(variable, value, run.share, rows.start, tf.float64)

@@ -22,6 +22,8 @@ class LayerRun:
     losses: list[Any] = field(default_factory=list)
     changes: list[Any] = field(default_factory=list)
     gradients: list[Any] = field(default_factory=list)
+    weight_gradients: list[Any] = field(default_factory=list)
+    """As the tape gives them, which for a table is as slices."""
     inner: list[tuple[keras.Layer, list[Any]]] = field(default_factory=list)
     exchanged: list[Any] = field(default_factory=list)
 

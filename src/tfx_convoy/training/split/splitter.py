@@ -15,8 +15,9 @@ from tfx_convoy import replica_context
 from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.model.survey import Survey
 from tfx_convoy.training.patching import wrapping
-from tfx_convoy.training.split import noise
+from tfx_convoy.training.split import lookups, noise
 from tfx_convoy.training.split.check import Split
+from tfx_convoy.training.split.lookups import Lookup
 from tfx_convoy.training.split.rows import Rows, batches_in, cut, with_attached
 from tfx_convoy.training.step.objective import global_moments
 from tfx_convoy.training.step.per_row.exchange import change_to_merge
@@ -48,6 +49,8 @@ class Splitter:
         """The tensors that differ between replicas, with the layer that has made each."""
         self._ours: set[str] = set()
         """The ops that may use those."""
+        self._lookups: dict[str, dict[int, Lookup]] = {}
+        """For each op of a split call, how that call uses each table, by its handle's id."""
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -88,6 +91,9 @@ class Splitter:
             with self._inside(layer, split, batches):
                 outputs = call(layer, *args, **kwargs)
             self._note_local(ops_so_far(), layer)
+            weights = [keras_internals.tf_variable(each) for each in layer.trainable_weights]
+            kinds = {id(weights[place].handle): kind for place, kind in split.lookups.items()}
+            self._lookups |= {op.name: kinds for op in ops_so_far()}
             written = graphs.handles_written(self._graph, ops_so_far())
             pairs = zip(self._written, before, strict=True)
             self._merge([pair for pair in pairs if id(pair[0].handle) in written])
@@ -232,6 +238,23 @@ class Splitter:
             return summed_rows(gradient)
         return tf.ensure_shape(_dense(gradient), source.shape)
 
+    def _lookup_of(self, source: Any) -> Lookup:
+        """Outside the split calls, each replica makes the lookup that one device would."""
+        variable = keras_internals.tf_variable(source)
+        if self._tables == "summed" or not isinstance(variable, tf.Variable):
+            return "by row"
+        key = id(variable.handle)
+        handles = [inner for outer, inner in self._graph.captures if id(outer) == key]
+        ops = [op for handle in handles for op in lookups.lookups_of(handle)]
+        inside = [op for op in ops if op.name in self._lookups]
+        kinds = {lookups.settled(self._lookups[op.name].get(key, "mixed"), inside) for op in inside}
+        if any(op.name not in self._ours for op in ops):
+            kinds.add("shared")
+        if len(kinds) != 1 or "mixed" in kinds:
+            name = variable.name.removesuffix(":0")
+            raise UnsplittableError(f"it looks up {name} both for each row and for the whole batch")
+        return kinds.pop()
+
     def _sum_gradients(self, found: Any, sources: Any) -> list[Any]:
         gradients = tf.nest.flatten(found)
         dense = {}
@@ -241,7 +264,8 @@ class Splitter:
             is_large = (tf.TensorShape(source.shape).num_elements() or 0) >= LARGE_TABLE
             stays_sliced = self._tables == "sliced" or self._is_by_rows(source)
             if isinstance(each, tf.IndexedSlices) and (stays_sliced or is_large):
-                gradients[place] = self._for_update(self._rows.gather_slices(each), source)
+                whole = lookups.joined(each, self._lookup_of(source), self._rows)
+                gradients[place] = self._for_update(whole, source)
             elif each is not None:
                 dense[place] = tf.ensure_shape(_dense(each), source.shape)
         for place, total in zip(dense, self._rows.sum(list(dense.values())), strict=True):

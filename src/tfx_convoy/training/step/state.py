@@ -46,7 +46,6 @@ class State:
 
     is_spread = False
     """Whether each worker holds only a part, so that all have to save."""
-    first_release_count: int | None = None
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
@@ -127,7 +126,6 @@ class RunState(State):
         }
         listed = [*model.weights, *(model.optimizer.variables if model.optimizer else ())]
         listed += [self._rate_scale, self._epoch_loss]
-        self.first_release_count = len(listed)
         listed += {id(v): v for v in model.metrics_variables}.values()
         listed += self._last_logs.values()
         self.hold(listed, survey.captured)

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.data.feed import Feed, demand_dense_numbers
 from tfx_convoy.errors import ConvoyError, InputError
-from tfx_convoy.training import keras_internals
+from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.backends.jax import layout
 from tfx_convoy.training.backends.jax.mesh import Mesh
 from tfx_convoy.training.backends.jax.step import ONLY_TENSORFLOW
@@ -57,7 +57,8 @@ class MeshBuilder(Builder):
         keras_internals.wrap_compiled_losses(model, lambda loss, *_: _checking_classes(loss))
         if not model.trainable_weights:
             raise InputError("the model has no trainable weights; unfreeze at least one layer")
-        return Survey(optimizers=inner_optimizers(model.optimizer))
+        parsing = graphs.trace(features.parse_for_training, tf.TensorSpec([rows], tf.string))
+        return Survey(traced=parsing, optimizers=inner_optimizers(model.optimizer))
 
 
 def _checking_classes(loss: keras.Loss) -> Any:

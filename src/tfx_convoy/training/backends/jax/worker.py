@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
 from tfx_convoy.errors import InputError
-from tfx_convoy.run import events, rundir
+from tfx_convoy.run import deletion, events, rundir
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.run.rundir import Metrics, RunDirectory
 from tfx_convoy.system import linux
@@ -107,7 +107,7 @@ class JaxBackend(Backend):
         checkpointer.save_aside(weights)
         if self.workers.rank == 0:
             self._run_exporter(weights, metrics)
-            run.delete_folder(rundir.HANDOVER)
+            deletion.delete_own(run, rundir.HANDOVER)
 
     def _run_exporter(self, weights: exporter.Handover | None, metrics: Metrics) -> None:
         assignment = self._assignment
