@@ -11,6 +11,7 @@ from tfx_convoy.training import keras_internals
 
 _TOLERANCES = {"float16": 2e-2, "bfloat16": 5e-2}
 _TOLERANCE = 2e-4
+_ROUNDING = float(np.finfo(np.float32).eps)  # of the target, which is a mean of the outputs
 
 
 @dataclass
@@ -74,6 +75,7 @@ def difference(
             return f"the update of {variable.name.removesuffix(':0')} depends on the split"
     # A gradient that is truly 0 is all rounding, so each is held to the largest.
     scale = max((np.abs(np.float64(each)).max(initial=0) for each in whole.gradients), default=0)
+    scale = max(scale, _ROUNDING / tolerance)  # Behind a saturated softmax, all of them are 0.
     for expected, *parts in zip(whole.gradients, *(run.gradients for run in runs), strict=True):
         if differs(expected, sum(np.float64(part) for part in parts), scale):
             return f"a gradient in {layer.name} depends on the split"
