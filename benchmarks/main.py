@@ -24,6 +24,7 @@ PARTS = (
     *SPEEDS,
     "default",
     "network",
+    "encryption",
     "input",
     "start",
     "packing",
@@ -60,6 +61,14 @@ def network_rows(folder, rounds):
         for model in network.MODELS:
             for cells in network.rows(model, link, folder, rounds):
                 row(*cells)
+
+
+def encryption_rows(rounds):
+    from benchmarks import encryption
+
+    header("A sum of", "ms in the clear", "ms under TLS", "Ratio")
+    for cells in encryption.rows(rounds):
+        row(*cells)
 
 
 def input_rows(folder, rounds):
@@ -299,7 +308,9 @@ def main():
                 row(*cells)
         if "network" in parts:
             network_rows(folder, arguments.rounds)
-        if set(parts) <= {*SPEEDS, "network", "default"}:
+        if "encryption" in parts:
+            encryption_rows(arguments.rounds)
+        if set(parts) <= {*SPEEDS, "network", "encryption", "default"}:
             return
         header("Measure", "tfx-convoy", "Compared with", "Ratio", "Target")
         if "input" in parts:

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from bootstrap import CHECKOUT
 
 FOLDER = Path(sys.prefix, "compat")
-TOOLS = ("cryptography", "hatchling", "hypothesis", "pip", "psutil", "pytest", "pytest-xdist")
+TOOLS = ("hatchling", "hypothesis", "pip", "psutil", "pytest", "pytest-xdist")
 STORES = ("tests/storage", "tests/faults/test_object_stores.py")
 TESTS = {
     "kubernetes": ("tests/launchers/test_kubernetes.py",),

@@ -117,3 +117,11 @@ def test_input_that_is_being_read_is_no_hang():
         watch(["training"], 10_000, lambda _, now: in_generator | {"batches": now // 500}) is None
     )
     assert "the data gave no batch for 600 s" in watch(["training"], 610, lambda *_: in_generator)
+
+
+def test_an_exchange_before_the_first_step_must_end_too():
+    def waiting(*ranks):
+        return lambda rank, _: {"exchanges": 3, "in_exchange": rank in ranks}
+
+    assert watch(["restoring"] * 2, 10_000, waiting(1)) is None
+    assert "not ended for 600 s while building" in watch(["building"] * 2, 610, waiting(0, 1))

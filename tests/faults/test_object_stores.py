@@ -1,3 +1,6 @@
+import threading
+import time
+
 import pytest
 
 from tests.support.runs import Run
@@ -72,3 +75,23 @@ def test_a_missing_bucket_is_named(bucket, data, tmp_path):
     output = run.train(expect=1)
     assert f"{bucket}-absent/run" in output.splitlines()[-1]
     assert "Traceback" not in output
+
+
+@pytest.mark.soak
+def test_a_store_that_falls_silent_in_a_run_is_reported_within_two_minutes(
+    bucket, proxy, undisturbed, data, tmp_path
+):
+    run = Run(
+        tmp_path, data, [{"at": "step", "step": 30, "do": "gate"}], run_dir=f"{bucket}/silent"
+    )
+    is_back = threading.Event()
+    with run.start() as process:
+        run.wait_at_gate()
+        proxy.intercept, started = lambda _, forward: is_back.wait() and forward(), time.monotonic()
+        run.open_gate()
+        line = next(line for line in process.stdout if line.startswith("Restart"))
+        seconds = time.monotonic() - started
+        is_back.set()
+        process.communicate()
+    assert ("check the store" in line, seconds < 120, process.returncode) == (True, True, 0)
+    assert run.model_bits() == undisturbed.model_bits()

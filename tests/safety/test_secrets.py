@@ -24,7 +24,9 @@ from tfx_convoy.launchers import secret_env
 USES_SECRETS = """
     os.environ.setdefault("API_KEY", "")
     x = np.ones((8, 4))
-    dense().fit(x, x[:, 0], batch_size=2, epochs=2, callbacks=[watcher()], verbose=0)
+    settings = {"rate": 0.1, "key": os.environ["API_KEY"], "password": sys.argv[1:3]}
+    callbacks = [keras.callbacks.LearningRateScheduler(lambda _: settings["rate"]), watcher()]
+    dense().fit(x, x[:, 0], batch_size=2, epochs=2, callbacks=callbacks, verbose=0)
     open("seen", "w").write(" ".join([os.environ["API_KEY"], *sys.argv[1:]]))
 """
 

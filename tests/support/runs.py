@@ -155,6 +155,11 @@ class Launch(Run):
         self.dir = self.options["run_dir"]
         self._script, self._arguments = script, arguments
 
+    @property
+    def environment(self):
+        """Importing TFX has set a variable here, with which no standby could be forked."""
+        return {k: v for k, v in super().environment.items() if k != "TF_USE_LEGACY_KERAS"}
+
     def arguments(self, **changes):
         return ["launch", self._script, *flags(**self.options | changes), "--", *self._arguments]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tfx_convoy import storage
-from tfx_convoy.agent.exposure import opens_unguarded_ports
+from tfx_convoy.agent.network.exposure import opens_unguarded_ports
 from tfx_convoy.agent.network.messages import Attempt
 from tfx_convoy.agent.standby import Standby
 from tfx_convoy.agent.workers import LocalWorker

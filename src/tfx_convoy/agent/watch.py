@@ -43,7 +43,12 @@ class Watch:
         self._stop = stop
         self._preemption = preemption
         ranks = [worker.rank for worker in gang.workers]
-        self._watchdog = Watchdog(ranks, job.recovery, lambda rank: gang.workers[rank].stat())
+        self._watchdog = Watchdog(
+            ranks,
+            job.recovery,
+            lambda rank: gang.workers[rank].stat(),
+            is_on_mesh=job.distribution.is_on_mesh,
+        )
         self._reports: dict[int, Failure] = {}
         self._placements: dict[int, Placement] = {}
 

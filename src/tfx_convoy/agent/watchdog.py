@@ -16,7 +16,6 @@ _STEPS_OF_PATIENCE = 10
 _IDLE_TICKS = 0.1 * os.sysconf("SC_CLK_TCK")  # a second; heartbeats and health checks use fewer
 # In any other phase a worker may rightly take as long as its model or data demands.
 _PACED_PHASES = ("training", "evaluating", "waiting", "done")
-_EXCHANGING_PHASES = ("building", "restoring", "compiling")
 
 Clock = Callable[[], float]
 """Seconds since any fixed moment."""
@@ -63,7 +62,11 @@ class Watchdog:
         pids: list[int],
         recovery: Recovery,
         stat: Callable[[int], ProcessStat | None] = process_stat,
+        *,
+        is_on_mesh: bool = False,
     ) -> None:
+        """On a mesh, a step counts as an exchange before it is compiled."""
+        self._is_on_mesh = is_on_mesh
         self._workers = [_Watched(rank, pid) for rank, pid in enumerate(pids)]
         self._recovery = recovery
         self._stat = stat
@@ -175,21 +178,20 @@ class Watchdog:
         return [w for w in self._workers if w.beat.exchanges == fewest]
 
     def _unanswered_exchange(self) -> Hang | None:
-        """Compiling may take any time. But it uses the processor, and an exchange must end."""
-        unpaced = [w for w in self._workers if w.phase not in _PACED_PHASES]
-        if any(w.phase not in _EXCHANGING_PHASES for w in unpaced):
-            return None
-        entered, behind = [w for w in unpaced if w.has_exchanged], self._behind()
-        is_first_step = all(w.phase == "compiling" for w in unpaced)
+        """Building and compiling may take any time, but an exchange must end."""
+        unpaced, behind = [w for w in self._workers if w.phase not in _PACED_PHASES], self._behind()
+        entered = [w for w in unpaced if w.has_exchanged]
+        is_in_first_step = entered and all(w.phase == "compiling" for w in unpaced)
         is_idle = all(w.ticks_while_still <= _IDLE_TICKS * w.still for w in behind)
-        have_all_come = len(entered) == len(unpaced) and len(behind) == len(self._workers)
-        if is_first_step and entered and is_idle:
+        # NCCL and MPI spin while they wait, so a busy worker has to be given longer.
+        may_spin = is_in_first_step and entered == unpaced and not self._is_on_mesh
+        if is_in_first_step and is_idle:
             limit = self._step_limit
-        elif entered and have_all_come and (is_first_step or is_idle):  # NCCL and MPI spin
+        elif behind == self._workers and (may_spin or all(w.beat.in_exchange for w in behind)):
             limit = max(self._step_limit, self._recovery.startup_timeout_seconds)
         else:
             return None
-        if min(self._stalled, *(w.still for w in behind)) <= limit:
+        if not unpaced or min(self._stalled, *(w.still for w in behind)) <= limit:
             return None
         problem = f"hung: an exchange has not ended for {limit:.0f} s while {unpaced[0].phase}"
         return Hang([w.rank for w in behind], f"{problem}; check the network between the workers")

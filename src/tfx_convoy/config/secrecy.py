@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 MASK = "***"
@@ -133,3 +133,14 @@ def is_same(stored: Any, given: Any) -> bool:
     if isinstance(stored, str) and isinstance(given, str) and (parts := _DIGEST.fullmatch(stored)):
         return hmac.compare_digest(stored, _digest(given, int(parts[1]), parts[2]))
     return bool(stored == given)
+
+
+def known_secrets(words: list[str], variables: Mapping[str, str]) -> set[str]:
+    """The values in a command line and an environment that look like secrets."""
+    pairs = zip(words, without_secrets(words), strict=True)
+    found = {
+        word.split("=", 1)[-1] if word[0] == "-" else word for word, kept in pairs if word != kept
+    }
+    return found | {
+        text for name, text in variables.items() if is_secret(name, text, is_variable=True)
+    }

@@ -92,6 +92,8 @@ class Heartbeat(Record):
     stacks: int
     """A hash of where the threads are."""
     in_user_code: bool
+    in_exchange: bool = False
+    """Whether it is in one between two steps."""
     is_input_busy: bool = False
     """It waits for a batch, and the threads that make it have run since the last heartbeat."""
 

@@ -17,13 +17,13 @@ from tfx_convoy.run.rundir import CheckpointId
 from tfx_convoy.training import keras2_internals, keras_internals
 from tfx_convoy.training.fit import adapted, seeding
 from tfx_convoy.training.fit.batches import UNREPEATABLE, Batch, Batches
-from tfx_convoy.training.fit.fingerprint import STEP, Fingerprint, is_array_like
 from tfx_convoy.training.fit.program_callbacks import TRAIN_HOOKS, ProgramCallbacks
 from tfx_convoy.training.fit.progress import Progress, parted
-from tfx_convoy.training.fit.records import Effects, Records
-from tfx_convoy.training.fit.replay import AnotherFitError, Replay
-from tfx_convoy.training.fit.rereading import Rereading
-from tfx_convoy.training.fit.saved_files import marks_of
+from tfx_convoy.training.fit.resume.fingerprint import STEP, Fingerprint, is_array_like
+from tfx_convoy.training.fit.resume.records import Effects, Records
+from tfx_convoy.training.fit.resume.replay import AnotherFitError, Replay
+from tfx_convoy.training.fit.resume.rereading import Rereading
+from tfx_convoy.training.fit.resume.saved_files import marks_of
 from tfx_convoy.training.fit.session import Session
 from tfx_convoy.training.fit.steps import Steps
 from tfx_convoy.training.fit.train_function import TrainFunction

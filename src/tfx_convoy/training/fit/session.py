@@ -20,7 +20,7 @@ from tfx_convoy.training.diagnostics.audit import AuditLog
 from tfx_convoy.training.diagnostics.monitor import Monitor
 from tfx_convoy.training.diagnostics.profiler import Profiler
 from tfx_convoy.training.diagnostics.summaries import Summaries
-from tfx_convoy.training.fit.saved_files import SavedFiles
+from tfx_convoy.training.fit.resume.saved_files import SavedFiles
 from tfx_convoy.training.fit.saves import Saves
 from tfx_convoy.training.process import failures
 from tfx_convoy.training.process.agent_client import AgentClient

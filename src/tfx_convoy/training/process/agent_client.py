@@ -49,7 +49,7 @@ class AgentClient:
         self.placement: Placement | None = None
         self._channel = channel
         self._user_files = user_files
-        self._phase: events.Phase = "starting"
+        self.phase: events.Phase = "starting"
         self._obey(early)
         _in_background(self._listen)
         _in_background(self._beat)
@@ -82,10 +82,10 @@ class AgentClient:
     def enter(self, phase: events.Phase) -> None:
         """Evaluation enters its phase for each batch, which is its sign of progress."""
         self._batches += phase == "evaluating"
-        if phase != self._phase:
+        if phase != self.phase:
             if phase == "compiling":  # The watchdog counts the first step's exchanges from here.
                 self.send(self._heartbeat())
-            self._phase = phase
+            self.phase = phase
             self.send(events.PhaseChanged(phase=phase))
 
     @contextlib.contextmanager
@@ -127,7 +127,7 @@ class AgentClient:
 
     def _heartbeat(self) -> events.Heartbeat:
         watched = []
-        in_user_code = False
+        in_user_code = in_exchange = False
         for thread, top in _frames_of_threads().items():
             stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(top)]
             # A step runs on the main thread and TensorFlow's; one that Python started may idle.
@@ -140,6 +140,7 @@ class AgentClient:
             in_user_code |= theirs and next(inner) in self._user_files
             if theirs or thread == threading.main_thread().ident:
                 watched += stack
+                in_exchange |= any(file.startswith(f"{_OURS}/reduce/") for file in files)
         before = self._input_nanoseconds
         self._input_nanoseconds = threads.input_nanoseconds() if self.is_reading else 0
         return events.Heartbeat(
@@ -148,4 +149,5 @@ class AgentClient:
             batches=self._batches,
             stacks=hash(tuple(watched)),
             in_user_code=in_user_code,
+            in_exchange=in_exchange,
         )

@@ -11,8 +11,8 @@ from tfx_convoy.training.checkpoint.format import read_manifest
 from tfx_convoy.training.checkpoint.keeper import Keeper
 from tfx_convoy.training.checkpoint.memory import InMemory
 from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError
-from tfx_convoy.training.fit.fingerprint import Parts, differing
-from tfx_convoy.training.fit.saved_files import Marks
+from tfx_convoy.training.fit.resume.fingerprint import Parts, differing
+from tfx_convoy.training.fit.resume.saved_files import Marks
 from tfx_convoy.training.fit.session import Session
 from tfx_convoy.training.model import plain_data
 from tfx_convoy.training.reduce.reducer import broadcast_bytes

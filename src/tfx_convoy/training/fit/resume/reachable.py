@@ -5,7 +5,9 @@ import collections
 import functools
 import pathlib
 import sys
+import traceback
 import types
+import uuid
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -69,11 +71,15 @@ class Reach:
                 # Whether two of these are one object depends on chance, and must not count.
                 if not (isinstance(value, tuple) or _is_array(value)):
                     self._seen[id(value)] = value
-                parts = self._parts_of(value)
+                try:
+                    parts = self._parts_of(value)
+                except Exception:  # What cannot be read may have changed, but is no cause to fail.
+                    traceback.print_exc()
+                    parts = [Digest(uuid.uuid4().hex)]
                 if parts is None:
                     may_enter = self._is_data and not is_in_library
                     parts, is_in_library = [Name(type(value).__name__)], True
-                    parts += _attributes(value) if may_enter else []
+                    parts += _settings(value) if may_enter else []
                 elif not isinstance(value, (*_CONTAINERS, dict)):
                     is_in_library = False
                 pending += [(part, is_in_library) for part in reversed(parts)]
@@ -90,7 +96,8 @@ class Reach:
             return [str(value)]
         if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
             return list(tf.nest.flatten(value, expand_composites=True))
-        if _is_array(value):
+        # A hook may hold an array that is still on disk, and far larger than memory.
+        if _is_array(value) and (self._is_data or _is_in_memory(value)):
             return self._of_array(value)
         return self._parts_of_code(value) or self._parts_of_instance(value)
 
@@ -114,12 +121,15 @@ class Reach:
         if isinstance(value, functools.partial):
             return [value.func, value.args, value.keywords]
         if isinstance(value, types.GeneratorType):
-            frame = value.gi_frame
-            return (
-                [dict(frame.f_locals), *self._used_by(value.gi_code, frame.f_globals)]
-                if frame
-                else [0]
-            )
+            code, frame = value.gi_code, value.gi_frame
+            # Its other locals depend on how far it has been read ahead.
+            given = [
+                *code.co_varnames[: code.co_argcount + code.co_kwonlyargcount],
+                *code.co_freevars,
+            ]
+            if frame is None:
+                return [Name("an ended generator")]
+            return [*map(frame.f_locals.get, given), *self._used_by(code, frame.f_globals)]
         if isinstance(value, types.FunctionType):
             cells = [_content(cell) for cell in value.__closure__ or ()]
             used = self._used_by(value.__code__, value.__globals__)
@@ -177,6 +187,11 @@ def _is_array(value: Any) -> bool:
     return hasattr(type(value), "__array__") and not keras.backend.is_keras_tensor(value)
 
 
+def _is_in_memory(array: Any) -> bool:
+    is_plain = isinstance(array, np.ndarray | np.generic | tf.Tensor)
+    return (is_plain and not isinstance(array, np.memmap)) or hasattr(array, "iloc")
+
+
 def _is_member(name: str, value: Any) -> bool:
     return isinstance(value, types.FunctionType) or not name.startswith("_")
 
@@ -187,6 +202,12 @@ def _attributes(value: Any) -> list[Any]:
     return [
         each for name, each in sorted(found, key=lambda x: x[0]) if not name.startswith("_self_")
     ]
+
+
+def _settings(value: Any) -> list[Any]:
+    """Of a library's object. Its private counters and tables are the state of its reading."""
+    found = sorted(getattr(value, "__dict__", {}).items(), key=lambda pair: pair[0])
+    return [each for name, each in found if not (name[0] == "_" and isinstance(each, int | dict))]
 
 
 def _other_attributes(callback: Any) -> list[Any]:

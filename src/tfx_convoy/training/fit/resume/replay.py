@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tfx_convoy.training.checkpoint.restore import restore_newest_good
-from tfx_convoy.training.fit.fingerprint import STEP, Parts, differing
-from tfx_convoy.training.fit.records import Records
+from tfx_convoy.training.fit.resume.fingerprint import STEP, Parts, differing
+from tfx_convoy.training.fit.resume.records import Records
 from tfx_convoy.training.fit.session import Session
 from tfx_convoy.training.hooks import Hooks
 from tfx_convoy.training.model import plain_data

@@ -12,10 +12,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfx_convoy.config import secrecy
 from tfx_convoy.storage.marks import content_marks
 from tfx_convoy.training import digests, keras_internals
 from tfx_convoy.training.fit import adapted
-from tfx_convoy.training.fit.reachable import MODEL, Name, Reach, Variable
+from tfx_convoy.training.fit.resume.reachable import MODEL, Name, Reach, Variable
 from tfx_convoy.training.fit.session import Session
 from tfx_convoy.training.model import changes, plain_data
 from tfx_convoy.training.model.callbacks import only_writes
@@ -30,6 +31,7 @@ SOURCE, STATISTICS = "source of the data", "adapted statistics"
 _DATA = "x", "y", "sample_weight"
 _NO_ARGUMENTS = *_DATA, "validation_data", "self", "callbacks", "verbose"
 _PLACE_OR_TIME = re.compile(r"/|\.[a-zA-Z]\w*$|\d{4}|\d\d[:_-]\d\d")
+_SHORTEST_SECRET = 6  # that is looked for inside a longer text
 _STARTED = time.time(), time.monotonic()
 
 
@@ -55,6 +57,8 @@ class Fingerprint:
         self._callbacks = [each for each in callbacks if not only_writes(each)]
         self._counted: set[int] = set()
         self._reached: list[Any] = []
+        self._attributes: list[tuple[str, Any]] = []
+        self._secrets = secrecy.known_secrets(sys.argv, os.environ)
         self._share(self._at_the_call(given) if session.is_chief else {})
 
     def add_first_step(self, variables: list[tf.Variable], first_batch: int | None) -> None:
@@ -63,6 +67,7 @@ class Fingerprint:
         if self._session.is_chief:
             self._counted |= {id(each.handle) for each in _variables_of(self._model.optimizer)}
             parts["state at the first step"] = self._of_new(variables)
+            self._attributes = self._plain_attributes()
         self._share(parts)
 
     def has_lost_effects(self, restored: list[tf.Variable]) -> bool:
@@ -76,7 +81,20 @@ class Fingerprint:
             return digests.of_parts(v.digest if isinstance(v, Variable) else v for v in rest)
 
         now = (value for callback in self._callbacks for value in self._reach(callback))
-        return comparable(now) != comparable(self._reached)
+        has_set_attributes = self._plain_attributes() != self._attributes
+        return has_set_attributes or comparable(now) != comparable(self._reached)
+
+    def _plain_attributes(self) -> list[tuple[str, Any]]:
+        """Those of the model and its parts, but for the flags that Keras's own loops set."""
+        values = changes.python_values(self._model, [])
+        return [(name, repr(value)) for name, value in values if not isinstance(value, bool)]
+
+    def _is_secret(self, value: Any) -> bool:
+        """A secret may be rotated, and not even its digest is stored."""
+        return isinstance(value, str) and any(
+            each == value or (len(each) >= _SHORTEST_SECRET and each in value)
+            for each in self._secrets
+        )
 
     def _share(self, own: Parts) -> None:
         self._session.agent.enter("waiting")
@@ -133,7 +151,7 @@ class Fingerprint:
                 own = {k: v for k, v in vars(callback).items() if k != "params"}
                 plain = [v for _, v in sorted(own.items()) if plain_data.is_plain(v)]
                 for value in [*reached, *self._reach(plain)]:
-                    if not _is_place_or_time(value):
+                    if not (_is_place_or_time(value) or self._is_secret(value)):
                         yield value.digest if isinstance(value, Variable) else value
 
     def _is_own(self, kind: type) -> bool:
@@ -146,6 +164,7 @@ class Fingerprint:
         values = [os.fsdecode(each) if isinstance(each, bytes) else each for each in values]
         marks = content_marks(dict.fromkeys(each for each in values if isinstance(each, str)))
         scratch = self._session.assignment.scratch_folder
+        values = [each for each in values if not self._is_secret(each)]
         named = (marks.get(each, each) if isinstance(each, str) else each for each in values)
         return digests.of_parts(v for v in named if not (isinstance(v, str) and scratch in v))
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import threading
 from typing import Any, Literal
 
 from tfx_convoy.documents import Document
 from tfx_convoy.run import rundir
 from tfx_convoy.run.rundir import CheckpointId
 from tfx_convoy.run.status import status_of_term
-from tfx_convoy.training.fit.fingerprint import SOURCE, STATISTICS, Parts
+from tfx_convoy.training.fit.resume.fingerprint import SOURCE, STATISTICS, Parts
 from tfx_convoy.training.fit.session import Session
 from tfx_convoy.training.process.reads import watching_reads
 
@@ -30,9 +31,14 @@ class Rereading:
         self._newest_file = 0.0
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
+        agent = self._session.agent
+
         def note(path: str) -> None:
+            # Hooks run on the main thread too, and what they read is no data.
+            is_main = threading.current_thread() is threading.main_thread()
+            is_data = not is_main or agent.is_reading or agent.phase == "building"
             with contextlib.suppress(OSError):
-                if os.path.isfile(path):
+                if is_data and os.path.isfile(path):
                     self._newest_file = max(self._newest_file, os.path.getctime(path))
 
         return watching_reads(self._session.assignment, note)
