@@ -48,6 +48,7 @@ CHOICES = {"rate": 0.1, "patience": 0, "batch": 4, "held": 2, "start": 0.5, "wei
 CHOICES |= {"words": ["b", "a"]}
 
 
+@pytest.mark.soak
 def test_each_thing_that_shapes_a_fit_has_it_trained_again(tmp_path):
     """Each fit is given one of the choices, and its default for the rest."""
     text = """
@@ -257,3 +258,16 @@ def test_a_module_whose_files_make_another_model_is_refused_until_they_are_back(
         assert f"since {tmp_path / name} has changed" in run.output
         (tmp_path / name).write_text(text)
     assert "Resuming from step 4" in run.train(steps=6)
+
+
+def test_quick_steps_between_slow_hooks_are_kept_by_the_clock(tmp_path):
+    """The large callback makes a keep costly, and so plans the next one many steps ahead."""
+    text = """
+        x = np.random.normal(size=(64, 4)).astype("float32")
+        slow = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: time.sleep(1.5))
+        slow.ballast = np.zeros(500_000)
+        dense().fit(x, x.sum(1), batch_size=8, epochs=3, callbacks=[watcher(2), slow], verbose=0)
+    """
+    run = Script(tmp_path, text, workers=1, checkpoint_every_steps=None)
+    run.train()
+    assert run.epochs_trained() == [0, 1, 2, 2]

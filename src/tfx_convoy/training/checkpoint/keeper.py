@@ -50,6 +50,11 @@ class Keeper:
         """Also at each step that must have a checkpoint or a digest."""
         return step >= self._due_step or self._is_shown(step)
 
+    @property
+    def is_late(self) -> bool:
+        """By this worker's clock. The plan is in steps, which hooks or data may have slowed."""
+        return time.monotonic() - self._agreed_at > 2 * self.interval
+
     def next_audited(self, step: int) -> int | None:
         """With shards, the audit has a digest of each of its steps."""
         job = self._given.job

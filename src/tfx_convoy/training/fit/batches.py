@@ -66,11 +66,13 @@ class Batches:
     def __init__(self, workers: Reducer, agent: AgentClient) -> None:
         self.is_stop_requested = False
         """Of any worker."""
+        self.is_keep_late = False
+        """By the chief's clock, as of the last batch."""
         self._workers = workers
         self._agent = agent
         self._declared: Any = None
 
-    def next(self, iterator: Any, *, stop: bool) -> Batch | None:
+    def next(self, iterator: Any, *, stop: bool, is_keep_late: bool) -> Batch | None:
         """None once the chief's data has ended."""
         if iterator.element_spec is not self._declared:
             self._declared = iterator.element_spec
@@ -82,7 +84,9 @@ class Batches:
         for element in elements:
             tensors = graphs.tensors_in(tf.nest.map_structure(_or_none, element))
             checksum = _checksum(tensors)
-        checksums, stops = self._workers.gather(np.array([checksum, stop], np.int64)).T
+        own = np.array([checksum, stop, is_keep_late], np.int64)
+        checksums, stops, lates = self._workers.gather(own).T
+        self.is_keep_late = bool(lates[0])
         self.is_stop_requested |= bool(stops.any())
         if checksums[0] == _NO_MORE:
             return None

@@ -127,7 +127,8 @@ class DrivenFit:
     def _train(self, iterator: Any) -> dict[str, Any]:
         for count in range(int(self._model.steps_per_execution)):
             asked, stop = time.monotonic(), self._agent.stop_requested.is_set()
-            if not (batch := self._batches.next(iterator, stop=stop)):
+            batch = self._batches.next(iterator, stop=stop, is_keep_late=self._records.is_keep_late)
+            if not batch:
                 if count:
                     break
                 self._end_data()
@@ -154,7 +155,8 @@ class DrivenFit:
         self._theirs.call("on_train_batch_end", batch, dict(self._logs))
         self._is_cut_short = bool(self._model.stop_training)
         is_leaving = self._batches.is_stop_requested
-        if self._records.keep(self._remembered, is_leaving=is_leaving):
+        is_late = self._batches.is_keep_late
+        if self._records.keep(self._remembered, is_leaving=is_leaving, is_late=is_late):
             self._progress.report()
             self._agent.enter("saving")
             self._records.save(self._remembered(), waits=is_leaving)

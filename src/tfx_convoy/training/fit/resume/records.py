@@ -141,10 +141,16 @@ class Records:
         session.candidates = []
         session.begin_counting()
 
-    def keep(self, remembered: Callable[[], dict[str, Any]], *, is_leaving: bool) -> bool:
+    @property
+    def is_keep_late(self) -> bool:
+        return bool(self._keeper and self._keeper.is_late)
+
+    def keep(
+        self, remembered: Callable[[], dict[str, Any]], *, is_leaving: bool, is_late: bool
+    ) -> bool:
         """After a call. Tell whether to save, which only a state that all agree on may be."""
         step = self._session.step
-        if not (self._keeper and (is_leaving or self._keeper.is_due(step))):
+        if not (self._keeper and (is_leaving or is_late or self._keeper.is_due(step))):
             return is_leaving
         self._keeper.keep(step, lambda: plain_data.encode(remembered()), shows=is_leaving)
         return is_leaving or bool(self._checkpointer and self._checkpointer.is_due(step))
