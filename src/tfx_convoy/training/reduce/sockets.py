@@ -135,13 +135,7 @@ class Sockets(Reducer):
         ready = [*sending, *receiving]
         while True:
             for connection in ready:
-                # TLS writes 16 kB at a time, and the kernel does better with fuller packets.
-                is_long = len(sending.get(connection, b"")) >= SMALL_BYTES
-                if is_corked := is_long and isinstance(connection, ssl.SSLSocket):
-                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
                 _move(sending, connection, connection.send)
-                if is_corked:
-                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
                 _move(receiving, connection, connection.recv_into)
             if not (waiting := {each.fileno(): each for each in (*sending, *receiving)}):
                 return
