@@ -81,7 +81,7 @@ def test_two_hosts_whose_link_is_cut_and_restored(hosts, data, tmp_path, undistu
         assert [node.wait(30) for node in nodes] == [0, 0]
     assert "node 1 (" in output
     assert "has ended, or is out of reach" in output
-    assert "because the nodes must reach each other" in output
+    assert "ports are open" not in output  # Our own sockets admit only the workers.
     assert run.model_bits() == undisturbed.model_bits()
 
 

@@ -194,10 +194,16 @@ def test_what_the_hooks_of_finished_fits_did_is_there_after_a_restart_and_a_reru
         hook = lambda _, logs: losses.append(logs["loss"])
         note = keras.callbacks.LambdaCallback(on_epoch_end=hook)
         model.fit(x, x.sum(1), batch_size=8, epochs=2, callbacks=[note], verbose=0)
+        class Recorder(keras.callbacks.Callback):
+            def __init__(self, losses):
+                self.losses = losses
+            def on_epoch_end(self, epoch, logs):
+                self.losses.append(logs["loss"])
+        model.fit(x, x.sum(1), batch_size=8, callbacks=[Recorder(losses)], verbose=0)
         for fold in range(2):
             model = dense()
             best = keras.callbacks.ModelCheckpoint("best.weights.h5", save_weights_only=True)
-            callbacks = [best, watcher(2 if fold else None)]
+            callbacks = [best, Recorder([]), watcher(2 if fold else None)]
             model.fit(x, x[:, fold], batch_size=8, epochs=3, callbacks=callbacks, verbose=0)
             model.load_weights("best.weights.h5")
             results += model.get_weights()

@@ -64,6 +64,7 @@ def test_a_fault_at_the_end_of_each_fit(calm, tmp_path, epoch, fault):
     run = launch(tmp_path, calm.library, [{"at": "epoch", "step": epoch, "do": fault}])
     run.train()
     assert (outcome(run), run.status()["restarts"]) == (outcome(calm), 1)
+    assert "Fit " not in run.output  # None is trained again.
 
 
 START = f"""

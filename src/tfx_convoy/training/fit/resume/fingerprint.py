@@ -58,6 +58,7 @@ class Fingerprint:
         self._counted: set[int] = set()
         self._reached: list[Any] = []
         self._attributes: list[tuple[str, Any]] = []
+        self._lent = [each for callback in self._callbacks for each in _lent_to(callback)]
         self._secrets = secrecy.known_secrets(sys.argv, os.environ)
         self._share(self._at_the_call(given) if session.is_chief else {})
 
@@ -80,7 +81,7 @@ class Fingerprint:
             )
             return digests.of_parts(v.digest if isinstance(v, Variable) else v for v in rest)
 
-        now = (value for callback in self._callbacks for value in self._reach(callback))
+        now = (value for each in [self._lent, *self._callbacks] for value in self._reach(each))
         has_set_attributes = self._plain_attributes() != self._attributes
         return has_set_attributes or comparable(now) != comparable(self._reached)
 
@@ -107,7 +108,8 @@ class Fingerprint:
         layers = keras_internals.layers_of(model)
         self._counted |= {id(each.handle) for each in statistics}
         owners = [*layers, model.optimizer, *keras.tree.flatten(model.loss)]
-        held = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
+        pairs = (pair for owner in owners for pair in getattr(owner, "__dict__", {}).items())
+        held = [value for name, value in pairs if name[0] != "_"]  # Keras 2 has counters there.
         variables = [variable for owner in owners for variable in _variables_of(owner)]
         variables += [keras_internals.tf_variable(each) for each in held if _is_variable(each)]
         arguments = {name: value for name, value in given.items() if name not in _NO_ARGUMENTS}
@@ -140,6 +142,7 @@ class Fingerprint:
 
     def _of_callbacks(self) -> Iterator[Any]:
         """One that cannot reach the model only watches, and may differ without harm."""
+        self._reached = self._reach(self._lent)
         for callback in self._callbacks:
             reached, stock = self._reach(callback), keras_internals.library_of(callback).callbacks
             self._reached += reached
@@ -167,6 +170,18 @@ class Fingerprint:
         values = [each for each in values if not self._is_secret(each)]
         named = (marks.get(each, each) if isinstance(each, str) else each for each in values)
         return digests.of_parts(v for v in named if not (isinstance(v, str) and scratch in v))
+
+
+def _lent_to(callback: Any) -> list[Any]:
+    """Its lists, dicts and arrays that the program holds too, and that a restore would replace."""
+    attributes = vars(callback) | {"": []}
+    holders = {name: sys.getrefcount(attributes[name]) for name in attributes}
+    unshared = holders.pop("") + 1  # Our own list lacks only the callback as a holder.
+    names = (name for name, count in holders.items() if count > unshared and name != "params")
+    kept = (
+        attributes[name] for name in names if isinstance(attributes[name], list | dict | np.ndarray)
+    )
+    return [each for each in kept if plain_data.is_plain(each)]
 
 
 def _is_variable(value: Any) -> bool:
