@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.safety.scripts import Script
 from tests.support.data import example, write_records
 from tests.support.models.faults import damage
 from tests.support.modules import write_module
 from tests.support.runs import Run, cli
-from tests.support.scripts import Script
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.training.checkpoint.format import SavedState
 

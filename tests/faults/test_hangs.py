@@ -2,9 +2,9 @@ import re
 
 import pytest
 
+from tests.safety.scripts import Script
 from tests.support.modules import write_module
 from tests.support.runs import Run
-from tests.support.scripts import Script
 
 # Later threads follow an empty line.
 DUMP_START = re.compile(r"(?<!\n\n)(?:Thread|Current thread) 0x")

@@ -3,9 +3,9 @@
 import shutil
 from pathlib import Path
 
+from tests.safety.scripts import Script
 from tests.support.modules import write_module
 from tests.support.runs import Run, cli
-from tests.support.scripts import Script
 from tests.support.serving import dummy_model, push
 from tfx_convoy.run import deletion, ledger
 from tfx_convoy.run.rundir import RunDirectory

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.scripts import Script
+from tests.safety.scripts import Script
 
 TEXT = """
     library = __import__(%r)

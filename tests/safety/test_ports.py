@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 
-from tests.support.scripts import Script
+from tests.safety.scripts import Script
 from tests.training.hosts import on_threads
 from tfx_convoy.agent.node import free_ports
 from tfx_convoy.system import tls

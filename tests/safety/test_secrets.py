@@ -12,9 +12,9 @@ import google.auth
 import pytest
 from google.auth.credentials import AnonymousCredentials
 
+from tests.safety.scripts import Script
 from tests.support.modules import write_module
 from tests.support.runs import CLI, Run, cli
-from tests.support.scripts import Script
 from tests.support.servers import daemon
 from tfx_convoy import storage
 from tfx_convoy.config.clusters import Slurm

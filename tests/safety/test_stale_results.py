@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from tests.safety.scripts import Script, write_rows
 from tests.support.runs import Run
-from tests.support.scripts import Script, write_rows
 
 THREE_KINDS_OF_DATA = """
     x = np.load("rows.npy")

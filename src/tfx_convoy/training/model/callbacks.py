@@ -57,7 +57,10 @@ class Callbacks:
         """`is_strict` refuses to monitor a metric that is not there, where Keras only warns."""
         self._callbacks = callbacks
         self._is_strict = is_strict
-        self._settings = [_plain_attributes(callback) for callback in callbacks]
+        self._texts = [
+            {name: value for name, value in vars(callback).items() if isinstance(value, str)}
+            for callback in callbacks
+        ]
         self._model = model
         self._module = module
         self._begun: set[int] = set()
@@ -157,7 +160,7 @@ class Callbacks:
 
     def remembered(self) -> dict[str, Any]:
         """Without text that is as it was given, such as the path of a temporary folder."""
-        pairs = zip(map(_plain_attributes, self._callbacks), self._settings, strict=True)
+        pairs = zip(map(_plain_attributes, self._callbacks), self._texts, strict=True)
         return {
             "attributes": [
                 {k: v for k, v in now.items() if not isinstance(v, str) or v is not given.get(k)}
