@@ -70,6 +70,12 @@ def test_a_variable_that_looks_like_a_secret_is_refused(name):
         Slurm(env={name: "hush"})
 
 
+@pytest.mark.parametrize("value", ["$hush", "{hush", "[hush", "`hush"])
+def test_a_password_may_begin_with_any_sign(value):
+    with pytest.raises(InputError, match="PGPASSWORD looks like a secret"):
+        Slurm(env={"PGPASSWORD": value})
+
+
 def test_other_variables_pass():
     names = "LABEL_KEY PWD TOKENIZERS_PARALLELISM MAX_TOKENS PASSWORD_FILE AWS_ACCESS_KEY_ID"
     assert len(Slurm(env=dict.fromkeys(names.split(), "x")).env) == 6

@@ -25,7 +25,8 @@ _HARMLESS = re.compile(
 )
 _LOGIN = re.compile(r"://[^/\s:@]*:(?!\{env:|\$)[^/\s@]+@|-----BEGIN [A-Z ]*PRIVATE KEY")
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)["'\]]*\s*(?:=|(?<=["']):)\s*["']?([^\s"';&,]+)""")
-_NO_VALUE = re.compile(r"(true|false|null|none|\*\*\*)\W*$|\{env:|[$`{\[]|--", re.I)
+_NO_VALUE = re.compile(r"(true|false|null|none|\*\*\*)\W*$|\{env:|\$\(\w+\)$|--", re.I)
+_NO_LITERAL = tuple("$`{[")  # Inside a line of shell or JSON, these begin no plain value.
 _PLAIN_WORD = re.compile(
     r"(--[a-z][\w-]*|-[a-z]|(--[a-z][\w-]*=)?(-?[\d.]{1,7}(e-?\d)?|\*{3}))", re.I
 )
@@ -39,7 +40,8 @@ def is_secret(name: str, value: str, *, is_variable: bool = False) -> bool:
     is_named = _SECRET.search(name) or (is_variable and _ANY_KEY.search(name))
     if is_named and value and not (_HARMLESS.search(name) or _NO_VALUE.match(value)):
         return True
-    inner = _ASSIGNMENT.findall(value[:_LONGEST_TEXT])
+    pairs = _ASSIGNMENT.findall(value[:_LONGEST_TEXT])
+    inner = (pair for pair in pairs if not pair[1].startswith(_NO_LITERAL))
     return bool(_LOGIN.search(value)) or any(_is_secret_leaf(*pair) for pair in inner)
 
 
