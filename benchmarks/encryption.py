@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks import speed
 from tfx_convoy.agent.node import free_ports
-from tfx_convoy.training.reduce import sockets
+from tfx_convoy.training.collectives import sockets
 
 SIZES = {"4 kB": 4e3, "1 MB": 1e6, "30 MB": 3e7}
 _CLEAR, _ENCRYPTED = "127.0.0.1", "127.0.0.2"  # Another address stands for another machine.
@@ -19,10 +19,10 @@ def _member(rank, addresses, results):
     reducer, times = sockets.Sockets(sockets.connect_all(addresses, rank, b"secret")), []
     for size in SIZES.values():
         array, count = np.ones(int(size / 4), "float32"), int(min(5000, 6e8 / size))
-        reducer.sum(array)
+        reducer.all_reduce(array)
         started = time.perf_counter()
         for _ in range(count):
-            reducer.sum(array)
+            reducer.all_reduce(array)
         times.append(1000 * (time.perf_counter() - started) / count)
     results.put(times)
 

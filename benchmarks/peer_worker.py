@@ -132,8 +132,8 @@ def lone_step(arguments):
     from tfx_convoy.config.placement import Placement
     from tfx_convoy.config.spec import JobSpec
     from tfx_convoy.run.rundir import RunDirectory
-    from tfx_convoy.training.backends.tensorflow.backend import TensorFlowBackend
-    from tfx_convoy.training.reduce.reducer import Alone
+    from tfx_convoy.training.frontends.module.tensorflow.backend import TensorFlowBackend
+    from tfx_convoy.training.collectives.reducer import Alone
     from tfx_convoy.training.step.devices import Devices
 
     job = JobSpec(
@@ -146,8 +146,8 @@ def lone_step(arguments):
     reporter = SimpleNamespace(enter=lambda _: None, notice=print)
     backend = TensorFlowBackend(job, Devices(Placement(), 0, Alone()), Alone(), reporter)
     user_model = backend.build_model()
-    program = backend.build_program(
-        user_model, backend.build_state(user_model), RunDirectory(job.run_dir), None
+    program = backend.build_runner(
+        user_model, backend.build_state(user_model), None
     )
     records = tf.data.TFRecordDataset(job.train_files[0].url, "GZIP").batch(WORKLOAD.batch, True)
     inputs, labels, _ = user_model.features.parse_for_training(next(iter(records)))

@@ -1,15 +1,12 @@
 """What a user's code may ask about the other workers. Importing it loads nothing."""
 
-import contextvars
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 TensorT = TypeVar("TensorT")
 
-gatherer: contextvars.ContextVar[Callable[[Any], Any] | None] = contextvars.ContextVar(
-    "gatherer", default=None
-)
-"""Set while a layer runs on only a part of the batch."""
+gather: Callable[[Any], Any] | None = None
+"""It is set while a step is traced on only one replica's rows."""
 rank = 0
 """Set in each worker."""
 
@@ -24,5 +21,4 @@ def all_gather(x: TensorT) -> TensorT:
 
     Wherever `x` has them all already, as on one device or outside a run, it is `x` itself.
     """
-    gather = gatherer.get()
     return gather(x) if gather else x

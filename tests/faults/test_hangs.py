@@ -74,10 +74,10 @@ def test_a_collective_that_hangs_in_the_first_step_is_seen(data, tmp_path):
     """The workers' sums get keys that do not pair up, as they would not with a broken link."""
     lines = """
 import os, tfx_convoy
-from tfx_convoy.training.reduce.collective import Collective
-def apart(self, tensor, key, order, own=Collective.sum_in_graph):
+from tfx_convoy.training.collectives.collective import Collective
+def apart(self, tensor, key, order, own=Collective.all_reduce_in_graph):
     return own(self, tensor, key + 77 * (key >= 0 and tfx_convoy.is_chief()), order)
-Collective.sum_in_graph = apart
+Collective.all_reduce_in_graph = apart
 """
     options = {"devices_per_worker": 2, "hang_timeout": 3, "max_restarts": 0}
     run = Run(tmp_path, data, module=write_module(tmp_path, lines), **options)

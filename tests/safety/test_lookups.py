@@ -66,5 +66,5 @@ def test_every_kind_of_lookup_trains_as_in_plain_keras(tmp_path, library, worker
     run = Script(tmp_path, TEXT % library, workers=workers, checkpoint_every_steps=None)
     run.train()
     (warning,) = run.status()["warnings"]
-    assert "both for each row and for the whole batch" in warning
+    assert "how to split them: Unique (" in warning
     run.assert_as_in_plain_keras()

@@ -13,7 +13,7 @@ from tests.safety.scripts import Script
 from tests.training.hosts import on_threads
 from tfx_convoy.agent.node import free_ports
 from tfx_convoy.system import tls
-from tfx_convoy.training.reduce import sockets
+from tfx_convoy.training.collectives import sockets
 
 SECRET = b"the secret of this launch"
 
@@ -76,7 +76,7 @@ def test_between_machines_neither_the_secret_nor_a_gradient_is_on_the_wire():
 
     def join(rank):
         addresses = [f"127.0.0.1:{tapped if rank else first}", f"127.0.0.2:{second}"]
-        return sockets.Sockets(sockets.connect_all(addresses, rank, SECRET)).sum(gradient)
+        return sockets.Sockets(sockets.connect_all(addresses, rank, SECRET)).all_reduce(gradient)
 
     with socket.create_server(("127.0.0.1", tapped)) as listener:
         threading.Thread(target=tap, daemon=True).start()

@@ -25,7 +25,7 @@ class Kind(NamedTuple):
     imports: list[str]
 
 
-_WORKER = "tfx_convoy.training.backends.{}.worker"
+_WORKER = "tfx_convoy.training.frontends.module.{}.worker"
 KINDS = {
     "tensorflow": Kind(
         {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0"}, [_WORKER.format("tensorflow")]

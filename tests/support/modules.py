@@ -15,11 +15,12 @@ from tfx_convoy.config.options import Recipe
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run.rundir import RunDirectory
-from tfx_convoy.training.backends.tensorflow.backend import TensorFlowBackend
+from tfx_convoy.training.frontends.module.tensorflow.backend import TensorFlowBackend
+from tfx_convoy.training.frontends.module.tensorflow.builder import TensorFlowBuilder
 from tfx_convoy.training.model.module import blaming_module
 from tfx_convoy.training.model.user_model import build_user_model
-from tfx_convoy.training.reduce.collective import Collective
-from tfx_convoy.training.reduce.reducer import Alone
+from tfx_convoy.training.collectives.collective import Collective
+from tfx_convoy.training.collectives.reducer import Alone
 from tfx_convoy.training.step.devices import Devices
 
 MODULE = """
@@ -86,14 +87,14 @@ def imports_undone():
 
 def build(job, notices=None):
     with imports_undone(), blaming_module(job.module, "cannot train"):
-        return build_user_model(job, 8, 1, (notices if notices is not None else []).append)
+        return build_user_model(job, 8, 1, (notices if notices is not None else []).append, TensorFlowBuilder())
 
 
 _groups = itertools.count(2000)
 
 
 def cpu_devices(count):
-    """Of this process, which has three in tests/training."""
+    """Of this process, which has four in tests/training."""
     placement = Placement(strategy="mirrored", devices_per_worker=count)
     return Devices(placement, 0, Collective(next(_groups), 0, count))
 
@@ -109,8 +110,8 @@ class Stepper:
         self._backend = TensorFlowBackend(job, self.devices, Alone(), reporter)
         with imports_undone():
             self.user_model = self._backend.build_model()
-        state, run = self._backend.build_state(self.user_model), RunDirectory(job.run_dir)
-        self.program = self._backend.build_program(self.user_model, state, run, None)
+        state = self._backend.build_state(self.user_model)
+        self.program = self._backend.build_runner(self.user_model, state, None)
         self.program.push_state()
         self.feed(records)
 

@@ -12,7 +12,6 @@ import tensorflow as tf
 from tests.support.data import example
 from tests.support.modules import Stepper, cpu_devices, make_job
 from tfx_convoy.config.placement import Placement
-from tfx_convoy.training.backends.tensorflow.per_row import PerRowProgram
 from tfx_convoy.training.step.devices import Devices
 
 ROWS, STEPS = 11, 4  # neither two devices nor three share the batch evenly
@@ -58,15 +57,13 @@ class Pair:
         for ours, theirs in zip(self.ours.weights, self.theirs.weights, strict=True):
             np.testing.assert_allclose(ours, theirs, tolerance, tolerance, err_msg=ours.path)
         last = {name: values[0] for name, values in history.items()}
-        _assert_close(self.stepper.program.state.logs(), last, tolerance)
+        assert_close(self.stepper.program.state.logs(), last, tolerance)
 
-    def assert_equal(self, tolerance=1e-5):
+    def assert_equal(self, tolerance=1e-5, rows=None):
         self.assert_equal_training(tolerance)
-        # Known losses are reported for all rows as one, and Keras's mean of batches may differ.
-        is_per_row = isinstance(self.stepper.program, PerRowProgram)
-        rows = self._eval[:ROWS] if is_per_row else self._eval
+        rows = self._eval[:rows]
         expected = self.theirs.evaluate(self._dataset(rows), return_dict=True, verbose=0)
-        _assert_close(self.stepper.evaluate(rows), expected, tolerance)
+        assert_close(self.stepper.evaluate(rows), expected, tolerance)
 
     def _start_alike(self, batch):
         if len(self.theirs.weights) < len(self.ours.weights):  # its layers are not built yet
@@ -93,7 +90,7 @@ def _sum_repeated_rows_first(optimizer):
     optimizer.apply = lambda grads, weights: apply([*map(tf.convert_to_tensor, grads)], weights)
 
 
-def _assert_close(actual, expected, tolerance):
+def assert_close(actual, expected, tolerance):
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
         ours, theirs = (np.ravel(np.array(each, float)) for each in (actual[name], value))

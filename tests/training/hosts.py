@@ -3,8 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from tfx_convoy.agent.node import free_ports
-from tfx_convoy.training.reduce import sockets
-from tfx_convoy.training.reduce.shared_memory import SharedMemory
+from tfx_convoy.training.collectives import sockets
+from tfx_convoy.training.collectives.shared_memory import SharedMemory
 
 
 def on_threads(work, members):

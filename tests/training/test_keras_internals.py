@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from tfx_convoy.serving.session import SessionModel
-from tfx_convoy.training import graphs, keras2_internals, keras_internals
+from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.patching import wrapping
 
 
@@ -29,28 +29,6 @@ def test_wrapped_losses_are_the_ones_that_compute_loss_calls():
     assert keras_internals.compute_loss(model, None, both, both, None, training=True) == 50
 
 
-def test_masks_are_found_on_tensors():
-    embedded = keras.layers.Embedding(3, 2, mask_zero=True)(np.array([[1, 0]]))
-    assert keras_internals.mask_of(embedded).numpy().tolist() == [[True, False]]
-    assert keras_internals.mask_of(tf.ones(1)) is None
-
-
-def test_replaced_moments_reach_a_nested_layer():
-    inner = keras.Sequential([keras.layers.BatchNormalization(epsilon=0)])
-    model = keras.Sequential([keras.Input((2,)), inner])
-    layers = keras_internals.layers_of(model)
-    (norm,) = (layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization))
-
-    def moments(layer, own, inputs, mask, axes):
-        assert layer is norm
-        assert own()[0].numpy().tolist() == [3, 5]
-        return tf.fill([2], 1.0 + axes[0]), tf.fill([2], 4.0)
-
-    with keras_internals.moments_from(moments):
-        result = keras_internals.call_model(model, tf.constant([[3.0, 5.0]]), training=True)
-    assert result.numpy().tolist() == [[1, 2]]
-
-
 def test_seed_states_cover_layers_and_the_global_generator():
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2), keras.layers.Dropout(0.5)])
     model.compile("adam", "mse", metrics=["mae"])
@@ -61,15 +39,6 @@ def test_seed_states_cover_layers_and_the_global_generator():
         global_state.assign([5, 5])
         draws.append(float(keras.random.normal(())))
     assert draws[0] == draws[1]
-
-
-def test_only_state_that_the_forward_pass_writes_is_exchanged():
-    layers = [keras.layers.Embedding(9, 2, trainable=False), keras.layers.BatchNormalization()]
-    model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
-    forward = tf.function(lambda x: model(x, training=True))
-    traced = forward.get_concrete_function(tf.TensorSpec([3], tf.int32))
-    written = graphs.possibly_written(traced, model.non_trainable_weights)
-    assert [variable.name for variable in written] == ["moving_mean", "moving_variance"]
 
 
 def test_equal_weights_export_to_equal_files(tmp_path):
@@ -110,30 +79,6 @@ def test_saved_variables_are_found_by_their_keras_paths(tmp_path):
     reader = tf.train.load_checkpoint(f"{tmp_path}/variables/variables")
     keys = dict(keras_internals.saved_variable_keys(reader))
     assert reader.get_tensor(keys["only/kernel"]).shape == (2, 3)
-
-
-def test_a_mask_that_we_set_reaches_compute_loss():
-    model = keras.Sequential([keras.Input((2, 1)), keras.layers.Identity()])
-    model.compile(loss="mae")
-    outputs = tf.constant([[[1.0], [9.0]]])
-    masked = keras.layers.Masking()(tf.constant([[[1.0], [0.0]]]))
-    keras_internals.attach(outputs, keras_internals.attached_to(masked))
-    assert float(model.compute_loss(None, outputs * 0, outputs)) == pytest.approx(1)
-
-
-@pytest.mark.parametrize("name", ["keras", "tf_keras"])
-def test_attached_logits_reach_a_cross_entropy(name):
-    library = importlib.import_module(name)
-
-    @tf.function(autograph=False)
-    def loss(logits, activation):
-        made = activation(logits)
-        moved = keras_internals.attach(tf.identity(made), keras_internals.attached_to(made))
-        return library.losses.binary_crossentropy(tf.zeros((1, 1)), moved)
-
-    with keras_internals.finding_attached_logits(library):
-        for activation in (library.activations.sigmoid, tf.sigmoid):
-            assert loss(tf.constant([[30.0]]), activation).numpy() == pytest.approx([30])
 
 
 def small_model(**compiled):
@@ -182,19 +127,6 @@ def test_an_optimizer_is_replaced_with_its_exclusions():
     model.train_step((tf.zeros([1, 1]), tf.zeros([1, 1])))
     assert [weight.numpy().item() for weight in model.weights] == [1, 0]
     assert [*map(id, keras_internals.variables_known_to(new))] == [*map(id, model.weights)]
-
-
-def test_a_schedule_is_found_as_it_was_given():
-    schedule = keras.optimizers.schedules.CosineDecay(0.1, 5)
-    assert keras_internals.rate_setting(keras.optimizers.SGD(schedule)) is schedule
-
-
-def test_an_added_loss_can_be_replaced():
-    model = keras.Sequential([keras.Input((1,)), keras.layers.ActivityRegularization(l1=1)])
-    model(tf.ones([1, 1]))
-    (losses,) = filter(None, keras_internals.added_losses(model))
-    losses[0] = tf.constant(7.0)
-    assert model.losses == [7]
 
 
 def test_names_can_be_made_up_again():
@@ -280,18 +212,6 @@ def test_keras_2_keeps_autograph_under_a_wrapper_and_shows_its_losses_and_its_co
 
 @pytest.mark.parametrize("shape", [(5, 3), (5, 2, 2, 3)])
 @pytest.mark.locked
-def test_keras_2s_batchnorm_takes_replaced_moments_and_is_the_same_with_its_own(shape):
-    import tf_keras
-
-    x, calls = tf.constant(np.random.default_rng(0).normal(size=shape), tf.float32), []
-    plain, replaced = (tf_keras.layers.BatchNormalization(momentum=0.5) for _ in range(2))
-    with keras_internals.moments_from(lambda _, own, *__: calls.append(1) or own(), tf_keras):
-        outputs = replaced(x, training=True)
-    assert calls
-    np.testing.assert_allclose(outputs, plain(x, training=True), atol=1e-5)
-    np.testing.assert_allclose(replaced.get_weights(), plain.get_weights(), atol=1e-5)
-
-
 def test_the_heartbeat_of_tensorflows_peers_can_be_set():
     from tensorflow.python.eager import context
 

@@ -46,10 +46,23 @@ class Node:
         self._standby: Standby | None = None
         self._refusal: str | None = None
         self._meeting_folder = f"{scratch.folder}/meeting"
+        self.has_own_strategy = False
+        self._decide_on_network()
+
+    def _decide_on_network(self) -> None:
+        job = self._job
         is_closed = job.cluster and job.cluster.closes_ports
-        is_wanted = job.distribution.private_network and not is_closed
-        self._should_hide = is_wanted and opens_unguarded_ports(job)
+        is_open = opens_unguarded_ports(job, has_own_strategy=self.has_own_strategy)
+        self._should_hide = job.distribution.private_network and not is_closed and is_open
         self._isolate = self._should_hide and job.is_local and job.agents == 1
+
+    def allow_own_strategy(self) -> None:
+        """A real strategy opens ports, so its workers may need a standby in a private network."""
+        was_isolated, self.has_own_strategy = self._isolate, True
+        self._decide_on_network()
+        if self._isolate != was_isolated:
+            self.close()
+            self._standby = None
 
     @property
     def open_ports_notice(self) -> str | None:
@@ -110,6 +123,7 @@ class Node:
                 absent_workers=self._job.distribution.workers - job.distribution.workers,
                 memory=self._memory,
                 mismatch_step=attempt.mismatch_step,
+                has_own_strategy=attempt.has_own_strategy,
             )
             log = Path(rundir.rank_log(self.local_folder, attempt.term, rank))
             yield LocalWorker(self._standby, assignment, log)

@@ -75,6 +75,8 @@ class RestartLoop:
             preemption = StopRequest() if goes_on else self._stop
             earlier, failure = failure, self._attempt(preemption)
             while failure and failure.is_planned:
+                if failure.needs_own_strategy:
+                    self._node.allow_own_strategy()
                 failure = self._attempt(preemption)
             if failure and not failure.restartable:
                 raise failure.as_error()
@@ -215,6 +217,7 @@ class RestartLoop:
             ),
             seconds_between_faults=self._recorder.seconds_between_faults,
             mismatch_step=self._mismatch_step,
+            has_own_strategy=self._node.has_own_strategy,
         )
         if absent := sorted(set(range(self._job.agents)) - set(attempt.nodes)):
             self._recorder.notice(

@@ -86,9 +86,9 @@ class Standby:
         self._control.settimeout(_POLL_SECONDS)
         options = ["--private-network"] if private_network else []
         command = [sys.executable, "-P", "-m", "tfx_convoy.training.process.standby"]
-        worker = f"training.backends.{job.distribution.traits.backend}.worker"
+        worker = f"training.frontends.module.{job.distribution.traits.backend}.worker"
         worker = "components.trainer.run_fn_worker" if job.run_fn else worker
-        worker = "training.fit.script_worker" if job.script else worker
+        worker = "training.frontends.program.script_worker" if job.script else worker
         with theirs, open(open_log(log), "ab") as output:
             self._process = subprocess.Popen(
                 [

@@ -1,4 +1,4 @@
-"""A Python script that `launch` runs, and what can be told of a program from its text."""
+"""A Python script that `launch` runs, with the settings that it needs before its imports."""
 
 import ast
 import os
@@ -13,14 +13,6 @@ from tfx_convoy.config.module_sources import ModuleSources
 from tfx_convoy.documents import Settings
 from tfx_convoy.errors import InputError, require_utf8
 
-_OWN_DISTRIBUTION = {
-    "ParameterServerStrategy",
-    "TPUStrategy",
-    "distribute_datasets_from_function",
-    "experimental_distribute_dataset",
-    "experimental_distribute_datasets_from_function",
-    "experimental_distribute_values_from_function",
-}
 READ_ON_IMPORT = ("KERAS_BACKEND", "TF_USE_LEGACY_KERAS")
 
 
@@ -79,17 +71,3 @@ def literal_settings(sources: ModuleSources, inherited: Mapping[str, str]) -> di
             ) if ast.unparse(method).endswith("environ.setdefault"):
                 found.setdefault(name, inherited.get(name, value))
     return found
-
-
-def joins_its_workers(sources: ModuleSources) -> bool:
-    return any("MultiWorkerMirroredStrategy" in text for text in sources.code().values())
-
-
-def distributes_itself(sources: ModuleSources) -> bool:
-    """Whether it needs a real strategy, since it does more with one than build a model for fit."""
-    nodes = (node for text in sources.files.values() for node in ast.walk(ast.parse(text)))
-    uses = [node for node in nodes if isinstance(node, ast.Attribute)]
-    names = {node.attr for node in uses}
-    runs = any(n.attr == "run" and "strat" in ast.unparse(n.value).lower() for n in uses)
-    has_own_shares = joins_its_workers(sources) and ("shard" in names or "fit" not in names)
-    return runs or has_own_shares or bool(names & _OWN_DISTRIBUTION)

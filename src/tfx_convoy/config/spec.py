@@ -85,10 +85,13 @@ class JobSpec(Settings, Document):
             raise InputError("share_fit is for a script or a run_fn; leave out --no-share-fit")
         if not self.recipe and self.packing != Packing():
             raise InputError("a run_fn reads its data by itself; leave out the packing options")
-        if not self.recipe and (
-            self.distribution.wire_type or self.distribution.update == "sliced"
-        ):
-            raise InputError("--compression and --update sliced need a model_fn; leave them out")
+        if not self.recipe and self.distribution.update == "sliced":
+            raise InputError("--update sliced needs a model_fn; leave it out")
+        if not self.recipe and self.has_external_ranks:
+            raise InputError(
+                "a script or a run_fn may have to start over, which ranks of your own mpirun or "
+                "srun cannot; leave --strategy at auto"
+            )
         if self.packing.cache_size_gb and not self.packing.cache_dir:
             raise InputError("a cache size is set, but there is no cache; give --cache-dir too")
         if self.eval_steps and not self.eval_files:

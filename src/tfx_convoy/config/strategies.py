@@ -9,7 +9,7 @@ StrategyName = Literal[
 
 class Strategy(NamedTuple):
     backend: str = "tensorflow"
-    """The package in `training.backends` whose `worker.work` each worker runs."""
+    """The package in `training.frontends.module` whose `worker.work` each worker runs."""
     keras_backend: str = "tensorflow"
     extra: tuple[str, str] | None = None
     """The extra that it needs, and a module by which to tell that it is installed."""
@@ -24,6 +24,6 @@ STRATEGIES: dict[StrategyName, Strategy] = {
     "mirrored": Strategy(has_one_worker=True),
     "multi-worker": Strategy(),
     "tpu": Strategy("jax", "jax", ("jax", "jax"), takes_programs=False),
-    "mpi": Strategy(extra=("mpi", "mpi4py"), has_one_device_each=True, takes_programs=False),
+    "mpi": Strategy(extra=("mpi", "mpi4py"), has_one_device_each=True),
     "keras-distribution": Strategy("jax", "jax", ("jax", "jax"), takes_programs=False),
 }

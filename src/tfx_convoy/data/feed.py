@@ -1,4 +1,4 @@
-"""One replica's endless stream of parsed batches, each with the numbers of its records."""
+"""One lane's endless stream of parsed batches, each with the numbers of its records."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -98,12 +98,10 @@ def _remembering(read: Read, records: int) -> Read:
 class Feed:
     """Numbers of a fixed shape are parsed many steps at a time. Anything else, batch by batch."""
 
-    def __init__(self, features: Batching, slots: range, parts: int = 1) -> None:
+    def __init__(self, features: Batching, slots: range) -> None:
         self.slots = slots
         """Its rows of the global batch."""
-        self.parts = parts
-        """They come in this many batches of one size, a batch for each shard."""
-        self.rows = len(slots) // parts
+        self.rows = len(slots)
         self.error: Exception | None = None
         """What the reader raised, which tf.data passes on only as text."""
         self._streams: list[Iterator[Columns]] = []
@@ -182,11 +180,7 @@ class Feed:
 
     def _next_handover(self, stream: int) -> Columns:
         try:
-            columns = next(self._streams[stream])
-            return [
-                column.reshape(len(column) * self.parts, self.rows, *column.shape[2:])
-                for column in columns
-            ]
+            return next(self._streams[stream])
         except Exception as error:
             self.error = self.error or error  # a prefetch asks again, and finds the stream ended
             raise

@@ -72,6 +72,8 @@ class Assignment(Record):
     """The descriptors of two files in the agent's memory, in which the state outlives a worker."""
     mismatch_step: int = 0
     """The last at which the workers' states were found to differ."""
+    has_own_strategy: bool = False
+    """Whether the program has turned out to distribute itself."""
 
     @property
     def neighbours(self) -> range:
@@ -213,6 +215,8 @@ class Failure(Record):
     mismatch_step: int | None = None
     is_planned: bool = False
     """It is no fault, but a program's request to be run from its top."""
+    needs_own_strategy: bool = False
+    """The program asks for that since it distributes itself."""
 
     @classmethod
     def of(cls, error: ConvoyError) -> Self:

@@ -44,8 +44,12 @@ def _of_object(value: Any) -> Any:
     return of_array(value) if isinstance(value, np.ndarray) else value
 
 
-def of_tables(function: Any) -> str:
-    """Of the entries of each lookup table that a traced function reads."""
+def of_tables(*functions: Any) -> str:
+    """Digest the entries of each lookup table that these traced functions read."""
+    return of_parts(sorted({each for function in functions for each in _tables_in(function)}))
+
+
+def _tables_in(function: Any) -> list[str]:
     graph, found = function.graph, []
     tables = [pair for pair in graph.captures if pair[0].dtype == tf.resource]
     known = {id(variable.handle) for variable in function.variables}
@@ -60,7 +64,7 @@ def of_tables(function: Any) -> str:
                 keys, values = (each.numpy() for each in exported)
                 order = np.argsort(keys if keys.ndim == 1 else keys[:, 0])
                 found.append(of_parts([of_array(keys[order]), of_array(values[order])]))
-    return of_parts(sorted(found))
+    return found
 
 
 def _table_types(nodes: Any, handle: str, bodies: dict[str, Any]) -> Iterator[tuple[int, int]]:

@@ -1,12 +1,14 @@
 """The private parts of TensorFlow's functions. test_function_internals.py pins each."""
 
+import contextlib
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import function_pb2
 from tensorflow.python.eager import context, execute
@@ -16,6 +18,7 @@ from tensorflow.python.ops import script_ops
 
 from tfx_convoy.training.patching import replacing, wrapping
 
+_STALE = "_class", "_gradient_op_type", "_output_shapes"
 _builds = itertools.count()
 _registered: list[Any] = []  # TensorFlow holds them only weakly
 _TENSORFLOWS_WRAPPER = "do_not_convert.<locals>.wrapper"
@@ -37,8 +40,41 @@ def call_with_captures(function: Any, tensors: list[Any], captured: list[Any]) -
     return function._call_flat(tensors, captured)
 
 
-def add_control_input(operation: Any, earlier: Any) -> None:
-    operation._add_control_input(earlier)
+def copy_op(op: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Add the same op to the graph that is being traced."""
+    graph = tf.compat.v1.get_default_graph()
+    attributes = {name: value for name, value in op.node_def.attr.items() if name not in _STALE}
+    for called in _callees(op.node_def):
+        graph._add_function_recursive(_function_named(op.graph, called.name))
+    kinds = [each.dtype for each in op.outputs]
+    with tf.device(op.device) if op.device else contextlib.nullcontext():
+        copy = graph._create_op_internal(
+            op.type, list(inputs), kinds, name=op.name, attrs=attributes
+        )
+    return list(copy.outputs)
+
+
+def evaluate(op: Any, arrays: Sequence[Any]) -> list[Any]:
+    """Run a traced op now, on other inputs."""
+    settings = [(each.name, op.get_attr(each.name)) for each in op.op_def.attr]
+    flat = tuple(getattr(each, "as_datatype_enum", each) for pair in settings for each in pair)
+    with tf.init_scope(), tf.device("CPU:0"):
+        inputs = [tf.constant(x, like.dtype) for x, like in zip(arrays, op.inputs, strict=True)]
+        results = execute.execute(op.type, len(op.outputs), inputs, flat, context.context())
+    return [np.asarray(each) for each in results]
+
+
+def _function_named(graph: Any, name: str) -> Any:
+    return graph._get_function(name) or _function_named(graph.outer_graph, name)
+
+
+def called_graph(op: Any, attribute: str) -> Any:
+    """Return the graph of a call, a loop's body or a branch. It may have further outputs."""
+    return _function_named(op.graph, op.get_attr(attribute).name).graph
+
+
+def called_graphs(op: Any) -> list[Any]:
+    return [_function_named(op.graph, each.name).graph for each in _callees(op.node_def)]
 
 
 def creation_order(tensor: Any) -> int:

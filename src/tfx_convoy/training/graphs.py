@@ -3,12 +3,14 @@
 import contextlib
 import graphlib
 import time
-import traceback
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
+
+from tfx_convoy.training import function_internals
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 _STATEFUL_RANDOM = {
@@ -21,12 +23,25 @@ _STATEFUL_RANDOM = {
     "RandomUniformInt",
     "TruncatedNormal",
 }
+STEPS: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The traced steps. Their ops know the user's lines, which the partitioner's copies do not."""
 PYTHON_FUNCTIONS = [time.time]
 """Those that this module puts into graphs."""
 
 
 def trace(function: Callable[..., Any], *specs: Any) -> Any:
     return tf.function(function, autograph=False).get_concrete_function(*specs)
+
+
+def places_of(node: str) -> list[tuple[str, int]]:
+    """List the files and lines that made the op of a step which a failed node is the copy of."""
+    graphs, found = [function.graph for function in STEPS], list[Any]()
+    for graph in graphs:
+        for op in graph.get_operations():
+            graphs += function_internals.called_graphs(op)
+            found += [op] if f"/{node}".endswith(f"/{op.name}") else []
+    best = max(found, key=lambda op: len(op.name), default=None)
+    return [(frame.filename, frame.lineno) for frame in (best and best.traceback) or ()]
 
 
 def tensors_in(structure: Any) -> list[Any]:
@@ -58,16 +73,6 @@ def clocked(structure: Any) -> tuple[Any, Any]:
         now = _clock()
     with tf.control_dependencies([now]):
         return shaped_like(structure, [*map(tf.identity, tensors_in(structure))]), now
-
-
-def compiles(function: Any, *specs: Any) -> bool:
-    """Whether XLA can take a tf.function that has jit_compile set. If not, the log says why."""
-    try:
-        function.experimental_get_compiler_ir(*specs)(stage="hlo_serialized")
-    except (ValueError, tf.errors.OpError):
-        traceback.print_exc()
-        return False
-    return True
 
 
 @contextlib.contextmanager
@@ -102,12 +107,6 @@ def handles_written(graph: Any, operations: Iterable[Any]) -> set[int]:
     inputs = (tensor for op in operations if op.type not in _READS for tensor in op.inputs)
     written = {tensor.name for tensor in inputs if tensor.dtype == tf.resource}
     return {id(outside) for outside, inside in graph.captures if inside.name in written}
-
-
-def possibly_written(function: Any, variables: list[Any]) -> list[Any]:
-    """Those of the Keras variables that the function does more with than read."""
-    written = handles_written(function.graph, function.graph.get_operations())
-    return [variable for variable in variables if id(variable.value.handle) in written]
 
 
 def unrepeatable(ops: set[str]) -> str | None:

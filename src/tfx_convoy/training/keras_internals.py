@@ -21,11 +21,7 @@ from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import context as eager_context
 
-from tfx_convoy.training import keras2_internals
 from tfx_convoy.training.patching import replacing, wrapping
-
-ACTIVATIONS = {"Sigmoid": tf.sigmoid, "Softmax": tf.nn.softmax}
-"""The ops whose input a cross-entropy takes for logits."""
 
 
 def library_of(thing: Any) -> ModuleType:
@@ -83,8 +79,9 @@ def noting_loss(model: keras.Model, note: Callable[[Any], None]) -> Iterator[Non
         yield
 
 
-def compiled_metrics(model: keras.Model) -> list[keras.Metric]:
-    return list(model._compile_metrics.metrics) if model._compile_metrics else []
+def has_no_metrics_to_build(model: keras.Model) -> bool:
+    """Several outputs have a metric each, for their losses."""
+    return not model._compile_metrics and len(getattr(model, "outputs", None) or ()) == 1
 
 
 def update_compiled_metrics(model: keras.Model, y: Any, y_pred: Any, weight: Any) -> None:
@@ -93,12 +90,10 @@ def update_compiled_metrics(model: keras.Model, y: Any, y_pred: Any, weight: Any
         model._compile_metrics.update_state(y, y_pred, weight)
 
 
-def function_of(metric: keras.metrics.MeanMetricWrapper) -> tuple[Any, dict[str, Any]]:
-    return metric._fn, metric._fn_kwargs
-
-
 def epoch_logs(model: keras.Model, last_logs: dict[str, Any]) -> dict[str, Any]:
     """What `fit` and `evaluate` make of their last step's logs."""
+    if library_of(model) is not keras:
+        return dict(model._validate_and_get_metrics_result(last_logs))
     return dict(model._get_metrics_result_or_logs(last_logs))
 
 
@@ -146,9 +141,12 @@ def clipping_slices_by_their_values() -> AbstractContextManager[None]:
     return wrapping(BaseOptimizer, "_clip_gradients", clip)
 
 
-def rate_setting(optimizer: keras.Optimizer) -> Any:
-    """A variable, a schedule or a function."""
-    return optimizer._learning_rate
+def update_methods(library: ModuleType) -> list[tuple[type, str]]:
+    """List the classes and the methods through which every update of that Keras passes."""
+    if library is keras:
+        return [(keras.Optimizer, "apply"), (keras.optimizers.LossScaleOptimizer, "apply")]
+    kinds = library.optimizers.Optimizer, library.optimizers.legacy.Optimizer
+    return [(kind, "apply_gradients") for kind in kinds]
 
 
 def replace_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
@@ -159,12 +157,6 @@ def replace_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
 def copy_weight_decay_exclusions(old: keras.Optimizer, new: keras.Optimizer) -> None:
     """They are not in an optimizer's config."""
     vars(new).update({k: v for k, v in vars(old).items() if k.startswith("_exclude_from_weight")})
-
-
-def added_losses(layer: keras.Layer) -> list[list[Any]]:
-    """For it and each layer inside, the very list to which `add_loss` has appended."""
-    name = "_losses" if library_of(layer) is keras else "_eager_losses"
-    return [getattr(each, name) for each in layer._flatten_layers()]
 
 
 def rewinding_names() -> Callable[[], None]:
@@ -193,65 +185,9 @@ def build_from_shapes(model: keras.Model, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
-def mask_of(tensor: Any) -> Any:
-    return getattr(tensor, "_keras_mask", None)
-
-
-def activation_of(tensor: Any) -> str | None:
-    """Which of `ACTIVATIONS` has made it, if any."""
-    kind = tensor.op.type if tf.is_symbolic_tensor(tensor) else None
-    return kind if kind in ACTIVATIONS else None
-
-
-def attached_to(tensor: Any) -> dict[str, Any]:
-    """What Keras finds on a tensor beside its values: a mask, and the logits of probabilities.
-
-    From probabilities alone, a cross-entropy has no gradient where the model is sure and wrong.
-    """
-    names = ("_keras_mask", "_keras_logits", *(f"_before_{kind}" for kind in ACTIVATIONS))
-    found = {name: getattr(tensor, name, None) for name in names}
-    if kind := activation_of(tensor):
-        found[f"_before_{kind}"] = tensor.op.inputs[0]
-    return {name: each for name, each in found.items() if each is not None}
-
-
-def attach(tensor: Any, attached: dict[str, Any]) -> Any:
-    for name, each in attached.items():
-        setattr(tensor, name, each)
-    return tensor
-
-
-def finding_attached_logits(library: ModuleType) -> AbstractContextManager[None]:
-    """Keras also knows logits by the op that has made a tensor, which cannot be attached."""
-
-    def find(own: Callable[..., Any], output: Any, is_given: bool, kind: str, name: str) -> Any:
-        logits = getattr(output, f"_before_{kind}", None)
-        return own(output, is_given, kind, name) if logits is None else (logits, True)
-
-    owner = nn if library is keras else sys.modules["tf_keras.src.backend"]
-    return wrapping(owner, "_get_logits", find)
-
-
 def layers_of(model: keras.Model) -> list[keras.Layer]:
     """Also those nested inside other layers."""
     return list(model._flatten_layers())
-
-
-def moments_from(
-    moments: Callable[..., Any], library: ModuleType = keras
-) -> AbstractContextManager[None]:
-    """Have each BatchNormalization take its mean and variance from `moments`.
-
-    That is given the layer, a function for its own result, its inputs, their mask and the axes.
-    """
-    if library is not keras:
-        return keras2_internals.moments_from(moments, library)
-
-    def replaced(own: Callable[..., Any], layer: Any, inputs: Any, mask: Any) -> Any:
-        axes = list(layer._reduction_axes)
-        return moments(layer, lambda: own(layer, inputs, mask), inputs, mask, axes)
-
-    return wrapping(keras.layers.BatchNormalization, "_moments", replaced)
 
 
 def seed_states(model: keras.Model) -> list[keras.Variable]:

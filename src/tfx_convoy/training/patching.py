@@ -8,6 +8,8 @@ from typing import Any
 
 @contextlib.contextmanager
 def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
+    if not hasattr(owner, name):
+        raise AttributeError(f"{owner!r} has no {name} to replace; this version is not supported")
     is_own, original = name in vars(owner), vars(owner).get(name)
     setattr(owner, name, value)
     try:

@@ -175,8 +175,8 @@ jax.config.update("jax_num_cpu_devices", 2)
 from tfx_convoy.errors import InputError
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.config.spec import JobSpec
-from tfx_convoy.training.backends.jax.mesh import Mesh
-from tfx_convoy.training.backends.jax.worker import JaxBackend
+from tfx_convoy.training.step.xla.mesh import Mesh
+from tfx_convoy.training.frontends.module.jax.worker import JaxBackend
 from tfx_convoy.training.model.module import blaming_module
 
 mesh = Mesh(Placement(devices_per_worker=2, mesh={"batch": 1, "model": 2}), 0)
@@ -186,7 +186,7 @@ for line in sys.stdin:
         with blaming_module(assignment.job.module, "cannot train"):
             backend = JaxBackend(assignment, mesh, SimpleNamespace(enter=len, notice=len))
             built = backend.build_model()
-            backend.build_program(built, backend.build_state(built), None, None)
+            backend.build_runner(built, backend.build_state(built), None, None)
         print("no error")
     except InputError as error:
         print(repr(str(error)))

@@ -75,12 +75,12 @@ port, process, rank = map(int, sys.argv[1:])
 jax.config.update("jax_platforms", "cpu")
 jax.distributed.initialize(f"127.0.0.1:{port}", 2, process, cluster_detection_method="deactivate")
 from tfx_convoy.config.placement import Placement
-from tfx_convoy.training.backends.jax.mesh import Mesh
+from tfx_convoy.training.step.xla.mesh import Mesh
 mesh = Mesh(Placement(workers=2, mesh={"batch": 2}), rank)
 batch = mesh.spread(tf.constant(mesh.own_rows(4)), 4)
 whole = jax.jit(lambda rows: rows, out_shardings=mesh.replicated)(batch)
 own = np.array(10 + rank)
-found = np.asarray(whole), mesh.workers.gather(own), mesh.workers.broadcast(own)
+found = np.asarray(whole), mesh.workers.all_gather(own), mesh.workers.broadcast(own)
 print(json.dumps([each.tolist() for each in found]))
 """
 

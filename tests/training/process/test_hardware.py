@@ -15,7 +15,7 @@ from tfx_convoy.config.placement import Placement
 from tfx_convoy.errors import InputError
 from tfx_convoy.training import graphs
 from tfx_convoy.training.process import cuda, failures, hardware
-from tfx_convoy.training.reduce.collective import Collective
+from tfx_convoy.training.collectives.collective import Collective
 from tfx_convoy.training.step.devices import Devices
 
 
@@ -134,7 +134,7 @@ def test_jax_running_out_of_memory_is_not_retried(tmp_path, data):
 def test_gpus_sum_with_nccl(device_type, hint):
     placement = Placement(workers=2, device_type=device_type)
     devices = Devices(placement, 0, Collective.of_replicas(placement, 0))
-    operations = graphs.trace(devices.sum, tf.TensorSpec([3])).graph.get_operations()
+    operations = graphs.trace(devices.all_reduce, tf.TensorSpec([3])).graph.get_operations()
     (collective,) = (op for op in operations if op.type == "CollectiveReduceV2")
     assert collective.get_attr("communication_hint") == hint
 

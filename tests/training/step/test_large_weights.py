@@ -11,7 +11,7 @@ from tests.support.parity import Pair
 from tests.support.runs import MODELS, Run, assert_close_states
 from tests.training import hosts
 from tfx_convoy.config.options import Distribution
-from tfx_convoy.training.reduce.shared_memory import SharedMemory
+from tfx_convoy.training.collectives.shared_memory import SharedMemory
 
 pytestmark = pytest.mark.skipif(os.cpu_count() < 2, reason="each worker blocks a thread of ops")
 
@@ -99,9 +99,9 @@ def test_unasked_each_worker_computes_every_weight_so_that_they_can_be_compared(
 class Watched(SharedMemory):
     """Shows what is in memory while the gradients are summed."""
 
-    def sum_own_rows(self, array):
+    def reduce_scatter(self, array):
         self.look()
-        return super().sum_own_rows(array)
+        return super().reduce_scatter(array)
 
 
 def test_a_worker_holds_only_its_slices_during_a_call(tmp_path, data):
@@ -140,8 +140,8 @@ keras = type("Keras", (), vars(keras) | {"layers": type("Layers", (), {"Dense": 
 def test_over_a_network_each_bucket_leaves_while_the_backward_pass_goes_on(tmp_path, data, capsys):
     members = hosts.over_sockets(tmp_path, 2)
     both = pair(tmp_path, data, changes("SGD(0.1)") + NOTING, lambda *_: members)
-    add = members[0].sum_own_rows
-    members[0].sum_own_rows = lambda array: print("bucket") or add(array)
+    add = members[0].reduce_scatter
+    members[0].reduce_scatter = lambda array: print("bucket") or add(array)
     capsys.readouterr()
     both.run(0, 1)
     lines = capsys.readouterr().out.splitlines()
@@ -151,8 +151,8 @@ def test_over_a_network_each_bucket_leaves_while_the_backward_pass_goes_on(tmp_p
 
 def test_bfloat16_rounds_the_gradients_and_halves_the_traffic(tmp_path, data):
     members, kinds = hosts.over_sockets(tmp_path, 2), set()
-    add = members[0].sum
-    members[0].sum = lambda array: kinds.add((array.dtype.name, array.size > 100)) or add(array)
+    add = members[0].all_reduce
+    members[0].all_reduce = lambda array: kinds.add((array.dtype.name, array.size > 100)) or add(array)
     both = pair(tmp_path, data, changes("SGD(0.1)"), lambda *_: members, compression="bfloat16")
     both.assert_equal_training(5e-3)
     assert kinds == {("bfloat16", True), ("float32", False)}

@@ -103,12 +103,12 @@ def test_a_stop_ends_a_call_after_one_step(tmp_path, data, records):
 
 def test_randomness_that_cannot_resume_is_pointed_out(tmp_path, data, records):
     changes = """
-        noise = keras.layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)))
+        noise = keras.layers.Lambda(lambda x: x + tf.random.gamma(tf.shape(x), 2.0))
         model_fn = lambda c: compiled(keras.Sequential([keras.Input((4,)), noise, network()]))
     """
     notices = []
     Stepper(make_job(tmp_path, data, changes), records, notices)
-    assert "tf.random (RandomStandardNormal)" in notices[0]
+    assert "tf.random (RandomGamma)" in notices[0]
 
 
 def test_an_optimizer_that_xla_cannot_compile_still_runs(tmp_path, data, records):
@@ -119,23 +119,20 @@ def test_an_optimizer_that_xla_cannot_compile_still_runs(tmp_path, data, records
     """
     notices = []
     assert Stepper(make_job(tmp_path, data, changes), records, notices).run(0, 3).step == 3
-    assert "XLA cannot compile this optimizer" in notices[0]
 
 
-def test_masks_follow_from_seed_step_and_replica():
+def test_masks_follow_from_the_seed_and_the_step():
     dropout = keras.layers.Dropout(0.5, seed=3)
     model = keras.Sequential([keras.Input((200,)), dropout])
-    generators = [(dropout.seed_generator.state.value, 3)]
-    choices = [(0, 0), (0, 1), (1, 0)]
-    seeds = {choice: Seeds(generators, choice[0], replicas=2) for choice in choices}
+    seeds = [Seeds([(dropout.seed_generator.state.value, 3)], seed) for seed in (0, 1)]
 
-    def masks(choice, step):
-        seeds[choice].set_for(step, choice[1])
+    def masks(own, step):
+        own.set_for(step)
         return [model(np.ones((1, 200)), training=True).numpy().tobytes() for _ in range(2)]
 
-    drawn = [mask for choice in choices for step in (0, 1) for mask in masks(choice, step)]
-    assert len(set(drawn)) == 12
-    assert masks((0, 0), 0) == drawn[:2]
+    drawn = [mask for own in seeds for step in (0, 1) for mask in masks(own, step)]
+    assert len(set(drawn)) == 8
+    assert masks(seeds[0], 0) == drawn[:2]
 
 
 def test_a_model_that_keras_cannot_save_is_still_exported(tmp_path, data, records):

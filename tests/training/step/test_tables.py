@@ -11,6 +11,8 @@ from tests.support.modules import Stepper, cpu_devices, make_job
 from tests.support.parity import Pair
 from tfx_convoy.errors import InputError
 from tfx_convoy.training import graphs
+from tfx_convoy.training.step.partition.buffers import size_of
+from tfx_convoy.training.step.partition.plan import ALL_REDUCE
 from tfx_convoy.training.step.tables import LARGE_TABLE, updating_rows
 
 ROWS = LARGE_TABLE // 2
@@ -72,8 +74,9 @@ def module(optimizer, *, varies=False, loss="mse", rows=ROWS, jit=False):
 def test_the_result_is_that_of_the_dense_update(tmp_path, data, optimizer, varies, by_rows):
     pair = Pair(tmp_path, data, module(optimizer, varies=varies))
     pair.assert_equal_training()
-    layout = pair.stepper.program.layout
-    assert (layout.gives_slices, layout.size < 300) == (by_rows, True)
+    plan = pair.stepper.program.step.plan
+    assert any(plan.of_kind("ResourceScatterAdd", "ResourceScatterSub")) == by_rows
+    assert sum(size_of(each.inputs[0]) for each in plan.of_kind(ALL_REDUCE)) < 500
 
 
 @pytest.mark.parametrize(("devices", "jit"), [(1, True), (1, False), (3, False)])
@@ -161,4 +164,4 @@ def test_ids_that_inputs_fn_pads_are_shared_out(tmp_path, data, feature, padded)
     """
     pair = Pair(tmp_path, data, changes)
     pair.assert_equal()
-    assert pair.notices == []
+    assert pair.is_split, pair.notices

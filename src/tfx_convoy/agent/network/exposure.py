@@ -3,21 +3,17 @@
 import glob
 import os
 
-from tfx_convoy.config.script import distributes_itself
 from tfx_convoy.config.spec import JobSpec
 
 
-def opens_unguarded_ports(job: JobSpec) -> bool:
+def opens_unguarded_ports(job: JobSpec, *, has_own_strategy: bool = False) -> bool:
     """It follows the TensorFlow back end's `join`, but must be known before a worker starts."""
     distribution = job.distribution
     if distribution.strategy == "mpi":
         return not job.has_external_ranks
     if distribution.workers == 1:
         return distribution.strategy == "multi-worker"
-    is_left_to_itself = not job.recipe and (
-        not distribution.share_fit or distributes_itself(job.module)
-    )
-    if distribution.is_on_mesh or is_left_to_itself:
+    if distribution.is_on_mesh or has_own_strategy or not distribution.share_fit:
         return True
     return not distribution.shards and (
         (distribution.devices_per_worker or 1) > 1 or _may_have_gpus()

@@ -44,6 +44,7 @@ class Attempt(Record):
     checkpoints: list[CheckpointId]
     seconds_between_faults: float | None
     mismatch_step: int
+    has_own_strategy: bool = False
 
 
 class Relayed(Record):

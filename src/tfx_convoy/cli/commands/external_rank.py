@@ -23,7 +23,7 @@ def train_as_rank(job: JobSpec, rank: int, lead: Callable[[], object]) -> None:
                 sys.executable,
                 "-P",
                 "-m",
-                "tfx_convoy.training.backends.tensorflow.external_rank",
+                "tfx_convoy.training.frontends.module.tensorflow.external_rank",
             ]
             os.execve(sys.executable, command, worker_environment(job))
         return
@@ -42,8 +42,8 @@ def _dismiss_unless_joined(run: RunDirectory, before: Status | None) -> None:
     after = newest_status(run)
     if after and after.workers and not (before and before.owner == after.owner):
         return
-    from tfx_convoy.training.reduce import mpi
-    from tfx_convoy.training.reduce.reducer import broadcast_bytes
+    from tfx_convoy.training.collectives import mpi
+    from tfx_convoy.training.collectives.reducer import broadcast_bytes
 
     world = mpi.World()
     broadcast_bytes(world, b"")

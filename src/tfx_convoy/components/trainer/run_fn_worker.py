@@ -15,7 +15,7 @@ from tfx_convoy.run.build import Build
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.run.rundir import Result, RunDirectory
 from tfx_convoy.storage import Store
-from tfx_convoy.training.fit.program import run_program
+from tfx_convoy.training.frontends.program.driver import run_program
 from tfx_convoy.training.model.module import blaming_module, prepare_module
 from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.process.reads import watching_reads

@@ -19,8 +19,8 @@ from tfx_convoy.storage import MissingFileError
 from tfx_convoy.training.checkpoint import slices
 from tfx_convoy.training.checkpoint.migrations import ARCHIVE, MANIFEST_MIGRATIONS
 from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError, Receipt, Slice, StateFile
+from tfx_convoy.training.collectives.reducer import Alone, Reducer, broadcast_bytes
 from tfx_convoy.training.model.plain_data import Encoded
-from tfx_convoy.training.reduce.reducer import Alone, Reducer, broadcast_bytes
 from tfx_convoy.training.step.state import Block, Region
 
 

@@ -15,10 +15,10 @@ from tfx_convoy.run.status import WARNING
 from tfx_convoy.training import keras_internals
 from tfx_convoy.training.checkpoint.format import describe
 from tfx_convoy.training.checkpoint.memory import VARIABLES, Memory, checksum
+from tfx_convoy.training.collectives.reducer import Reducer, broadcast_bytes
 from tfx_convoy.training.model import plain_data
 from tfx_convoy.training.model.plain_data import Encoded
 from tfx_convoy.training.process.agent_client import AgentClient
-from tfx_convoy.training.reduce.reducer import Reducer, broadcast_bytes
 from tfx_convoy.training.step.state import State
 
 _SHARE = 1 / 50  # of the time, at most
@@ -134,9 +134,9 @@ class Keeper:
         """Return each worker's `riders`."""
         own = np.array(checksums, np.int64)
         own[[index for index in self._drifting if index < len(own)]] = 0
-        gathered = self._workers.gather(np.array([checksum(own.tobytes()), *riders], np.int64))
+        gathered = self._workers.all_gather(np.array([checksum(own.tobytes()), *riders], np.int64))
         if (gathered[:, 0] != gathered[0, 0]).any():
-            self._judge(step, self._workers.gather(own))
+            self._judge(step, self._workers.all_gather(own))
         return gathered[:, 1:]
 
     def _judge(self, step: int, checksums: NDArray[np.int64]) -> None:

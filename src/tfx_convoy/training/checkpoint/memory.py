@@ -20,9 +20,9 @@ from pydantic import TypeAdapter
 from tfx_convoy.run.rundir import CheckpointId
 from tfx_convoy.system import linux
 from tfx_convoy.training.checkpoint.format import VariableInfo
+from tfx_convoy.training.collectives.reducer import Reducer, broadcast_bytes
 from tfx_convoy.training.model import plain_data
 from tfx_convoy.training.model.plain_data import Encoded
-from tfx_convoy.training.reduce.reducer import Reducer, broadcast_bytes
 from tfx_convoy.training.step.state import Region
 
 _HEADER = struct.Struct("6Q")  # term, attempt, step, the sizes of values and notes, and a checksum
@@ -57,7 +57,7 @@ class Memory:
     def newest_of_all(self, workers: Reducer) -> InMemory | None:
         """Every worker must call this."""
         own = np.array([*self._ages.values(), _NOTHING, _NOTHING][:2], np.int64)
-        held = [[tuple(age) for age in ages] for ages in workers.gather(own).tolist()]
+        held = [[tuple(age) for age in ages] for ages in workers.all_gather(own).tolist()]
         if (newest := max(map(max, held))) == _NOTHING:
             return None
         holders = [rank for rank, ages in enumerate(held) if newest in ages]

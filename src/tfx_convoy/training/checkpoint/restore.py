@@ -13,8 +13,8 @@ from tfx_convoy.run.rundir import CheckpointId, RunDirectory
 from tfx_convoy.training.checkpoint.format import SavedState, VariableInfo, describe
 from tfx_convoy.training.checkpoint.memory import InMemory, Memory, Recalled
 from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError
+from tfx_convoy.training.collectives.reducer import Reducer
 from tfx_convoy.training.model.plain_data import Encoded
-from tfx_convoy.training.reduce.reducer import Reducer
 from tfx_convoy.training.step.state import State
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ def restore_newest_good(
             result = read()
         except DamagedCheckpointError as error:
             problem = str(error)
-        if workers.sum(np.array([result is None], np.int64))[0]:
+        if workers.all_reduce(np.array([result is None], np.int64))[0]:
             problems.append(f"step {checkpoint.step} ({problem})")
             return None
         return result

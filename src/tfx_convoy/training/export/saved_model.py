@@ -81,7 +81,11 @@ def _write(
         signatures.named.finish(saved)
         if signatures.has_own_default:
             survey = user_model.survey
-            with graphs.unchanged([*survey.written_in_layers, *survey.generators]):
+            model, optimizers = user_model.model, survey.optimizers
+            trained = [*model.trainable_weights, *(v for x in optimizers for v in x.variables)]
+            left_out = {id(variable.value) for variable in trained}
+            others = [variable for variable in survey.captured if id(variable) not in left_out]
+            with graphs.unchanged([*others, *survey.generators]):
                 saved.write(TRAINING_RECORD, _record(user_model, signatures, saved).to_bytes())
 
 

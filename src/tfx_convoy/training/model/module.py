@@ -13,7 +13,7 @@ from types import ModuleType
 from tfx_convoy.config.module_sources import ModuleSources, describe_user_error, offline_note
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.storage import lack_of_space
-from tfx_convoy.training.reduce.sockets import PeerLostError
+from tfx_convoy.training.collectives.sockets import PeerLostError
 
 CANNOT_TRAIN = "the model cannot train on this data"
 CANNOT_EVALUATE = "the model cannot be evaluated on this data"

@@ -20,10 +20,12 @@ def check_same_model(
     changed, survey = before.changed_files() if before else [], built.survey
     # Only digests from one back end can be compared, and a run may move to the other.
     backend = keras.backend.backend()
-    now = {f"vocabularies on {backend}": digests.of_tables(survey.traced)}
+    now = {f"vocabularies on {backend}": digests.of_tables(*survey.traces)}
     # With no changed file behind them, other numbers are those of a draw that has no seed.
     if changed or not before:
-        now[f"constants on {backend}"] = digests.of_trace(survey.traced)
+        now[f"ops or constants on {backend}"] = digests.of_parts(
+            map(digests.of_trace, survey.traces)
+        )
     if (changed or not before) and backend == "tensorflow":  # On a mesh, no worker has them all.
         weights = (digests.of_array(weight.numpy()) for weight in built.model.weights)
         now[f"initial weights on {backend}"] = digests.of_parts(weights)

@@ -1,5 +1,6 @@
 """Builds what the model module describes, and checks it against the data."""
 
+import abc
 import copy
 import dataclasses
 import random
@@ -22,7 +23,7 @@ from tfx_convoy.training.model import features, schema, transform
 from tfx_convoy.training.model.callbacks import Callbacks, given_by_module
 from tfx_convoy.training.model.features import Features
 from tfx_convoy.training.model.module import import_model_module
-from tfx_convoy.training.model.survey import Survey, overrides, survey_model
+from tfx_convoy.training.model.survey import Survey, overrides
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class UserModel:
         return [(s, self._own_seeds.setdefault(id(s), int(s.numpy()[0]))) for s in states]
 
 
-class Builder:
+class Builder(abc.ABC):
     """The two parts of building that depend on Keras's backend."""
 
     def model(
@@ -80,12 +81,11 @@ class Builder:
             notice("layout_fn has no effect: only keras-distribution and tpu shard variables.")
         return module.model_fn(context)
 
+    @abc.abstractmethod
     def survey(
         self, job: JobSpec, model: keras.Model, matched: Features, sample: list[bytes]
     ) -> Survey:
         """This also builds the layers, the loss, the metrics and the optimizer."""
-        rows = job.training.global_batch_size
-        return survey_model(model, matched, rows, evaluates=bool(job.eval_files))
 
 
 def build_user_model(
@@ -93,10 +93,10 @@ def build_user_model(
     rows: int,
     replicas: int,
     notice: Callable[[str], None],
-    builder: Builder | None = None,
+    builder: Builder,
 ) -> UserModel:
     """Return a model whose weights, loss, metrics and optimizer are all built."""
-    recipe, builder = job.training, builder or Builder()
+    recipe = job.training
     keras.utils.set_random_seed(recipe.seed)
     transform_output = None
     if job.transform_graph:

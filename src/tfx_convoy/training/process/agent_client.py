@@ -140,7 +140,7 @@ class AgentClient:
             in_user_code |= theirs and next(inner) in self._user_files
             if theirs or thread == threading.main_thread().ident:
                 watched += stack
-                in_exchange |= any(file.startswith(f"{_OURS}/reduce/") for file in files)
+                in_exchange |= any(file.startswith(f"{_OURS}/collectives/") for file in files)
         before = self._input_nanoseconds
         self._input_nanoseconds = threads.input_nanoseconds() if self.is_reading else 0
         return events.Heartbeat(

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.training import keras_internals
-from tfx_convoy.training.reduce import sockets
+from tfx_convoy.training.collectives import sockets
 
 _servers: list[Any] = []
 

@@ -13,7 +13,8 @@ from tfx_convoy.errors import ConvoyError, InputError, LastingStorageError, grap
 from tfx_convoy.run import rundir
 from tfx_convoy.run.events import Assignment, Failure
 from tfx_convoy.storage import lack_of_space
-from tfx_convoy.training.reduce.sockets import PeerLostError
+from tfx_convoy.training import graphs
+from tfx_convoy.training.collectives.sockets import PeerLostError
 
 _NEARLY_FULL_BYTES = 1 << 20
 _PEER_LOST = re.compile(f"Collective ops is aborted|{PeerLostError.__name__}")  # inside a graph
@@ -36,9 +37,12 @@ _WRONG_GRAPH = (
 def _users_line(error: BaseException, user_files: set[str]) -> str:
     """TensorFlow's message has the stack of the failed op's making, or of a Python function."""
     places = re.findall(r'File "([^"]+)", line (\d+)', str(error))
+    node = re.search(r"(?:Detected at node|\{\{node) '?([\w/.-]+)", str(error))
+    # The stack of a copy holds a program's call of `fit`, which says less than the original's.
+    is_raised = isinstance(error, tf.errors.UnknownError)
+    places += graphs.places_of(node[1]) if node and not is_raised else []
     theirs = [(file, int(number)) for file, number in places if file in user_files]
     if not theirs:
-        node = re.search(r"(?:Detected at node|\{\{node) '?([\w/.-]+)", str(error))
         return f"\nThe op is {node[1]}." if node else ""
     file, number = theirs[-1]
     return f'\n  File "{file}", line {number}\n    {linecache.getline(file, number).strip()}'

@@ -15,8 +15,8 @@ from tfx_convoy.errors import InputError
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.system import tpu
 from tfx_convoy.training import keras_internals
+from tfx_convoy.training.collectives.mpi import World
 from tfx_convoy.training.process import cuda
-from tfx_convoy.training.reduce.mpi import World
 
 
 def choose_placement(

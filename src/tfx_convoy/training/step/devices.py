@@ -1,19 +1,17 @@
 """Runs a traced step on each of a worker's devices. The model is in no tf.distribute scope."""
 
 import concurrent.futures
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
-from tfx_convoy.config.options import split_evenly
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.training import graphs
-from tfx_convoy.training.reduce.queued import QueuedSums
-from tfx_convoy.training.reduce.reducer import Reducer
-from tfx_convoy.training.reduce.shards import ShardSums
+from tfx_convoy.training.collectives.queued import QueuedReductions
+from tfx_convoy.training.collectives.reducer import Reducer
+from tfx_convoy.training.collectives.shards import ShardSums
 from tfx_convoy.training.step.mirrors import Mirrors
 
 INDEX = tf.TensorSpec([], tf.int64)
@@ -35,7 +33,7 @@ class Devices:
         self._by_device = placement.replicas_by_device(rank)
         self._threads = concurrent.futures.ThreadPoolExecutor(len(self.own_replicas), "convoy_lane")
         self.reducer = reducer
-        self.queued_sums = QueuedSums(reducer)
+        self.queued = QueuedReductions(reducer)
         self.is_plain_host = placement.device_type == "CPU" and not placement.shards
         """Whether each of several workers is one replica, whose sums are Python's."""
         self.is_plain_host &= self.replicas == placement.workers > 1
@@ -58,9 +56,9 @@ class Devices:
         """Those that its sums put into the graph of a lone lane."""
         of_shards = self._shard_sums.python_functions if self._shard_sums else []
         return [
-            self.reducer.sum,
-            self.reducer.join_rows,
-            *self.queued_sums.python_functions,
+            self.reducer.all_reduce,
+            self.reducer.all_gather_rows,
+            *self.queued.python_functions,
             *of_shards,
         ]
 
@@ -73,10 +71,10 @@ class Devices:
         return int(self._exchanges.numpy())
 
     def restart_keys(self) -> None:
-        """Call before tracing a replica's gradients: sums pair up by their place in the trace."""
-        self.sums_traced = 0
+        """Call before tracing a step, since all-reduces pair up by their places in the trace."""
+        self._keys = itertools.count(1)
 
-    def sum(self, tensor: Any, key: int | None = None) -> Any:
+    def all_reduce(self, tensor: Any) -> Any:
         """Inside a step, the sum over all lanes, with the same bits on each.
 
         A lane of several shards may give only what adds up exactly. For the rest it has `add`.
@@ -84,10 +82,9 @@ class Devices:
         tensor = self.counted(tensor)
         if self.replicas == 1:
             return tensor
-        if key is None:
-            key = self.sums_traced = self.sums_traced + 1
+        key = next(self._keys)
         if not self._shard_sums:
-            return self.reducer.sum_in_graph(tensor, key, self._order)
+            return self.reducer.all_reduce_in_graph(tensor, key, self._order)
         vector = tf.reshape(tensor, [-1])
         if len(self.own_replicas) == 1:
             total = self._shard_sums.over_workers([vector], key)
@@ -102,9 +99,9 @@ class Devices:
         assert self._shard_sums
         return self._shard_sums.add(vector, tf.stack([shard, shard + 1]))
 
-    def total(self, like: tf.TensorSpec, key: int) -> Any:
+    def total(self, like: tf.TensorSpec) -> Any:
         with tf.control_dependencies([self.counted(tf.zeros([]))]):
-            total = self._total(like, key)
+            total = self._total(like, next(self._keys))
         self._hold_next_sum(total)
         return total
 
@@ -138,30 +135,6 @@ class Devices:
             return self._call_each({n: (each, given[n]) for n, each in traces.items()})[0]
 
         return run_all
-
-    def trace_evaluation(self, evaluate: Callable[[Any], Any]) -> Callable[[Any], NDArray[Any]]:
-        """Return a function that shares records out among the devices, and adds up the results.
-
-        A shard's records stay together, on the first.
-        """
-        traced = graphs.trace(evaluate, tf.TensorSpec([None], tf.string))
-        lanes = self._by_device[:1] if self._shard_sums else self._by_device
-        for lane in lanes:
-            self._mirror(traced, lane)
-
-        def run_all(records: Any) -> NDArray[Any]:
-            parts = zip(
-                lanes, split_evenly(len(records), min(len(records), len(lanes))), strict=False
-            )
-            calls = {n: (traced, (tf.constant(records[p.start : p.stop]),)) for n, p in parts}
-            return np.asarray(np.sum(self._call_each(calls), axis=0))
-
-        return run_all
-
-    def evaluated_values(self, variable: Any) -> list[NDArray[Any]]:
-        """What a variable holds on each device that evaluates."""
-        copies = [] if self._shard_sums else self.mirrors.copies_of(variable)
-        return [each.numpy() for each in (variable, *copies)]
 
     def _total(self, like: tf.TensorSpec, key: int) -> Any:
         assert self._shard_sums

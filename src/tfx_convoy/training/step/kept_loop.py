@@ -1,11 +1,10 @@
-"""Keeps the loop's graph, as TensorFlow has optimized it, for the workers that come after a fault.
+"""Keeps a loop's graph, as TensorFlow has optimized it, for the workers that come after a fault.
 
 A graph takes tensors and Python functions from outside. It is kept only if each of those is in a
-list that every worker makes alike, without tracing the loop, and it names them by their places.
+list that every worker makes alike without emitting the loop, and it names them by their places.
 """
 
 import contextlib
-import functools
 import hashlib
 import json
 import traceback
@@ -13,67 +12,57 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tfx_convoy.training import function_internals, graphs
-from tfx_convoy.training.reduce.reducer import Reducer
-from tfx_convoy.training.step.devices import Devices, Lane
+from tfx_convoy.training.step.builder import Step
+from tfx_convoy.training.step.devices import Lane
 
 Loops = Mapping[Lane, Any]
 
 
 class KeptLoop:
-    """For a worker with one lane, on a CPU. Without a folder, it keeps nothing."""
+    """It serves a worker with one lane, on a CPU. A loop must take no step if all its inputs are 0."""
 
     def __init__(
         self,
         folder: str | None,
-        devices: Devices,
-        workers: Reducer,
-        tensors: Sequence[Any],
-        functions: Sequence[Callable[..., Any]],
+        step: Step,
+        key: object,
+        tensors: Sequence[Any] = (),
+        functions: Sequence[Callable[..., Any]] = (),
     ) -> None:
-        self._workers = workers
-        self._is_wanted = folder is not None
-        self._tensors = [*tensors, *devices.handles]
-        self._functions = [*functions, *devices.python_functions, *graphs.PYTHON_FUNCTIONS]
-        self._placement = devices.placement
-        self._lane, *others = devices.lanes(side_by_side=False)
-        self._folder = folder if not others and self._placement.device_type == "CPU" else None
-
-    def know(self, tensors: Sequence[Any]) -> None:
-        """More of them, before `load`."""
-        self._tensors += tensors
-
-    @functools.cached_property
-    def _file(self) -> Path | None:
-        facts: list[Any] = [self._placement, self._workers.rank]
+        """`key` tells the loop from any other. The lists are what it uses beside the step."""
+        devices, traced = step.devices, step.traced.function
+        self._tensors = [*traced.captured_inputs, *tensors, *devices.handles]
+        self._functions = [*function_internals.python_functions_in(traced), *functions]
+        self._functions += [*devices.python_functions, *graphs.PYTHON_FUNCTIONS]
+        self._lane, *others = step.lanes
+        facts: list[Any] = [key, devices.placement, self._lane]
         facts += [(each.dtype, each.shape) for each in self._tensors]
         facts += [getattr(each, "__qualname__", "") for each in self._functions]
         name = f"loop-{hashlib.sha256(repr(facts).encode()).hexdigest()}"
-        return Path(self._folder, name) if self._folder else None
+        is_fit = not others and devices.placement.device_type == "CPU"
+        self._file = Path(folder, name) if folder and is_fit else None
 
-    def load(self) -> Loops | None:
-        """Every worker must call this. Tracing has exchanges, so all are spared it or none is."""
-        if not self._is_wanted:
-            return None
-        loop = None
+    def or_traced(self, trace: Callable[[], Loops]) -> Loops:
         try:
-            loop = self._read(self._file) if self._file and self._file.exists() else None
-        except Exception:  # tracing is always right
+            if self._file and self._file.exists():
+                return {self._lane: self._read(self._file)}
+        except Exception:  # Tracing is always right.
             traceback.print_exc()
-        is_missing = self._workers.sum(np.array([loop is None], np.int64))[0]
-        return None if is_missing else {self._lane: loop}
+        with function_internals.repeatable_function_names():
+            loops = trace()
+        if self._file:
+            self._keep(loops[self._lane], self._file)
+        return loops
 
-    def keep(self, loops: Loops) -> None:
-        traced = loops.get(self._lane)
-        if not (self._file and traced) or self._file.exists():
-            return
+    def _keep(self, traced: Any, file: Path) -> None:
         known = {id(tensor): place for place, tensor in enumerate(self._tensors)}
         places = [known.get(id(tensor)) for tensor in traced.captured_inputs]
-        feeds = len(traced.structured_input_signature[0][1])
-        library = None not in places and function_internals.optimized(traced, self._no_steps(feeds))
+        given = traced.inputs[: len(traced.inputs) - len(places)]
+        inputs = [(x.dtype.name, [n or 0 for n in x.shape] if x.shape.rank else []) for x in given]
+        library = None not in places and function_internals.optimized(traced, _zeros(inputs))
         if not library:
             return
         called = function_internals.python_functions()
@@ -81,30 +70,30 @@ class KeptLoop:
             if (function := called.get(token.s.decode())) not in self._functions:
                 return
             token.i = self._functions.index(function)
-        with contextlib.suppress(OSError):  # a full disk costs only time
-            unfinished = self._file.with_suffix(".part")
-            header = json.dumps([feeds, places]).encode()
+        with contextlib.suppress(OSError):  # A full disk costs only time.
+            unfinished = file.with_suffix(".part")
+            header = json.dumps([inputs, places]).encode()
             unfinished.write_bytes(b"\n".join([header, library.SerializeToString()]))
-            unfinished.replace(self._file)
+            unfinished.replace(file)
 
     def _read(self, file: Path) -> Callable[..., Any]:
         header, _, content = file.read_bytes().partition(b"\n")
-        (feeds, places), library = json.loads(header), function_internals.parse_library(content)
+        (inputs, places), library = json.loads(header), function_internals.parse_library(content)
         for token in _tokens(library):
             token.s = function_internals.token_for(self._functions[token.i]).encode()
         call = function_internals.as_it_stands(library)
         captured = [self._tensors[place] for place in places]
-        call([*self._no_steps(feeds), *captured])
+        call([*_zeros(inputs), *captured])
         return lambda *arguments: call([*graphs.tensors_in(arguments), *captured])
 
-    def _no_steps(self, feeds: int) -> list[Any]:
-        """The arguments of a call that only gets the graph ready."""
-        unread = tf.raw_ops.AnonymousIteratorV3(output_types=[tf.int64], output_shapes=[[]])
-        ends = tf.constant([self._lane.start, self._lane.stop], tf.int64)
-        return [ends, *[unread] * feeds, *[tf.constant(0, tf.int64)] * 2, tf.constant(False)]
+
+def _zeros(inputs: list[tuple[str, list[int]]]) -> list[Any]:
+    """Make the arguments of a call that only gets the graph ready."""
+    unread = tf.raw_ops.AnonymousIteratorV3(output_types=[tf.int64], output_shapes=[[]])
+    return [unread if kind == "resource" else tf.zeros(shape, kind) for kind, shape in inputs]
 
 
 def _tokens(library: Any) -> Iterator[Any]:
-    """The attributes by which ops name Python functions."""
+    """Yield the attributes by which ops name Python functions."""
     nodes = (node for function in library.function for node in function.node_def)
     return (node.attr["token"] for node in nodes if "PyFunc" in node.op)

@@ -25,9 +25,6 @@ class Mirrors:
                     value = variable.numpy()
                     copies[replica] = tf.Variable(value, dtype=variable.dtype, trainable=False)
 
-    def copies_of(self, variable: Any) -> list[Any]:
-        return list(self._pairs.get(id(variable.handle), (variable, {}))[1].values())
-
     def call(self, function: Any, replica: int, arguments: Any) -> Any:
         """Run a traced function on that lane's copies."""
         captured = [

@@ -10,9 +10,10 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfx_convoy.config.options import Recipe
+from tfx_convoy.run.rundir import Metrics
 from tfx_convoy.training import graphs, keras_internals
+from tfx_convoy.training.collectives.reducer import Reducer
 from tfx_convoy.training.model.survey import Survey
-from tfx_convoy.training.reduce.reducer import Reducer
 
 Region = tuple[range, ...]
 ReadValues = Callable[[Region | None], NDArray[Any]]
@@ -30,6 +31,16 @@ class Block(NamedTuple):
 def as_logs(values: dict[str, Any]) -> dict[str, Any]:
     arrays = {name: np.asarray(value, np.float64) for name, value in values.items()}
     return {name: array if array.ndim else float(array) for name, array in arrays.items()}
+
+
+def as_metrics(values: dict[str, Any]) -> Metrics:
+    """JSON has no NaN, so that becomes None."""
+
+    def plain(array: NDArray[Any]) -> float | list[float | None] | None:
+        numbers = [each if math.isfinite(each) else None for each in array.ravel().tolist()]
+        return numbers if array.ndim else numbers[0]
+
+    return {name: plain(np.asarray(value, np.float64)) for name, value in values.items()}
 
 
 class _TfVariable:

@@ -1,1 +1,0 @@
-"""What runs the step. Each back end joins the workers and starts the controller."""

@@ -1,0 +1,1 @@
+"""Trains the model that a model module describes, on packed records."""

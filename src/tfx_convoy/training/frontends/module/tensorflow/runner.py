@@ -1,0 +1,178 @@
+"""Runs many of a module's steps in one call of a graph."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.data.feed import Feed
+from tfx_convoy.data.packed import PackedSplit
+from tfx_convoy.run.rundir import Metrics
+from tfx_convoy.training import digests, graphs
+from tfx_convoy.training.diagnostics.audit import AuditLog
+from tfx_convoy.training.frontends.module.tensorflow.builder import tracer_for
+from tfx_convoy.training.frontends.module.tensorflow.evaluation import Evaluation
+from tfx_convoy.training.inputs.own_rows import for_own_rows
+from tfx_convoy.training.model.callbacks import TRAIN_BATCH_HOOKS
+from tfx_convoy.training.model.user_model import UserModel
+from tfx_convoy.training.step.builder import Step
+from tfx_convoy.training.step.devices import FLAG, INDEX, Devices, Lane
+from tfx_convoy.training.step.kept_loop import KeptLoop, Loops
+from tfx_convoy.training.step.runner import BatchHook, Reporter, StepRunner, StepsResult
+from tfx_convoy.training.step.seeds import Seeds
+from tfx_convoy.training.step.sliced_update import NOT_SLICED, SlicedUpdate, obstacle
+from tfx_convoy.training.step.state import RunState
+
+
+class DeviceRunner(StepRunner):
+    def __init__(
+        self,
+        job: JobSpec,
+        user_model: UserModel,
+        state: RunState,
+        devices: Devices,
+        reporter: Reporter,
+        audit: AuditLog | None,
+        scratch_folder: str | None,
+    ) -> None:
+        self.state = state
+        self._job, self._user_model, self._devices = job, user_model, devices
+        self._reporter, self._audit = reporter, audit
+        self._seeds = Seeds(user_model.generators, job.training.seed)
+        self._traced = self._traced_step()
+        self.step = step = self._built(may_fuse=True)
+        for text in step.notices():
+            reporter.notice(text)
+        self._make_feeds()
+        self._evaluation = Evaluation(job, user_model, devices, reporter, self._seeds)
+
+        tensors = [each.value.handle for each in state.variables] + self.sliced.handles
+        tensors += [each.handle for each in self._seeds.states]
+        # Where XLA may refuse the user's code, its message must show the user's lines.
+        folder = None if user_model.model.jit_compile or audit else scratch_folder
+        kept = KeptLoop(folder, step, folder and digests.of_trace(self._traced.function), tensors)
+        self._loop = devices.running_each(kept.or_traced(lambda: self._trace_loops(step)))
+
+    def _traced_step(self) -> Any:
+        built, is_wanted = self._user_model, self._job.distribution.update == "sliced"
+        has_hooks = bool(built.callbacks.having(*TRAIN_BATCH_HOOKS))
+        reason = is_wanted and obstacle(built.model, self._devices, has_batch_hooks=has_hooks)
+        self.sliced = SlicedUpdate(built.model, self._devices, is_wanted=is_wanted and not reason)
+        traced = built.survey.step
+        if is_wanted and not reason:
+            tracer = tracer_for(self._job, built.model)
+            tracer.patches, tracer.sliced = [self.sliced.updating], self.sliced.weights
+            traced = tracer.trace(traced.spec, traced.rows)
+            reason = not self.sliced.weights and "no dense weight is large and free of constraints"
+        if reason:
+            self._reporter.notice(NOT_SLICED.format(reason))
+        return traced
+
+    def _built(self, *, may_fuse: bool) -> Step:
+        given = self._traced, self._traced.rows, self._devices, self._job.distribution
+        compiles = may_fuse and bool(self._user_model.model.jit_compile)
+        return Step(*given, votes=2, jit_compile=compiles, may_fuse=may_fuse)
+
+    def _make_feeds(self) -> None:
+        """Each lane has one. It reads only the lane's rows if nothing needs the others."""
+        step, features = self.step, self._user_model.features
+        own, reason = (None, None) if step.needs_whole_batch else for_own_rows(features, step)
+        if reason:
+            self._reporter.notice(f"Each worker reads the whole batch, since {reason}.")
+        self._reads_whole, self.feeds = own is None, []
+        for lane in step.lanes:
+            rows = range(step.slots[lane.start].start, step.slots[lane.stop - 1].stop)
+            self.feeds.append(
+                Feed(own(lane), rows) if own else Feed(features, range(self._traced.rows))
+            )
+
+    def _trace_loops(self, step: Step) -> Loops:
+        specs = {
+            lane: feed.iterator_spec for lane, feed in zip(step.lanes, self.feeds, strict=True)
+        }
+        loops = step.for_each_lane(functools.partial(self._steps, step))
+        return self._devices.traces(loops, INDEX, INDEX, FLAG, own=specs)
+
+    def _steps(
+        self,
+        built: Step,
+        lane: Lane,
+        replica: Any,
+        iterator: Any,
+        first: Any,
+        pause_at: Any,
+        stop: Any,
+    ) -> Any:
+        def one_step(step: Any, sums: Any, *_: Any) -> list[Any]:
+            _, asked = graphs.clocked(step)
+            with tf.control_dependencies([asked]):
+                ids, batch = Feed.split(iterator.get_next())
+            batch, arrived = graphs.clocked(keras.utils.pack_x_y_sample_weight(*batch))
+            self._note(step + 1, replica, len(lane), ids)
+            self._seeds.set_for(step)
+            # The wishes are summed with the gradients, so all leave the loop at the same step.
+            stepped = built.emit(
+                lane,
+                replica,
+                graphs.tensors_in(batch),
+                is_whole=self._reads_whole,
+                votes=tf.cast(tf.stack([step + 1 >= pause_at, stop]), tf.float32),
+                rate_factor=self.state.rate_factor(step),
+            )
+            self.state.note_logs(dict(zip(self._traced.log_names, stepped.logs, strict=True)))
+            self.state.count_loss(loss := tf.cast(stepped.loss, tf.float64))
+            sums += tf.stack([loss, arrived - asked, stepped.exchange_seconds])
+            return [step + 1, sums, *tf.unstack(stepped.votes > 0), stepped.is_finite]
+
+        with self.sliced.calling(pause_at - first):
+            return tf.while_loop(
+                lambda _step, _sums, paused, stopped, finite: finite & ~(paused | stopped),
+                one_step,
+                [first, tf.zeros(3, tf.float64), first >= pause_at, False, True],
+                parallel_iterations=1,
+            )
+
+    def _note(self, step: Any, replica: Any, count: int, ids: Any) -> None:
+        if not (log := self._audit):
+            return
+
+        def note(step: Any, replica: Any, ids: Any) -> None:
+            slots = self._devices.placement.slots(self._traced.rows)
+            first = 0 if self._reads_whole else slots[replica].start
+            for number in range(replica, replica + count):
+                log.note(
+                    step, number, ids[slots[number].start - first : slots[number].stop - first]
+                )
+
+        def call() -> None:
+            tf.numpy_function(note, [step, replica, ids], [])
+
+        tf.cond((log.steps[0] <= step) & (step <= log.steps[1]), call, lambda: None)
+
+    def run(self, iterators: Sequence[Any], step: int, pause_at: int, *, stop: bool) -> StepsResult:
+        own = dict(zip(self.step.lanes, iterators, strict=True))
+        arguments = tf.constant(step, tf.int64), tf.constant(pause_at, tf.int64), tf.constant(stop)
+        reached, sums, _, stopped, finite = (x.numpy() for x in self._loop(*arguments, own=own))
+        loss_sum, *seconds = sums.tolist()
+        mean_loss = loss_sum / int(reached - step)
+        return StepsResult(int(reached), mean_loss, bool(finite), bool(stopped), *seconds)
+
+    def push_state(self) -> None:
+        self._devices.mirrors.refresh()
+
+    def evaluate(self, data: PackedSplit, step: int, hook: BatchHook | None = None) -> Metrics:
+        return self._evaluation.run(data, step, hook)
+
+    def try_evaluation(self, data: PackedSplit) -> None:
+        self._evaluation.trace(data)
+
+    def seed_for(self, step: int) -> None:
+        self._seeds.set_for(step)
+
+    def explain_divergence(self, iterators: Sequence[Any]) -> None:
+        """XLA turns a label that is out of range into a NaN. The plain ops name it."""
+        self._loop = self._devices.running_each(self._trace_loops(self._built(may_fuse=False)))
+        self.run(iterators, 0, 1, stop=False)

@@ -1,0 +1,188 @@
+"""What a run holds of one call of `fit`, and how that comes back after a restart."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tfx_convoy.run.rundir import CheckpointId
+from tfx_convoy.training import keras_internals
+from tfx_convoy.training.checkpoint.restore import restore_newest_good
+from tfx_convoy.training.collectives.reducer import broadcast_bytes
+from tfx_convoy.training.frontends.program import adapted, seeding
+from tfx_convoy.training.frontends.program.resume.fingerprint import (
+    STEP,
+    Fingerprint,
+    differing,
+    is_array_like,
+)
+from tfx_convoy.training.frontends.program.resume.records import Effects, Records
+from tfx_convoy.training.frontends.program.resume.rereading import Rereading
+from tfx_convoy.training.frontends.program.resume.saved_files import marks_of
+from tfx_convoy.training.frontends.program.runner import ProgramRunner
+from tfx_convoy.training.frontends.program.session import Session
+from tfx_convoy.training.inputs.batches import UNREPEATABLE, Batch
+from tfx_convoy.training.loop.hooks import Hooks
+from tfx_convoy.training.loop.saver import Saver
+from tfx_convoy.training.model import plain_data
+
+
+@dataclass
+class Position:
+    """How far a fit has come. A checkpoint holds these fields under their names."""
+
+    epoch: int = 0
+    calls: int = 0
+    """Those that Keras would have made of its train function in this epoch."""
+    checksum: int = 0
+    """It covers all batches so far."""
+    is_noisy: bool = False
+    is_cut: bool = False
+    """Whether a callback has ended the epoch early."""
+    logs: dict[str, Any] = field(default_factory=dict)
+    sizes: list[int] = field(default_factory=list)
+
+
+class _AnotherFitError(Exception):
+    """The checkpoint is that of another fit. The argument lists the parts that differ."""
+
+
+class StoredFit:
+    """Every worker must make one before any hook has run, and make the same calls."""
+
+    def __init__(
+        self, session: Session, hooks: Hooks, given: dict[str, Any], callbacks: list[Any]
+    ) -> None:
+        self._session, self._hooks, self._model = session, hooks, hooks.state.model
+        saver = keras_internals.library_of(self._model).callbacks.ModelCheckpoint
+        self._paths = [os.path.abspath(x.filepath) for x in callbacks if isinstance(x, saver)]
+        self._reads_arrays = is_array_like(given["x"]) and is_array_like(given["validation_data"])
+        self._began_at, self._saves_before = time.time(), len(session.saves.written)
+        self._earlier_files: list[str] = []
+        self._fingerprint = Fingerprint(session, self._model, given, callbacks)
+        self._records = Records(session, self._fingerprint.parts, self._paths)
+        self._rereading = Rereading(session)
+        self._restored: CheckpointId | None = None
+        self.is_resuming, self.has_ended = bool(self._records.candidates), self._records.has_ended
+        self.skips_data = False
+        """Whether the fit has ended, and its data need not be read to know that it is the same."""
+
+    def watching_reads(self) -> contextlib.AbstractContextManager[None]:
+        return self._rereading.watching() if self.is_resuming else contextlib.nullcontext()
+
+    def add_first_step(self, runner: ProgramRunner, first: Batch) -> None:
+        # For arrays that are passed over unread, the first batch stands for their order.
+        counts = self._reads_arrays and not first.is_dealt
+        self._fingerprint.add_first_step(runner.variables, first.checksum if counts else None)
+
+    def restore(self, step_digest: Callable[[], str]) -> Position:
+        """Call it at the first batch, so that another fit's state is found out early."""
+        session, state = self._session, self._hooks.state
+
+        def prepare(encoded: plain_data.Encoded) -> None:
+            saved = plain_data.decode(encoded)
+            if not (others := differing(saved["fingerprint"], self._fingerprint.parts)):
+                self._hooks.repeat_changes(saved["changes"])
+                others = differing(saved["fingerprint"], {STEP: step_digest()})
+            if others:
+                raise _AnotherFitError(others)
+            session.agent.enter("restoring")
+
+        session.agent.enter("restoring")
+        try:
+            self._restored, encoded = restore_newest_good(
+                state,
+                session.workers,
+                session.run,
+                self._records.candidates,
+                session.agent.notice,
+                prepare,
+                memory=session.memory,
+                through_chief=session.job.reads_through_chief,
+            )
+        except _AnotherFitError as error:
+            self._records.discard(*error.args)
+            session.start_over()
+        self._saved = saved = plain_data.decode(encoded)
+        # On its way to the position, validation resets the metrics.
+        self._values = [variable.value.read_value() for variable in state.variables]
+        self.skips_data = self.has_ended and self._reads_arrays and "data" in saved["fingerprint"]
+        return Position(**{each.name: saved[each.name] for each in dataclasses.fields(Position)})
+
+    def end_replay(self, reached: Position) -> Position:
+        """Return only if the data that has been read is the stored fit's, but for any noise."""
+        session, saved, model, restored = self._session, self._saved, self._model, self._restored
+        assert restored
+        is_noisy = self._check_data(restored, reached) or reached.is_noisy or saved["is_noisy"]
+        for variable, value in zip(self._hooks.state.variables, self._values, strict=True):
+            variable.assign(value)
+        del self._values
+        model.history.epoch, model.history.history = saved["epochs"], saved["history"]
+        model.stop_training, files = saved["stop"], saved["effects"]["files"]
+        session.saved_files.bring_back(files, self._records.replaced_files)
+        self._earlier_files, self._began_at = [*files], min(self._began_at, saved["began_at"])
+        adapted.normalize_as_chief(model, session.workers)
+        self._hooks.callbacks.recall(saved, has_ended=self.has_ended)
+        if self.has_ended or self._reads_arrays:  # A generator that reads ahead would be set back.
+            seeding.set_random_state(saved["random"])
+        session.step = restored.step
+        if self.has_ended:
+            self._records.note_end(restored)
+            session.saved_files.note_end(files)
+        fields = {each.name: saved[each.name] for each in dataclasses.fields(Position)}
+        return Position(**fields | {"is_noisy": is_noisy})
+
+    def _check_data(self, restored: CheckpointId, reached: Position) -> bool:
+        """Tell whether it differs by noise."""
+        session, finding = self._session, ""
+        if session.is_chief:
+            checksum = self._saved["checksum"] if self.skips_data else reached.checksum
+            given = restored, self._saved, self._fingerprint.parts, checksum
+            finding = self._rereading.judge(*given, is_noisy=reached.is_noisy)
+        finding = broadcast_bytes(session.workers, finding.encode()).decode()
+        if finding == "changed":
+            self._records.discard(["data"])
+        if finding in ("changed", "read again"):
+            session.start_over()
+        if finding == "noise" and session.is_chief:
+            session.agent.notice(UNREPEATABLE)
+        return finding == "noise"
+
+    def begin_saving(self) -> Saver | None:
+        return self._records.begin_saving(self._hooks.state, self._restored)
+
+    def remembered(
+        self, position: Position, runner: ProgramRunner, effects: Effects | None = None
+    ) -> plain_data.Encoded:
+        history = self._model.history
+        notes = self._hooks.callbacks.remembered() | vars(position)
+        notes |= {
+            "fingerprint": self._fingerprint.parts | {STEP: runner.digest},
+            "began_at": self._began_at,
+            "effects": effects
+            or Effects(files=dict.fromkeys(self._files(), ""), paths=None, are_lost=False),
+            "stop": bool(self._model.stop_training),
+            "epochs": list(history.epoch),
+            "history": {k: v for k, v in history.history.items() if plain_data.is_plain(v)},
+            "random": seeding.random_state(),
+        }
+        # The program's callbacks may change their arrays while a save goes on.
+        tree, arrays = plain_data.encode(notes)
+        return plain_data.Encoded(tree, [array.copy() for array in arrays])
+
+    def save_end(self, position: Position, runner: ProgramRunner) -> None:
+        def remembered() -> plain_data.Encoded:
+            self._session.saved_files.note_end(marks := marks_of(self._files()))
+            are_lost = self._fingerprint.has_lost_effects(runner.variables)
+            return self.remembered(
+                position, runner, Effects(files=marks, paths=self._paths, are_lost=are_lost)
+            )
+
+        self._records.save_end(remembered)
+
+    def _files(self) -> list[str]:
+        """List those that have been saved during this fit, also before a restart."""
+        return [*self._earlier_files, *self._session.saves.written[self._saves_before :]]

@@ -1,0 +1,356 @@
+"""One call of `fit` as a task of the training loop, on the data that Keras itself would read."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfx_convoy.errors import InputError
+from tfx_convoy.run import events
+from tfx_convoy.training import keras_internals
+from tfx_convoy.training.checkpoint.checkpointer import diverged
+from tfx_convoy.training.fit_internals import Execution, FitData, Keras2FitData
+from tfx_convoy.training.frontends.program import adapted, hooks, seeding, stand_ins
+from tfx_convoy.training.frontends.program.resume.stored_fit import Position, StoredFit
+from tfx_convoy.training.frontends.program.runner import ProgramRunner, Ran, runners_of
+from tfx_convoy.training.frontends.program.session import Session
+from tfx_convoy.training.inputs.batches import UNREPEATABLE, Batch, Batches, Wishes, chained
+from tfx_convoy.training.loop.controller import Controller
+from tfx_convoy.training.loop.hooks import TEST_HOOKS
+from tfx_convoy.training.loop.task import Task
+from tfx_convoy.training.model import plain_data
+from tfx_convoy.training.patching import replacing
+from tfx_convoy.training.step.runner import StepsResult
+from tfx_convoy.training.step.state import State, as_logs, as_metrics
+from tfx_convoy.training.step.tracing import loss_in, numbers_in
+
+
+class FitTask(Task):
+    def __init__(
+        self, session: Session, fit: Callable[..., Any], model: Any, args: Any, kwargs: Any
+    ) -> None:
+        call = inspect.signature(fit).bind(model, *args, **kwargs)
+        call.apply_defaults()
+        self._session, self._agent, self._model = session, session.agent, model
+        self._given, self._library = call.arguments, keras_internals.library_of(model)
+        self._state, self._position = State(model), Position()
+        self.hooks, self._callbacks = hooks.of_fit(session, self._state, self._given, self._rebuild)
+        self.saver, self.monitor = None, session.monitor
+        self.epoch = self.batch = 0
+        self._batches = Batches(session.workers, self._agent)
+        self._validation_batches = Batches(session.workers, self._agent)
+        self._first_batch: Batch | None = None
+        self._execution: Execution | None = None
+
+    def train(self) -> Any:
+        session, model = self._session, self._model
+        self._stored = stored = StoredFit(session, self.hooks, self._given, self._callbacks)
+        self._agent.enter("building")
+        with contextlib.ExitStack() as stack:
+            with stored.watching_reads():
+                self._open_data(stack)
+                model.stop_training = False
+                if not stored.has_ended:
+                    self.hooks.call("on_train_begin", {}, before_first_step=True)
+                is_resuming = stored.is_resuming and self._replay()
+            if not stored.has_ended:
+                self._train(is_resuming=is_resuming)
+        self._agent.enter("waiting")
+        session.workers.barrier()
+        last = {name: values[-1] for name, values in model.history.history.items()}
+        session.metrics = _parted(last)[1] or session.metrics
+        session.fits += 1
+        return model.history
+
+    def _open_data(self, stack: contextlib.ExitStack) -> None:
+        session, given = self._session, self._given
+        if self._library is keras:
+            self._data = data = FitData(self._model, given)
+        else:
+            with seeding.seeded_array_order():
+                self._data = data = Keras2FitData(self._model, given)
+        stack.callback(data.close)
+        self._epochs = stack.enter_context(contextlib.closing(data.each_epoch()))
+        self._agent.enter("waiting")
+        plans = session.workers.all_gather(
+            np.array([data.epochs, given["initial_epoch"], data.steps or 0], np.int64)
+        )
+        if (plans != plans[0]).any():
+            raise InputError(
+                f"fit's epochs, first epoch and steps differ between workers: {plans.tolist()}; "
+                "give each worker all the data, which the run shares out, or pass --no-share-fit"
+            )
+        parameters = {"epochs": data.epochs, "steps": data.steps, "verbose": hooks.verbosity(given)}
+        self.hooks.prepare(parameters, resuming=self._stored.is_resuming)
+        self._model.history = self.hooks.watchers[-1]
+        if self.monitor:
+            steps = (data.epochs - given["initial_epoch"]) * (data.steps or 0)
+            self.monitor.last_step = session.step + steps if steps > 0 else None
+
+    def _train(self, *, is_resuming: bool) -> None:
+        session, model, controller = self._session, self._model, Controller(self, self._agent)
+        if not controller.train_from(session.step, is_resuming=is_resuming)[1]:
+            self._agent.send(events.Preempted(was_told=True))
+            session.leave()
+        if (
+            isinstance(model.optimizer, self._library.optimizers.Optimizer)
+            and self._data.epochs > 0
+        ):
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        self.hooks.call("on_train_end", controller.logs)
+        self.hooks.push_state()
+        if self.monitor:
+            self.monitor.profiler.stop(session.step)
+        if self._first_batch and self._are_weights_finite():
+            self._agent.enter("saving")
+            self._stored.save_end(self._notes(), self._runner)
+
+    def begin_epoch(self, step: int) -> bool:
+        if has_epoch := self._next_epoch():
+            self._model.reset_metrics()
+            self.hooks.push_state()
+        return has_epoch
+
+    def _next_epoch(self) -> bool:
+        if found := next(self._epochs, None):
+            self.epoch, self._executions = found
+            self._execution, self._position.calls, self._position.is_cut = None, 0, False
+        return bool(found)
+
+    def has_ended_epoch(self, step: int) -> bool:
+        self._execution = self._execution or next(self._executions, None)
+        self.batch = self._execution.batch if self._execution else self.batch
+        return self._execution is None
+
+    def _next_batch(self, wishes: Wishes) -> tuple[Batch | None, Wishes]:
+        assert self._execution
+        batch, agreed = self._batches.next(self._execution.iterator, wishes)
+        if batch and not self._first_batch:
+            if batch.is_dealt and stand_ins.shards_by_hand(self._session, self._model, self._given):
+                self._batches.joins = self._validation_batches.joins = True
+                batch = self._batches.joined(batch)
+            self._first_batch = batch
+            self._build(batch)
+            self._stored.add_first_step(self._runner, batch)
+            if not self._stored.is_resuming:
+                self._state.take_from_chief(self._session.workers)
+                self._go_on()
+        if batch and batch.is_dealt and not self._batches.joins:
+            self._position.is_noisy = True
+            if self._session.is_chief:
+                self._agent.notice(UNREPEATABLE)
+        return batch, agreed
+
+    def _end_execution(self, steps: int) -> None:
+        """Tell Keras's iterator that so many steps have been read. None means that the data ended."""
+        assert self._execution
+        calls = steps if self._execution.steps == 1 else min(1, steps)
+        for _ in itertools.islice(self._executions, max(0, calls - 1)):
+            pass
+        self.batch = self._execution.batch + calls * self._execution.steps
+        self._execution = None
+        self._position.calls += calls
+        if not steps:
+            with contextlib.suppress(StopIteration):
+                self._executions.throw(tf.errors.OutOfRangeError(None, None, "End of sequence"))
+
+    def run(self, step: int, pause_at: int, *, stop: bool) -> StepsResult:
+        """With `steps_per_execution`, a call is one execution, as it is in Keras."""
+        session, position, execution = self._session, self._position, self._execution
+        assert execution
+        is_fixed, log = int(self._model.steps_per_execution or 1) > 1, session.audit
+        limit = min(pause_at - step, execution.steps_left or pause_at - step)
+        if log and step < log.steps[1]:
+            limit = min(limit, max(1, log.steps[0] - 1 - step))
+        calls: list[Ran] = []
+        waited, rows, agreed = 0.0, None, Wishes()
+        while not calls or (is_fixed and session.step - step < execution.steps):
+            asked, keeper = time.monotonic(), self.saver and self.saver.keeper
+            is_first = not self._first_batch
+            limit = (1 if log else execution.steps - (session.step - step)) if is_fixed else limit
+            batch, agreed = self._next_batch(Wishes(limit, stop, bool(keeper and keeper.is_late)))
+            if not batch:
+                break
+            waited += 0 if is_first else time.monotonic() - asked
+            steps = 1 if agreed.stop and not is_fixed else agreed.steps
+            calls.append(
+                ran := self._runner.run(batch, execution.iterator, steps, position.checksum)
+            )
+            session.step, position.checksum, position.logs = (
+                session.step + ran.steps,
+                ran.history,
+                ran.logs,
+            )
+            self._batches.read_ahead, rows = ran.read_ahead, batch.rows
+            self._data.count_steps(ran.steps)
+            self._audit(batch)
+            if not ran.is_finite:
+                self._guard_against_nan()
+        self._end_execution(session.step - step)
+        if not calls:
+            self._data.count_the_end_of_data([variable.value for variable in self._state.variables])
+        return StepsResult(
+            session.step,
+            float(loss_in(position.logs)),
+            finite=True,
+            stop=agreed.stop,
+            input_seconds=waited + sum(each.input_seconds for each in calls),
+            exchange_seconds=sum(each.exchange_seconds for each in calls),
+            has_compiled=any(each.has_compiled for each in calls),
+            must_keep=agreed.keep,
+            rows=rows,
+        )
+
+    def _are_weights_finite(self) -> bool:
+        weights = (each.numpy() for each in self._model.trainable_weights)
+        return all(np.isfinite(each).all() for each in weights)
+
+    def _guard_against_nan(self) -> None:
+        """A program that watches for this by itself goes on, but nothing more of the fit is saved."""
+        if self.saver and not self._are_weights_finite():
+            self.saver.wait()
+            stock, self.saver = self._library.callbacks, None
+            watches = any(
+                isinstance(x, stock.TerminateOnNaN | stock.EarlyStopping) for x in self._callbacks
+            )
+            self._agent.enter("waiting")
+            if not self._session.workers.all_reduce(np.array([watches], np.int64))[0]:
+                raise diverged(self._session.step, "a weight is")
+
+    def _audit(self, batch: Batch) -> None:
+        session, log = self._session, self._session.audit
+        if log and log.steps[0] <= session.step <= log.steps[1]:
+            ids, name = batch.row_checksums(), f"fit {session.fits + 1}, epoch {self.epoch + 1}"
+            slots = session.devices.placement.slots(len(ids))
+            for replica in session.devices.own_replicas:
+                log.note(session.step, replica, ids[slots[replica]], name)
+
+    def logs(self) -> dict[str, Any]:
+        return dict(self._position.logs)
+
+    def end_epoch(self, step: int) -> dict[str, Any]:
+        self._position.is_cut = bool(self._model.stop_training)
+        self._executions.close()
+        if not self._first_batch:
+            raise InputError("the data given to fit has no batch; check its files and its filters")
+        logs = as_logs(keras_internals.epoch_logs(self._model, self.logs()))
+        if self._data.validates_after(self.epoch):
+            forwarder = self._library.callbacks.Callback()
+            vars(forwarder).update(
+                {hook: functools.partial(self._on_test, hook) for hook in TEST_HOOKS}
+            )
+            with replacing(self._model, "test_function", self._test):
+                found = self._data.validate(forwarder)
+            logs |= {f"val_{name}": value for name, value in found.items()}
+        if self.monitor:
+            training, validation = _parted(logs)
+            self.monitor.measured(step, training)
+            if validation:
+                self.monitor.evaluated(step, validation)
+        return logs
+
+    def _on_test(self, hook: str, *arguments: Any, logs: Any = None) -> None:
+        numbers = [each for each in arguments if isinstance(each, int)]
+        logs = next((each for each in arguments if isinstance(each, dict)), logs)
+        if self.hooks.uses(hook):
+            self.hooks.call(hook, *numbers, logs or {})
+        if numbers == [0] and hook == "on_test_batch_begin":
+            self.hooks.push_state()  # The metrics have just been reset.
+        self._agent.enter("evaluating")
+
+    def _test(self, iterator: Any) -> dict[str, Any]:
+        """It stands in for the model's test function."""
+        logs, runners = None, runners_of(self._model)
+        for _ in range(int(self._model.steps_per_execution or 1)):
+            if batch := self._validation_batches.next(iterator, Wishes())[0]:
+                if "test_step" not in runners:
+                    runners["test_step"] = ProgramRunner(
+                        self._session, self._model, batch, "test_step"
+                    )
+                logs = runners["test_step"].run(batch, iterator, 1).logs
+        if logs is None:
+            raise StopIteration
+        return logs
+
+    def _rebuild(self) -> None:
+        """A callback has changed what the step is, and may have compiled the model."""
+        runners_of(self._model).clear()
+        if self._first_batch:
+            self._build(self._first_batch)
+
+    def _build(self, batch: Batch) -> None:
+        runners = runners_of(self._model)
+        if "train_step" not in runners:
+            runners["train_step"] = ProgramRunner(self._session, self._model, batch, "train_step")
+        self._runner = runners["train_step"]
+        self._state.hold([], self._runner.variables)
+
+    def _go_on(self) -> None:
+        self.saver = self._stored.begin_saving()
+        self.hooks.push_state()
+        if self.monitor:
+            self.monitor.restart_clock()
+
+    def _notes(self) -> Position:
+        self._position.epoch, self._position.sizes = self.epoch, self._runner.sizes
+        return self._position
+
+    def remembered(self) -> plain_data.Encoded:
+        return self._stored.remembered(self._notes(), self._runner)
+
+    def _replay(self) -> bool:
+        """Read the data up to the stored position, with no step and no hook. Tell if there is one."""
+        stored, position, saved = self._stored, self._position, None
+        while self._next_epoch():
+            is_there = False
+            while not (
+                is_there and saved and (saved.is_cut or not stored.has_ended)
+            ) and not self.has_ended_epoch(0):
+                steps = 0
+                while steps < self._execution.steps and (batch := self._next_batch(Wishes())[0]):  # type: ignore[union-attr]
+                    position.checksum, steps = chained(position.checksum, batch.checksum), steps + 1
+                    saved = saved or stored.restore(lambda: self._runner.digest)
+                self._end_execution(steps)
+                is_there = bool(
+                    saved and self.epoch >= saved.epoch and position.calls >= saved.calls
+                )
+                if stored.skips_data:
+                    break
+            is_last = stored.skips_data or bool(saved and self.epoch >= saved.epoch)
+            if self._data.validates_after(self.epoch) and (
+                not is_last or (stored.has_ended and not stored.skips_data)
+            ):
+                with replacing(self._model, "test_function", self._pass_over):
+                    self._data.validate(self._library.callbacks.Callback())
+            if is_last:
+                break
+        if not saved:
+            raise InputError("the data given to fit has no batch; check its files and its filters")
+        self._position = stored.end_replay(position)
+        self._position.calls, self._runner.sizes = position.calls, self._position.sizes
+        if adapted.statistics(self._model):
+            self._runner.forget_traces()
+        if not stored.has_ended:
+            self.hooks.show("on_epoch_begin", self.epoch, {})
+            self._go_on()
+        return True
+
+    def _pass_over(self, iterator: Any) -> dict[str, Any]:
+        for _ in range(int(self._model.steps_per_execution or 1)):
+            with self._agent.reading():
+                next(iterator)
+        return {}
+
+
+def _parted(logs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return an epoch's metrics of training, and those of validation."""
+    metrics = as_metrics(numbers_in(logs))
+    validation = {name[4:]: value for name, value in metrics.items() if name.startswith("val_")}
+    return {name: v for name, v in metrics.items() if not name.startswith("val_")}, validation

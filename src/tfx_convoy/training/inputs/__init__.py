@@ -1,0 +1,1 @@
+"""Where the batches come from: packed records for a module, or what a program gives to `fit`."""

@@ -1,0 +1,1 @@
+"""The one training loop, its hooks, and its policy for saving."""

@@ -1,0 +1,57 @@
+"""Gives a worker on TensorFlow its devices, and connects it to its peers."""
+
+import os
+from pathlib import Path
+
+import tensorflow as tf
+
+from tfx_convoy.run.events import Assignment
+from tfx_convoy.training.collectives import mpi, sockets
+from tfx_convoy.training.collectives.collective import Collective
+from tfx_convoy.training.collectives.reducer import Reducer
+from tfx_convoy.training.collectives.shared_memory import SharedMemory
+from tfx_convoy.training.process import cluster, hardware
+from tfx_convoy.training.process.agent_client import AgentClient
+from tfx_convoy.training.step.devices import Devices
+
+
+def join(
+    assignment: Assignment, agent: AgentClient, world: mpi.World | None
+) -> tuple[Devices, Reducer]:
+    """Returns once every peer has arrived."""
+    rank = assignment.rank
+    # With more, the order in which TensorFlow adds up a gradient's parts can depend on timing.
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    placement = hardware.claim_devices(assignment, agent.notice, world)
+    if world:
+        is_bound = assignment.has_external_ranks and len(os.sched_getaffinity(0)) != os.cpu_count()
+        if not is_bound:  # by the user's launcher
+            hardware.pin(world.local_rank, world.local_size)
+        cluster.set_tf_config(assignment)  # only so that a module can learn its rank
+        hardware.switch_threads_sooner()
+        return Devices(placement, world.rank, world), world
+    if placement.strategy == "multi-worker" and placement.device_type == "CPU":
+        hardware.pin(*hardware.place_of(assignment))
+    on_cpus = (placement.device_type, placement.devices_per_worker) == ("CPU", 1)
+    if placement.workers > 1 and (on_cpus or placement.shards):  # whose sums pass through the host
+        cluster.set_tf_config(assignment)  # only so that a module can learn its rank
+        hardware.switch_threads_sooner()
+        hosts = _join_hosts(assignment)
+        hosts.barrier()
+        return Devices(placement, rank, hosts), hosts
+    if placement.strategy == "multi-worker":
+        cluster.start_cluster(assignment)
+    workers = Collective.of_workers(placement, rank)
+    replicas = workers if placement.shards else Collective.of_replicas(placement, rank)
+    return Devices(placement, rank, replicas), workers
+
+
+def _join_hosts(assignment: Assignment) -> Reducer:
+    job, rank, near = assignment.job, assignment.rank, assignment.neighbours
+    node = None
+    if job.distribution.shared_memory and len(near) > 1:
+        node = SharedMemory(Path(assignment.meeting_folder), near.index(rank), len(near))
+    if node and job.agents == 1:
+        return node
+    connections = sockets.connect_all(assignment.addresses, rank, assignment.secret.encode())
+    return sockets.NodesFirst(connections, node) if node else sockets.Sockets(connections)

@@ -1,0 +1,44 @@
+"""Ops that do nothing in a trace, and that tell the partitioner something by their names."""
+
+from typing import Any
+
+import tensorflow as tf
+
+GRADIENT = "convoy_gradient"
+"""The tensor is a weight's gradient, which may be compressed, and is needed whole."""
+OWN_SLICE = "convoy_own_slice"
+"""Each worker needs only this slice of a flat gradient."""
+OVER_REPLICAS = "convoy_over_replicas"
+"""The trace is that of one replica already, and asks for the sum of all their tensors."""
+WITHIN_REPLICA = "convoy_within_replica"
+"""Each row asks for the sum over the rows that share its replica."""
+_ALL = GRADIENT, OWN_SLICE, OVER_REPLICAS, WITHIN_REPLICA
+
+
+def marker_of(op: Any) -> str | None:
+    name = op.name.rpartition("/")[2]
+    return next((marker for marker in _ALL if name.startswith(marker)), None)
+
+
+def gradient(tensor: Any) -> Any:
+    return tf.identity(tensor, GRADIENT)
+
+
+def own_slice(gradient: Any, own: slice) -> Any:
+    return tf.slice(tf.reshape(gradient, [-1]), [own.start], [own.stop - own.start], OWN_SLICE)
+
+
+def sum_over_replicas(tensor: Any) -> Any:
+    return _self_adjoint(tf.convert_to_tensor(tensor), OVER_REPLICAS)
+
+
+def sum_within_replica(tensor: Any) -> Any:
+    return _self_adjoint(tensor, WITHIN_REPLICA)
+
+
+def _self_adjoint(tensor: Any, marker: str) -> Any:
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def marked(given: Any) -> tuple[Any, Any]:
+        return tf.identity(given, marker), lambda back: _self_adjoint(back, marker)
+
+    return marked(tensor) if tensor.dtype.is_floating else tf.identity(tensor, marker)

@@ -1,1 +1,0 @@
-"""The step for losses that add up over rows: gradients, their exchange, and the update."""

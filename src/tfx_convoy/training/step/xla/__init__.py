@@ -1,0 +1,1 @@
+"""The step on a mesh, where XLA partitions it through JAX."""
