@@ -65,7 +65,7 @@ class Convoy:
 
 
 class Script(Convoy):
-    """fit_script.py under `launch`, or with no workers under plain Python."""
+    """fit_script.py under `launch`, or with no workers under plain Python on one core."""
 
     def __init__(self, data, folder, steps, workers=2):
         folder.mkdir()
@@ -81,7 +81,12 @@ class Script(Convoy):
         ]
         command = [sys.executable, *(launch if workers else []), script, *["--"] * bool(workers)]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        if not workers:  # It gets a worker's core and settings, with which it runs faster.
+            command, quiet["env"] = [*pinning(0, 2), *command], os.environ | worker_defaults(2)
         self._process = subprocess.Popen([*command, *arguments], **quiet)
+
+    def loss(self):
+        return None
 
     def steps(self):
         """By the script's own notes, of which each worker makes one."""

@@ -19,7 +19,8 @@ from tfx_convoy.system.linux import enter_private_network
 RECORDS = 100_000
 GOODPUT_SECONDS = {60: 175, 10: 90}  # of training, by the seconds between kills
 MODELS = ("mlp", "deep", "cnn", "taxi", "transformer", "ranker")
-SPEEDS = (*MODELS, "mesh", "steps", "shards", "slices")
+SCRIPT_MODELS = ("resnet", "positioned", "deep", "mlp")
+SPEEDS = (*MODELS, "scripts", "mesh", "steps", "shards", "slices")
 PARTS = (
     *SPEEDS,
     "default",
@@ -263,7 +264,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="|".join(PARTS), default=PARTS)
     parser.add_argument("--rounds", type=int, default=3, help="of the speed runs")
-    parser.add_argument("--without", action="append", default=[], metavar="TITLE", help="of a row")
+    parser.add_argument("--without", action="append", default=[], metavar="TITLE", help="of a row, or a script's model")
     arguments = parser.parse_args()
     parts = arguments.parts
     if unknown := set(parts) - set(PARTS):
@@ -285,6 +286,12 @@ def main():
         for model in models:
             for cells in speed.rows(model, speed.measure(model, folder, arguments.rounds, chosen)):
                 row(*cells)
+        for model in SCRIPT_MODELS if "scripts" in parts else ():
+            if model not in arguments.without:
+                (place := folder / f"scripts-{model}").mkdir()
+                timings = speed.measure(model, place, arguments.rounds, speed.SCRIPTS)
+                for cells in speed.rows(model, timings, next(iter(speed.SCRIPTS))):
+                    row(*cells)
         for model in ("mlp", "deep") if "mesh" in parts else ():
             (place := folder / f"mesh-{model}").mkdir()
             timings = speed.measure(model, place, arguments.rounds, speed.ON_THE_MESH)

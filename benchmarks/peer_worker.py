@@ -131,7 +131,6 @@ def lone_step(arguments):
     from tfx_convoy.config.options import Recipe
     from tfx_convoy.config.placement import Placement
     from tfx_convoy.config.spec import JobSpec
-    from tfx_convoy.run.rundir import RunDirectory
     from tfx_convoy.training.frontends.module.tensorflow.backend import TensorFlowBackend
     from tfx_convoy.training.collectives.reducer import Alone
     from tfx_convoy.training.step.devices import Devices

@@ -35,8 +35,12 @@ OTHER_STEPS = {
     "multi-worker": Convoy,
     "with a loss function": functools.partial(Convoy, flags=["--custom-config", '{"own_loss": 1}']),
     "with a batch hook": functools.partial(Convoy, flags=["--custom-config", '{"batch_hook": 1}']),
-    "a fit script, launched": Script,
-    "the same script alone": functools.partial(Script, workers=0),
+}
+SCRIPTS = {
+    "the script alone, on one core": functools.partial(Script, workers=0),
+    "the script on 2 workers": Script,
+    "multi-worker": Convoy,
+    "limit": CONTENDERS["limit"],
 }
 IN_SHARDS = {
     "multi-worker": Convoy,
@@ -75,7 +79,7 @@ def time_run(contender, name, data, folder, steps=None):
         reports = job.steps()
     steady = [report for report in reports if report[1] >= steps / 4]
     (early, first), (late, last) = steady[0], steady[-1]
-    if (folder / "model.keras").exists():
+    if (folder / "model.keras").exists() and name != "positioned":  # whose class is a local one
         model = keras.models.load_model(folder / "model.keras", compile=False)
         loss = peer_worker.final_loss(model, data)
     else:
@@ -119,6 +123,7 @@ def rows(name, timings, usual_peer="tuned fit"):
         if loss and theirs and abs(loss / theirs - 1) > LOSS_TOLERANCE:
             raise RuntimeError(f"{title} ends at a loss of {loss}, {peer} at {theirs}")
         others = [peer, *["PyTorch DDP", "limit"] * (title in IN_SLICES)]
+        others += ["limit", "multi-worker"] if title == "the script on 2 workers" else []
         ratios = [
             f"{ratio(times[n], times[title])}" + f" of {n}" * (n != peer)
             for n in others

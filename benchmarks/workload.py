@@ -54,16 +54,45 @@ def table(keras):
     return {"x": ids}, keras.layers.Dense(64, activation="relu")(keras.layers.Flatten()(rows))
 
 
-def transformer(keras):
+def transformer(keras, add_positions=lambda rows: rows):
     """Two blocks, 128 wide, over 32 tokens."""
     tokens = keras.Input((32,), dtype="int64", name="x")
-    hidden = keras.layers.Embedding(1000, 128)(tokens)
+    hidden = add_positions(keras.layers.Embedding(1000, 128)(tokens))
     for _ in range(2):
         attended = keras.layers.MultiHeadAttention(4, 32)(hidden, hidden)
         hidden = keras.layers.LayerNormalization()(hidden + attended)
         widened = keras.layers.Dense(512, activation="relu")(hidden)
         hidden = keras.layers.LayerNormalization()(hidden + keras.layers.Dense(128)(widened))
     return {"x": tokens}, keras.layers.GlobalAveragePooling1D()(hidden)
+
+
+def resnet(keras):
+    """Three stages of one block each, with BatchNorm after each of its nine convolutions."""
+
+    def normalized(hidden, width, size, stride=1):
+        convolution = keras.layers.Conv2D(width, size, stride, "same", use_bias=False)
+        return keras.layers.BatchNormalization(momentum=0.8)(convolution(hidden))
+
+    x = keras.Input((32, 32, 3), name="x")
+    hidden = keras.layers.ReLU()(normalized(x, 16, 3))
+    for width, stride in ((16, 1), (32, 2), (64, 2)):
+        inner = keras.layers.ReLU()(normalized(hidden, width, 3, stride))
+        shortcut = normalized(hidden, width, 1, stride) if stride > 1 else hidden
+        hidden = keras.layers.ReLU()(normalized(inner, width, 3) + shortcut)
+    return {"x": x}, keras.layers.GlobalAveragePooling2D()(hidden)
+
+
+def positioned(keras):
+    """The transformer, with an embedding of each token's position."""
+
+    class Positions(keras.layers.Embedding):
+        def call(self, rows):
+            return rows + super().call(keras.ops.arange(32))
+
+        def compute_output_spec(self, rows):
+            return keras.KerasTensor(rows.shape)
+
+    return transformer(keras, Positions(32, 128))
 
 
 def ranker(keras):
@@ -145,11 +174,10 @@ class Workload:
             return label | dict.fromkeys(TAXI_TABLES, label["y"])
         if self.body is ranker:
             return label | dict.fromkeys(RANKER_TABLES, label["y"])
-        if self.body in (table, transformer):
+        if self.body in (table, transformer, positioned):
             return label | {"x": tf.io.FixedLenFeature([8 if self.body is table else 32], tf.int64)}
-        return label | {
-            "x": tf.io.FixedLenFeature([28, 28, 1] if self.body is cnn else [32], tf.float32)
-        }
+        shape = {cnn: [28, 28, 1], resnet: [32, 32, 3]}.get(self.body, [32])
+        return label | {"x": tf.io.FixedLenFeature(shape, tf.float32)}
 
     @property
     def loss(self):
@@ -188,6 +216,8 @@ WORKLOADS = {
     "cnn": Workload(cnn, blobs([28, 28, 1]), 10_000, batch=128, steps=30, steps_per_call=5),
     "taxi": Workload(taxi, trips, 15_000, batch=128, steps=1200, steps_per_call=100),
     "transformer": Workload(transformer, sentences, 10_000, batch=32, steps=80, steps_per_call=10),
+    "resnet": Workload(resnet, blobs([32, 32, 3]), 2560, batch=32, steps=80, steps_per_call=5),
+    "positioned": Workload(positioned, sentences, 10_000, batch=32, steps=120, steps_per_call=10),
     "ranker": Workload(ranker, clicks, 50_000, 256, 600, steps_per_call=50, optimizer="Adagrad"),
     "wide": Workload(wide, blobs([32]), 10_000, batch=64, steps=60, steps_per_call=5),
     **{

@@ -110,7 +110,7 @@ CASES = {
     "noise": lambda x, w: [x[:, :4] * f([rows_of(x), 4, 3], [1, 2]) for f in (tf.random.stateless_uniform, tf.random.stateless_normal)],
     "text": lambda x, w: [look_up(x), parse(x)],
     "a loop": lambda x, w: [recur(x, w), listed(tf.stop_gradient(x))],
-    "a branch": lambda x, w: [tf.cond(tf.reduce_mean(x) > limit, lambda: tf.tanh(x @ w), lambda: tf.exp(x) @ w) for limit in (-9, 9)],
+    "a branch": lambda x, w: [tf.cond(tf.reduce_mean(x) > limit, lambda: tf.tanh(x @ w), lambda: tf.exp(tf.tanh(x)) @ w) for limit in (-9, 9)],
 }  # fmt: skip
 CAN_VARY = {*CASES} - {"parts", "two passes", "along axes", "reshapes", "fused BatchNorm"}
 CAN_VARY -= {"convolutions", "pools", "resizes", "pictures", "matrices", "noise", "gathers", "text"}

@@ -11,6 +11,7 @@ from tests.support.parity import Pair
 from tests.support.runs import MODELS, Run, assert_close_states
 from tests.training import hosts
 from tfx_convoy.config.options import Distribution
+from tfx_convoy.training import function_internals
 from tfx_convoy.training.collectives.shared_memory import SharedMemory
 
 pytestmark = pytest.mark.skipif(os.cpu_count() < 2, reason="each worker blocks a thread of ops")
@@ -124,29 +125,20 @@ def test_a_gradient_that_is_not_finite_in_one_slice_stops_all(tmp_path, data):
         assert (result.step, result.finite, np.isfinite(result.mean_loss)) == (1, False, True)
 
 
-NOTING = """
-import time
-class Noting(keras.layers.Dense):
-    def call(self, inputs):
-        @tf.custom_gradient
-        def noted(x):
-            note = lambda gradient: (time.sleep(0.05), print("back at", self.name), gradient)[2]
-            return x, lambda g: tf.ensure_shape(tf.numpy_function(note, [g], g.dtype), g.shape)
-        return noted(super().call(inputs))
-keras = type("Keras", (), vars(keras) | {"layers": type("Layers", (), {"Dense": Noting})})
-"""
-
-
-def test_over_a_network_each_bucket_leaves_while_the_backward_pass_goes_on(tmp_path, data, capsys):
-    members = hosts.over_sockets(tmp_path, 2)
-    both = pair(tmp_path, data, changes("SGD(0.1)") + NOTING, lambda *_: members)
+def test_over_a_network_each_bucket_leaves_while_the_backward_pass_goes_on(tmp_path, data):
+    """The products that come after a bucket's start in the graph cannot run before it."""
+    members, sent = hosts.over_sockets(tmp_path, 2), []
+    both = pair(tmp_path, data, changes("SGD(0.1)"), lambda *_: members)
     add = members[0].reduce_scatter
-    members[0].reduce_scatter = lambda array: print("bucket") or add(array)
-    capsys.readouterr()
+    members[0].reduce_scatter = lambda array: sent.append(array.size) or add(array)
     both.run(0, 1)
-    lines = capsys.readouterr().out.splitlines()
-    assert lines.count("bucket") == 3
-    assert "back at b" in lines[lines.index("bucket") :]
+    assert len(sent) == 3
+    runner = both.stepper.program
+    (loop,) = runner._trace_loops(runner.step).values()
+    (op,) = (op for op in loop.graph.get_operations() if op.type == "While")
+    products = function_internals.called_graph(op, "body").get_operations()
+    held = [{x.name for x in op.control_inputs} for op in products if op.type == "MatMul"]
+    assert len(set().union(*held)) == 3
 
 
 def test_bfloat16_rounds_the_gradients_and_halves_the_traffic(tmp_path, data):

@@ -12,6 +12,8 @@ from tfx_convoy.errors import InputError
 from tfx_convoy.serving.session import SessionModel
 
 TOLERANCE = {"float32": 1e-5, "mixed_float16": 2e-3, "mixed_bfloat16": 2e-2}
+from tests.support.modules import cpu_devices
+from tfx_convoy.training.step.partition.plan import ALL_REDUCE
 
 
 def optimizing_run(folder, data, policy, faults=(), rate=0.1, **options):
@@ -123,7 +125,7 @@ def test_class_weights_are_refused_for_several_outputs(tmp_path, data):
         build(make_job(tmp_path, data, changes, label_key=labels, class_weight={0: 2.0}))
 
 
-@pytest.mark.parametrize(("table_rows", "numbers_sent"), [(3_000_000, 4 * 3), (10, 10)])
+@pytest.mark.parametrize(("table_rows", "numbers_sent"), [(3_000_000, 4 + 4), (10, 10)])
 def test_a_large_table_sends_only_the_rows_that_were_used(tmp_path, data, table_rows, numbers_sent):
     changes = f"""
         SPEC["id"] = tf.io.FixedLenFeature([], tf.int64)
@@ -134,8 +136,10 @@ def test_a_large_table_sends_only_the_rows_that_were_used(tmp_path, data, table_
             return model
     """
     ids = [0, table_rows - 1, 7, 7]
-    stepper = Stepper(make_job(tmp_path, data, changes), [example(id=i, label=1) for i in ids], [])
+    records = [example(id=i, label=1) for i in ids]
+    stepper = Stepper(make_job(tmp_path, data, changes), records, [], cpu_devices(2))
     stepper.run(0, 1)
     table = stepper.user_model.model.weights[0].numpy()[:, 0]
-    assert stepper.program.layout.size == numbers_sent
+    sent = [each.inputs[0].shape for each in stepper.program.step.plan.of_kind(ALL_REDUCE)]
+    assert sum(np.prod(shape) for shape in sent if shape not in [(), (2,)]) == numbers_sent
     assert {row: table[row] for row in np.flatnonzero(table)} == {0: 1, 7: 2, table_rows - 1: 1}

@@ -101,16 +101,23 @@ def test_metrics_are_those_of_the_exported_model(runs, data, layout):
     error = outputs["amount"][:, 0] - column["amount"]
     picked = np.take_along_axis(outputs["tags"], column["tags"][..., None], -1)[..., 0]
     present = column["tokens"] > 0
+    surprise = -np.log(np.where(label, chance, 1 - chance))
+    by_tag = -np.log(picked) * present * weight[:, None]
+
+    def of_batches(loss):
+        """Keras takes the mean of its batches' losses, each counted by its rows."""
+        batches = np.split(np.arange(len(label)), range(BATCH, len(label), BATCH))
+        return np.average([*map(loss, batches)], weights=[*map(len, batches)])
 
     metrics = runs[layout].status()["metrics"]
     total = metrics.pop("loss")
     assert metrics == pytest.approx(
         {
             "label_accuracy": np.mean((chance > 0.5) == label),
-            "label_loss": np.average(-np.log(np.where(label, chance, 1 - chance)), weights=weight),
+            "label_loss": of_batches(lambda n: np.average(surprise[n], weights=weight[n])),
             "amount_mae": np.average(np.abs(error), weights=weight),
-            "amount_loss": np.mean(weight * error**2) * BATCH,
-            "tags_loss": np.sum(-np.log(picked) * present * weight[:, None]) / present.sum(),
+            "amount_loss": of_batches(lambda n: np.sum(weight[n] * error[n] ** 2)),
+            "tags_loss": of_batches(lambda n: np.sum(by_tag[n]) / present[n].sum()),
         },
         rel=1e-4,
     )

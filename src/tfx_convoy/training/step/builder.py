@@ -124,7 +124,10 @@ class Step:
         rate_factor: Any = 1.0,
     ) -> Stepped:
         """`replica` is the lane's first. Unless it `is_whole`, the batch has only the lane's rows."""
-        count, number = len(self.slots[lane.start]), lane.start if len(self.lanes) == 1 else replica
+        count, number = len(self.slots[lane.start]), replica
+        # With shards, every layout must give each the same graph, or the last bits could differ.
+        if len(self.lanes) == 1 and not self.devices.placement.shards:
+            number = lane.start
         for variable in self.traced.function.variables:  # Further lanes need copies of them.
             tf.compat.v1.get_default_graph().watch_variable(variable)
         emitter = Emitter(self.devices, self.slots, lane, number)

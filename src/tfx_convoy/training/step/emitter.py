@@ -288,6 +288,13 @@ def _tell_shape(tensor: Any, slot: Slot, replica: Replica) -> Any:
     return tensor
 
 
+def _may_compile(instruction: Instruction) -> bool:
+    """For `jit_compile`. The trace has made its lists and optionals in ways that XLA cannot take."""
+    has_lists = any(x.dtype == tf.variant for x in (*instruction.inputs, *instruction.outputs))
+    is_foreign = "PyFunc" in instruction.kind or instruction.kind == "DisableCopyOnRead"
+    return not (has_lists or is_foreign or instruction.exchanges)
+
+
 def _grouped(stages: Stages, some: list[Instruction]) -> list[tuple[list[Instruction], bool]]:
     """Part a stage into groups that run in turn, and tell of each whether XLA compiles it."""
     fusing, is_update = stages.options.fusing, some is stages.instructions[-1]
@@ -299,10 +306,7 @@ def _grouped(stages: Stages, some: list[Instruction]) -> list[tuple[list[Instruc
     phases: dict[Instruction, int] = {}
     groups: dict[int, list[Instruction]] = collections.defaultdict(list)
     for each, needs in needs_of(some, stages.plan.inputs).items():
-        may_fuse = each.may_fuse or (
-            fusing == "all" and not (each.exchanges or "PyFunc" in each.kind)
-        )
-        may_fuse &= each not in stages.queued
+        may_fuse = (each.may_fuse or (fusing == "all" and _may_compile(each))) and each not in stages.queued
         phase = max((phases[earlier] for earlier in needs), default=0)
         phases[each] = phase + (phase % 2 != may_fuse)
         groups[phases[each]].append(each)

@@ -81,7 +81,7 @@ class SlicedUpdate:
             weight
             for weight in self._known
             if not isinstance(gradient := gradients.get(id(weight)), tf.Tensor)
-            or gradient.op.inputs[0].op.type == "UnsortedSegmentSum"
+            or "UnsortedSegmentSum" in (gradient.op.type, gradient.op.inputs[0].op.type)
             or weight.constraint
             or weight.overwrite_with_gradient
             or weight.dtype not in ("float32", "float64")
@@ -131,7 +131,7 @@ class SlicedUpdate:
 
     def _join(self, variable: Any) -> None:
         given = [self._stand_ins[id(variable)].read_value(), math.prod(variable.shape)]
-        whole = tf.numpy_function(self._reducer.all_gather_rows, given, variable.value.dtype)
+        whole = tf.numpy_function(self._reducer.all_gather_rows, given, variable.value.dtype, name=markers.ALL_GATHER)
         _assign(variable.value, tf.reshape(whole, variable.shape))
 
 

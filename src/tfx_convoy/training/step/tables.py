@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tfx_convoy.errors import InputError
-from tfx_convoy.training import graphs, keras_internals
+from tfx_convoy.training import keras_internals
 from tfx_convoy.training.model.survey import inner_optimizers
 from tfx_convoy.training.patching import wrapping
 
@@ -38,8 +38,7 @@ def _rows_of(variable: Any, numbers: Any) -> Any:
 
 def _keep_reads_cheap(variable: Any) -> None:
     """After a scatter, TensorFlow would copy the whole table for each of Keras's lookups."""
-    if not graphs.is_for_xla():
-        tf.raw_ops.DisableCopyOnRead(resource=keras_internals.tf_variable(variable).handle)
+    tf.raw_ops.DisableCopyOnRead(resource=keras_internals.tf_variable(variable).handle)
 
 
 @keras.saving.register_keras_serializable("tfx_convoy")

@@ -138,7 +138,8 @@ class Tracer:
         return tf.reduce_mean(tf.cast(self._losses[-1] if is_seen else loss_in(logs), tf.float32))
 
     def _is_finite(self, loss: Any) -> Any:
-        checked = self._gradients | {id(weight): weight.value for weight in self.sliced}
+        # No worker sees all of a sliced gradient, but the sum of its entries shows a NaN too.
+        checked = self._gradients | {id(each): tf.reduce_sum(self._gradients[id(each)].op.inputs[0]) for each in self.sliced}
         # A loss scaler expects overflows, and a step of the user's may deal with them too.
         is_scaled = hasattr(self.model.optimizer, "inner_optimizer")
         others = [] if is_scaled or overrides(self.model, self.method) else checked.values()

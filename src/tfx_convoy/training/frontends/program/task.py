@@ -233,7 +233,11 @@ class FitTask(Task):
                 log.note(session.step, replica, ids[slots[replica]], name)
 
     def logs(self) -> dict[str, Any]:
-        return dict(self._position.logs)
+        return self._in_order(self._position.logs)
+
+    def _in_order(self, logs: dict[str, Any]) -> dict[str, Any]:
+        """Keras 3 sorts what it gives to a hook, and so its History."""
+        return {name: logs[name] for name in (sorted(logs) if self._library is keras else logs)}
 
     def end_epoch(self, step: int) -> dict[str, Any]:
         self._position.is_cut = bool(self._model.stop_training)
@@ -254,7 +258,7 @@ class FitTask(Task):
             self.monitor.measured(step, training)
             if validation:
                 self.monitor.evaluated(step, validation)
-        return logs
+        return self._in_order(logs)
 
     def _on_test(self, hook: str, *arguments: Any, logs: Any = None) -> None:
         numbers = [each for each in arguments if isinstance(each, int)]

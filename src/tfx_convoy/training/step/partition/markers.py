@@ -12,6 +12,8 @@ OVER_REPLICAS = "convoy_over_replicas"
 """The trace is that of one replica already, and asks for the sum of all their tensors."""
 WITHIN_REPLICA = "convoy_within_replica"
 """Each row asks for the sum over the rows that share its replica."""
+ALL_GATHER = "convoy_all_gather"
+"""This names a Python function of ours, which gives every worker the same result."""
 _ALL = GRADIENT, OWN_SLICE, OVER_REPLICAS, WITHIN_REPLICA
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfx_convoy.training import function_internals
+from tfx_convoy.training.step.partition import markers
 from tfx_convoy.training.step.partition.placements import PARTIAL, REPLICATED, Placement
 from tfx_convoy.training.step.partition.plan import Value, can_travel, static_shape
 from tfx_convoy.training.step.partition.rules import Way
@@ -62,7 +63,7 @@ def has_effect(op: Any) -> bool:
 def may_differ(op: Any) -> bool:
     """Tell whether two replicas may get different results from the same inputs."""
     if op.type in _DRAWS | {"EagerPyFunc", "PyFunc", "Timestamp"}:
-        return True
+        return markers.ALL_GATHER not in op.name
     graphs = function_internals.called_graphs(op) if op.op_def.is_stateful else []
     return any(may_differ(inner) for graph in graphs for inner in graph.get_operations())
 

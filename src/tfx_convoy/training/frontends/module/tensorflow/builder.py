@@ -28,9 +28,8 @@ def batch_spec(parse: Any, rows: int) -> tuple[Any, Any]:
 
 def tracer_for(job: JobSpec, model: keras.Model) -> Tracer:
     within = functools.partial(batch_norm.within_shards, job.training.global_batch_size)
-    return Tracer(
-        model, is_module=True, patches=[within] if (job.distribution.shards or 0) > 1 else []
-    )
+    has_shards = (job.distribution.shards or 0) > 1 and not overrides(model, "train_step")
+    return Tracer(model, is_module=True, patches=[within] if has_shards else [])
 
 
 class TensorFlowBuilder(Builder):

@@ -202,7 +202,7 @@ def _scatter(op: Op) -> Iterator[Way]:
     values, indices = op.inputs[:2][:: 1 if op.traced.type == "UnsortedSegmentSum" else -1]
     has_entries = indices.rank > (op.traced.type == "ScatterNd")
     sizes = [math.prod(n or 1 << 10 for n in shape) for shape in (op.output, values.dims)]
-    if has_entries and sizes[0] <= max(sizes[1], 1 << 18):
+    if has_entries and sizes[0] < max(sizes[1], 1 << 18):
         yield Way([op.on(0), op.on(0)], [PARTIAL])
 
 
