@@ -85,9 +85,6 @@ class Script(Convoy):
             command, quiet["env"] = [*pinning(0, 2), *command], os.environ | worker_defaults(2)
         self._process = subprocess.Popen([*command, *arguments], **quiet)
 
-    def loss(self):
-        return None
-
     def steps(self):
         """By the script's own notes, of which each worker makes one."""
         pairs = (line.split() for line in _whole_lines(self.folder.with_name("steps")))

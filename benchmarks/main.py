@@ -264,7 +264,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="|".join(PARTS), default=PARTS)
     parser.add_argument("--rounds", type=int, default=3, help="of the speed runs")
-    parser.add_argument("--without", action="append", default=[], metavar="TITLE", help="of a row, or a script's model")
+    parser.add_argument(
+        "--without",
+        action="append",
+        default=[],
+        metavar="TITLE",
+        help="of a row, or a script's model",
+    )
     arguments = parser.parse_args()
     parts = arguments.parts
     if unknown := set(parts) - set(PARTS):

@@ -131,8 +131,8 @@ def lone_step(arguments):
     from tfx_convoy.config.options import Recipe
     from tfx_convoy.config.placement import Placement
     from tfx_convoy.config.spec import JobSpec
-    from tfx_convoy.training.frontends.module.tensorflow.backend import TensorFlowBackend
     from tfx_convoy.training.collectives.reducer import Alone
+    from tfx_convoy.training.frontends.module.tensorflow.backend import TensorFlowBackend
     from tfx_convoy.training.step.devices import Devices
 
     job = JobSpec(
@@ -145,9 +145,7 @@ def lone_step(arguments):
     reporter = SimpleNamespace(enter=lambda _: None, notice=print)
     backend = TensorFlowBackend(job, Devices(Placement(), 0, Alone()), Alone(), reporter)
     user_model = backend.build_model()
-    program = backend.build_runner(
-        user_model, backend.build_state(user_model), None
-    )
+    program = backend.build_runner(user_model, backend.build_state(user_model), None)
     records = tf.data.TFRecordDataset(job.train_files[0].url, "GZIP").batch(WORKLOAD.batch, True)
     inputs, labels, _ = user_model.features.parse_for_training(next(iter(records)))
     element = tf.range(WORKLOAD.batch, dtype=tf.int64), inputs, labels, ()

@@ -79,8 +79,10 @@ def time_run(contender, name, data, folder, steps=None):
         reports = job.steps()
     steady = [report for report in reports if report[1] >= steps / 4]
     (early, first), (late, last) = steady[0], steady[-1]
-    if (folder / "model.keras").exists() and name != "positioned":  # whose class is a local one
-        model = keras.models.load_model(folder / "model.keras", compile=False)
+    if (folder / "model.keras").exists():
+        model = keras.models.load_model(
+            folder / "model.keras", {"Positions": workload.positions_layer(keras)}, compile=False
+        )
         loss = peer_worker.final_loss(model, data)
     else:
         loss = job.loss()

@@ -82,9 +82,7 @@ def resnet(keras):
     return {"x": x}, keras.layers.GlobalAveragePooling2D()(hidden)
 
 
-def positioned(keras):
-    """The transformer, with an embedding of each token's position."""
-
+def positions_layer(keras):
     class Positions(keras.layers.Embedding):
         def call(self, rows):
             return rows + super().call(keras.ops.arange(32))
@@ -92,7 +90,12 @@ def positioned(keras):
         def compute_output_spec(self, rows):
             return keras.KerasTensor(rows.shape)
 
-    return transformer(keras, Positions(32, 128))
+    return Positions
+
+
+def positioned(keras):
+    """The transformer, with an embedding of each token's position."""
+    return transformer(keras, positions_layer(keras)(32, 128))
 
 
 def ranker(keras):

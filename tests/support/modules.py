@@ -15,12 +15,12 @@ from tfx_convoy.config.options import Recipe
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run.rundir import RunDirectory
+from tfx_convoy.training.collectives.collective import Collective
+from tfx_convoy.training.collectives.reducer import Alone
 from tfx_convoy.training.frontends.module.tensorflow.backend import TensorFlowBackend
 from tfx_convoy.training.frontends.module.tensorflow.builder import TensorFlowBuilder
 from tfx_convoy.training.model.module import blaming_module
 from tfx_convoy.training.model.user_model import build_user_model
-from tfx_convoy.training.collectives.collective import Collective
-from tfx_convoy.training.collectives.reducer import Alone
 from tfx_convoy.training.step.devices import Devices
 
 MODULE = """
@@ -87,7 +87,9 @@ def imports_undone():
 
 def build(job, notices=None):
     with imports_undone(), blaming_module(job.module, "cannot train"):
-        return build_user_model(job, 8, 1, (notices if notices is not None else []).append, TensorFlowBuilder())
+        return build_user_model(
+            job, 8, 1, (notices if notices is not None else []).append, TensorFlowBuilder()
+        )
 
 
 _groups = itertools.count(2000)

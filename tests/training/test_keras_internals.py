@@ -1,7 +1,5 @@
 """Fails if Keras changes a private API that keras_internals.py leans on."""
 
-import importlib
-
 import keras
 import numpy as np
 import pytest

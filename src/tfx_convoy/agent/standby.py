@@ -60,7 +60,7 @@ def worker_environment(job: JobSpec, scratch_folder: str | None = None) -> dict[
     if job.distribution.shards:  # an op's result depends on how many threads share it
         threads = 1
     defaults = worker_defaults(len(job.ranks_of(0)), threads)
-    if scratch_folder and job.recipe and not {"'", '"', "\\"} & set(scratch_folder):
+    if scratch_folder and not {"'", '"', "\\"} & set(scratch_folder):
         # So that a restart need not compile again.
         defaults["TF_XLA_FLAGS"] = (
             f"--tf_xla_persistent_cache_directory='{scratch_folder}/compiled' "

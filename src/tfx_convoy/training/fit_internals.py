@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import keras
@@ -81,7 +81,7 @@ class FitData:
             steps_per_execution=self._model.steps_per_execution,
         )
 
-    def each_epoch(self) -> Iterator[tuple[int, Executions]]:
+    def each_epoch(self) -> Generator[tuple[int, Executions], None, None]:
         for epoch in range(self._model._initial_epoch or self._given["initial_epoch"], self.epochs):
             yield epoch, self._executions()
 
@@ -148,7 +148,7 @@ class Keras2FitData(FitData):
         own = {"model": self._model, "steps_per_execution": self._model._steps_per_execution}
         return self._adapters.get_data_handler(**settings, **self._queue, **own)
 
-    def each_epoch(self) -> Iterator[tuple[int, Executions]]:
+    def each_epoch(self) -> Generator[tuple[int, Executions], None, None]:
         for epoch, iterator in self._handler.enumerate_epochs():
             yield epoch, self._executions_of(iterator)
 

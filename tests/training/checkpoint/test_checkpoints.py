@@ -16,9 +16,9 @@ from tfx_convoy.training.checkpoint.checkpointer import Checkpointer, save_inter
 from tfx_convoy.training.checkpoint.format import SavedState
 from tfx_convoy.training.checkpoint.restore import restore_newest_good
 from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError
+from tfx_convoy.training.collectives.reducer import Alone
 from tfx_convoy.training.model import plain_data
 from tfx_convoy.training.model.survey import Survey
-from tfx_convoy.training.collectives.reducer import Alone
 from tfx_convoy.training.step.state import RunState
 
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tfx_convoy.system import linux
 from tfx_convoy.training.checkpoint.format import VariableInfo
 from tfx_convoy.training.checkpoint.memory import VARIABLES, Memory
-from tfx_convoy.training.model import plain_data
 from tfx_convoy.training.collectives.reducer import Alone
+from tfx_convoy.training.model import plain_data
 
 KINDS = [("float32", [3, 2]), ("bool", [3]), ("bfloat16", []), ("int64", [0])]
 

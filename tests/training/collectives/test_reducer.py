@@ -40,7 +40,10 @@ def test_every_worker_gets_the_sum_in_the_order_of_the_ranks(tmp_path, carrier, 
 
     def work(member):
         own = [np.asarray(part[member.rank]) for part in parts]
-        joined = [member.all_gather_rows(member.reduce_scatter(x), len(x)) if x.ndim else None for x in own]
+        joined = [
+            member.all_gather_rows(member.reduce_scatter(x), len(x)) if x.ndim else None
+            for x in own
+        ]
         return zip(map(member.all_reduce, own), joined, strict=True)
 
     for totals in on_threads(lambda member: [*work(member)], carrier(tmp_path, workers)):
@@ -52,7 +55,9 @@ def test_every_worker_gets_the_sum_in_the_order_of_the_ranks(tmp_path, carrier, 
 @pytest.mark.parametrize("carrier", CARRIERS)
 def test_halves_are_rounded_once(tmp_path, carrier):
     given = np.array([256, 1, 1], ml_dtypes.bfloat16)  # 257 would round to 256
-    totals = on_threads(lambda member: member.all_reduce(given[[member.rank]]), carrier(tmp_path, 3))
+    totals = on_threads(
+        lambda member: member.all_reduce(given[[member.rank]]), carrier(tmp_path, 3)
+    )
     assert [(float(total[0]), total.dtype) for total in totals] == [(258, given.dtype)] * 3
 
 
@@ -75,7 +80,9 @@ def test_a_stranger_is_turned_away_and_the_port_closes():
                 stranger.sendall(b"public" + (1).to_bytes(4))
                 with contextlib.suppress(ConnectionResetError):
                     assert len(stranger.makefile("rb").read()) < 10  # at most an alert of TLS
-        return sockets.Sockets(sockets.connect_all(addresses, rank, b"secret")).all_reduce(np.ones(1))
+        return sockets.Sockets(sockets.connect_all(addresses, rank, b"secret")).all_reduce(
+            np.ones(1)
+        )
 
     assert on_threads(join, range(2)) == [2, 2]
     with pytest.raises(ConnectionRefusedError):

@@ -33,7 +33,8 @@ LAYERS = [
     "layers.GroupNormalization(1)",
     "Positions()",
     "LateGate()",
-    *(f"Mixing({name!r})" for name in "capped clipped cumulative largest pairs rolled scaled sorted".split()),
+    *(f"Mixing({name!r})" for name in ("capped", "clipped", "cumulative", "largest")),
+    *(f"Mixing({name!r})" for name in ("pairs", "rolled", "scaled", "sorted")),
 ]
 NOISY = [
     "layers.Dropout(0.3)",
@@ -117,10 +118,14 @@ class Mixing(layers.Layer):
         clipped=clipped,
         cumulative=lambda x: x + ops.cumsum(x, 0) / 9,
         largest=lambda x: x / (1 + ops.sum(x * x, 0)) + ops.max(ops.sum(x, 1), 0) / 9,
-        pairs=lambda x: x + ops.einsum("ab,btd->atd", ops.softmax(ops.einsum("atd,btd->ab", x, x) / 9), x),
+        pairs=lambda x: x + ops.einsum(
+            "ab,btd->atd", ops.softmax(ops.einsum("atd,btd->ab", x, x) / 9), x
+        ),
         rolled=lambda x: x + 0.3 * ops.roll(x, 1, 0),
         scaled=lambda x: x * 9 / ops.cast(ops.shape(x)[0] + 4, x.dtype),
-        sorted=lambda x: x + 0.3 * ops.take(x, ops.argsort(ops.sin(ops.arange(ops.shape(x)[0], dtype="float32"))), 0),
+        sorted=lambda x: x + 0.3 * ops.take(
+            x, ops.argsort(ops.sin(ops.arange(ops.shape(x)[0], dtype="float32"))), 0
+        ),
     )
     def __init__(self, way):
         super().__init__()

@@ -292,5 +292,3 @@ def test_noise_is_that_of_one_device(tmp_path, data):
         both.stepper.run(0, 5)
         weights.append(np.concatenate([each.ravel() for each in both.ours.get_weights()]))
     np.testing.assert_allclose(*weights, atol=1e-6)
-
-

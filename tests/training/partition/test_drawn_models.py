@@ -7,18 +7,18 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import strategies as st
 from hypothesis import Phase, given, seed, settings
+from hypothesis import strategies as st
 from tensorflow.python.framework import ops
 
 from tests.support.data import example, write_records
 from tests.support.modules import cpu_devices
 from tests.support.parity import ROWS, Pair, assert_close
+from tests.training.partition import grammar
+from tests.training.partition.grammar import Program
 from tfx_convoy.config.options import Distribution
 from tfx_convoy.training.step.builder import Step
 from tfx_convoy.training.step.tracing import Tracer
-from tests.training.partition import grammar
-from tests.training.partition.grammar import Program
 
 NO_SHRINKING = [Phase.generate]
 
@@ -46,7 +46,9 @@ def check_as_a_program(program, data, short):
     """Two full batches and a short one, which may have fewer rows than there are replicas."""
     rows, module = program.rows(data.train[: 2 * ROWS + short]), {"keras": keras, "tf": tf}
     keys = ["tokens", "y", "weight"][: 2 + program.is_weighted]
-    columns = [np.array([row[key] for row in rows], "int64" if key == "tokens" else "f") for key in keys]
+    columns = [
+        np.array([row[key] for row in rows], "int64" if key == "tokens" else "f") for key in keys
+    ]
     batches = tf.data.Dataset.from_tensor_slices(tuple(columns)).batch(ROWS)
     exec(program.source(), module)
     models = []

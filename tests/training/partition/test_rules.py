@@ -30,7 +30,9 @@ def text(x):
 
 def images(x):
     """They are 4 by 4, with 3 channels."""
-    return tf.reshape(tf.tanh(tf.concat([x[:, :4]] * 4, 1) + tf.range(16.0)[:, None] / 7), [-1, 4, 4, 3])
+    return tf.reshape(
+        tf.tanh(tf.concat([x[:, :4]] * 4, 1) + tf.range(16.0)[:, None] / 7), [-1, 4, 4, 3]
+    )
 
 
 def volumes(x):
@@ -86,32 +88,156 @@ def listed(x):
 # `x` has the shape [rows, 5, 3], and `w` has [3, 4]. No case may gather anything.
 CASES = {
     "bias": lambda x, w: nn.bias_add(x, w[:, 0]) * w[:, 1],
-    "products": lambda x, w: [x[:, 0] @ w, x @ w, tf.matmul(x, x, adjoint_b=True), raw.BatchMatMulV3(x=x, y=w, Tout=x.dtype)],
-    "einsum": lambda x, w: [tf.einsum("btd,de->teb", x, w), tf.einsum("...d,...d->...", x, x), tf.einsum("btd,bte->de", x, x), tf.tensordot(x, w, 1)],
-    "sums": lambda x, w: [f(x, axes, keeps) for f in (tf.reduce_sum, tf.reduce_mean, tf.reduce_max, tf.reduce_min) for axes, keeps in ((0, True), ([1, 2], False), (None, False))],
-    "other reductions": lambda x, w: [tf.reduce_prod(ids(x) + 1, 0), tf.reduce_all(x > -1, 0), tf.reduce_any(x > 1, [0, 1]), tf.argmax(x, 1), tf.argmin(x, -1), nn.l2_loss(x), tf.reduce_sum(ids(x) - 2**30, 0)],
-    "softmax": lambda x, w: [nn.softmax(x), nn.log_softmax(x), *nn.top_k(tf.stop_gradient(x), 2), nn.softmax_cross_entropy_with_logits(nn.softmax(x[:, 1]), x[:, 0]), nn.sparse_softmax_cross_entropy_with_logits(ids(x[:, :, 0]), x), tf.math.in_top_k(ids(x[:, 0, 0]), x[:, 1], 2)],
-    "axes": lambda x, w: [tf.transpose(x, [2, 0, 1]), x[None], tf.squeeze(x[:, :1], 1), tf.stack([x, x], 0), *tf.unstack(x, axis=2), tf.squeeze(x[:, 0, :1, None]), tf.bitcast(tf.stop_gradient(x), tf.int32)],
-    "reshapes": lambda x, w: [tf.reshape(x, [-1, 3]) @ w, tf.reshape(x, [rows_of(x), -1]), tf.reshape(x, [1, rows_of(x), -1, 3])],
+    "products": lambda x, w: [
+        x[:, 0] @ w,
+        x @ w,
+        tf.matmul(x, x, adjoint_b=True),
+        raw.BatchMatMulV3(x=x, y=w, Tout=x.dtype),
+    ],
+    "einsum": lambda x, w: [
+        tf.einsum("btd,de->teb", x, w),
+        tf.einsum("...d,...d->...", x, x),
+        tf.einsum("btd,bte->de", x, x),
+        tf.tensordot(x, w, 1),
+    ],
+    "sums": lambda x, w: [
+        f(x, axes, keeps)
+        for f in (tf.reduce_sum, tf.reduce_mean, tf.reduce_max, tf.reduce_min)
+        for axes, keeps in ((0, True), ([1, 2], False), (None, False))
+    ],
+    "other reductions": lambda x, w: [
+        tf.reduce_prod(ids(x) + 1, 0),
+        tf.reduce_all(x > -1, 0),
+        tf.reduce_any(x > 1, [0, 1]),
+        tf.argmax(x, 1),
+        tf.argmin(x, -1),
+        nn.l2_loss(x),
+        tf.reduce_sum(ids(x) - 2**30, 0),
+    ],
+    "softmax": lambda x, w: [
+        nn.softmax(x),
+        nn.log_softmax(x),
+        *nn.top_k(tf.stop_gradient(x), 2),
+        nn.softmax_cross_entropy_with_logits(nn.softmax(x[:, 1]), x[:, 0]),
+        nn.sparse_softmax_cross_entropy_with_logits(ids(x[:, :, 0]), x),
+        tf.math.in_top_k(ids(x[:, 0, 0]), x[:, 1], 2),
+    ],
+    "axes": lambda x, w: [
+        tf.transpose(x, [2, 0, 1]),
+        x[None],
+        tf.squeeze(x[:, :1], 1),
+        tf.stack([x, x], 0),
+        *tf.unstack(x, axis=2),
+        tf.squeeze(x[:, 0, :1, None]),
+        tf.bitcast(tf.stop_gradient(x), tf.int32),
+    ],
+    "reshapes": lambda x, w: [
+        tf.reshape(x, [-1, 3]) @ w,
+        tf.reshape(x, [rows_of(x), -1]),
+        tf.reshape(x, [1, rows_of(x), -1, 3]),
+    ],
     "a check": lambda x, w: tf.ensure_shape(x[:, : tf.reduce_max(ids(w)) + 9], [x.shape[0], 5, 3]),
-    "along axes": lambda x, w: [tf.cumsum(x, 1), tf.math.cumprod(x, 2), tf.math.cumulative_logsumexp(x, 1), tf.reverse(x, [1]), tf.roll(x, 1, 2), tf.reverse_sequence(x, ids(x[:, 0, 0]), 1, 0)],
-    "pads": lambda x, w: [tf.pad(x, [[0, 0], [1, 2], [0, 1]], *rest) for rest in (["CONSTANT"], ["CONSTANT", 2], ["REFLECT"])],
-    "parts": lambda x, w: [*tf.split(x, 3, 2), *tf.split(x, [1, 2], 2), tf.slice(x, [0, 1, 0], [-1, 2, 2]), x[..., ::-1], x[:, None, 1], tf.concat([x, x * 2], 1)],
-    "two passes": lambda x, w: [*tf.split(y := tf.concat([x, x**2], 0) @ w, 2), y[: rows_of(x)], y[rows_of(x) :], tf.tile(x, [3, 1, 2])],
-    "repeats": lambda x, w: [x + tf.broadcast_to(w[:, 0], tf.shape(x)), x * tf.fill(tf.shape(x), w[0, 0]), tf.one_hot(ids(x), 4), tf.one_hot(ids(x), 4, axis=0)],
-    "gathers": lambda x, w: [tf.gather(w, ids(x)), tf.gather_nd(w, ids(x[..., :2])), tf.gather(tf.stop_gradient(x), [2, 0], axis=2), tf.gather(tf.stop_gradient(x), ids(x[:, 0]), batch_dims=1), variable(x), tf.math.bincount(ids(x[:, 0]), minlength=3, maxlength=3, axis=-1)],
-    "convolutions": lambda x, w: [nn.conv2d(y := images(x), kernel(w, 2, 2, 3, 2), 1, "SAME"), nn.depthwise_conv2d(y, kernel(w, 2, 2, 3, 1), [1] * 4, "SAME"), nn.atrous_conv2d(y, kernel(w, 2, 2, 3, 2), 2, "SAME"), nn.conv3d(volumes(x), kernel(w, 1, 2, 2, 3, 2), [1] * 5, "SAME")],
-    "pools": lambda x, w: [*(f(images(x), 2, 2, "SAME") for f in (nn.max_pool2d, nn.avg_pool2d)), *(f(volumes(x), 2, 2, "SAME") for f in (nn.max_pool3d, nn.avg_pool3d)), nn.lrn(images(x)), nn.depth_to_space(nn.space_to_depth(images(x), 2) ** 2, 2)],
-    "resizes": lambda x, w: [tf.image.resize(images(x), [3, 5], way) for way in ("bilinear", "nearest", "bicubic", "lanczos3")],
-    "pictures": lambda x, w: [tf.image.resize(y := tf.stop_gradient(tf.abs(images(x))), [2, 2], "area"), tf.image.adjust_contrast(y, 2), tf.image.adjust_hue(y, 0.1), tf.image.adjust_saturation(y, 2), tf.image.hsv_to_rgb(tf.image.rgb_to_hsv(y)), tf.image.extract_patches(y, [1, 2, 2, 1], [1] * 4, [1] * 4, "SAME"), raw.ImageProjectiveTransformV3(images=y, transforms=tf.pad(y[:, 0, 0], [[0, 0], [0, 5]]), output_shape=[4, 4], fill_value=0.0, interpolation="BILINEAR")],
-    "fused BatchNorm": lambda x, w: [fused(images(x), w), fused(images(x), w, is_training=False), fused(tf.reshape(x[:, :4], [1, -1, 12, 1]), w, data_format="NCHW")],
-    "matrices": lambda x, w: [tf.linalg.cholesky(y := tf.stop_gradient(squares(x))), tf.linalg.inv(y), tf.linalg.det(y), tf.linalg.band_part(y, 1, 0), tf.linalg.diag_part(y)],
-    "spectra": lambda x, w: [tf.signal.irfft(tf.signal.rfft(y := tf.stop_gradient(x))), *(f(tf.complex(y, y**2)) for f in (tf.signal.fft, tf.signal.ifft, tf.signal.fft2d, tf.signal.ifft2d))],
-    "noise": lambda x, w: [x[:, :4] * f([rows_of(x), 4, 3], [1, 2]) for f in (tf.random.stateless_uniform, tf.random.stateless_normal)],
+    "along axes": lambda x, w: [
+        tf.cumsum(x, 1),
+        tf.math.cumprod(x, 2),
+        tf.math.cumulative_logsumexp(x, 1),
+        tf.reverse(x, [1]),
+        tf.roll(x, 1, 2),
+        tf.reverse_sequence(x, ids(x[:, 0, 0]), 1, 0),
+    ],
+    "pads": lambda x, w: [
+        tf.pad(x, [[0, 0], [1, 2], [0, 1]], *rest)
+        for rest in (["CONSTANT"], ["CONSTANT", 2], ["REFLECT"])
+    ],
+    "parts": lambda x, w: [
+        *tf.split(x, 3, 2),
+        *tf.split(x, [1, 2], 2),
+        tf.slice(x, [0, 1, 0], [-1, 2, 2]),
+        x[..., ::-1],
+        x[:, None, 1],
+        tf.concat([x, x * 2], 1),
+    ],
+    "two passes": lambda x, w: [
+        *tf.split(y := tf.concat([x, x**2], 0) @ w, 2),
+        y[: rows_of(x)],
+        y[rows_of(x) :],
+        tf.tile(x, [3, 1, 2]),
+    ],
+    "repeats": lambda x, w: [
+        x + tf.broadcast_to(w[:, 0], tf.shape(x)),
+        x * tf.fill(tf.shape(x), w[0, 0]),
+        tf.one_hot(ids(x), 4),
+        tf.one_hot(ids(x), 4, axis=0),
+    ],
+    "gathers": lambda x, w: [
+        tf.gather(w, ids(x)),
+        tf.gather_nd(w, ids(x[..., :2])),
+        tf.gather(tf.stop_gradient(x), [2, 0], axis=2),
+        tf.gather(tf.stop_gradient(x), ids(x[:, 0]), batch_dims=1),
+        variable(x),
+        tf.math.bincount(ids(x[:, 0]), minlength=3, maxlength=3, axis=-1),
+    ],
+    "convolutions": lambda x, w: [
+        nn.conv2d(y := images(x), kernel(w, 2, 2, 3, 2), 1, "SAME"),
+        nn.depthwise_conv2d(y, kernel(w, 2, 2, 3, 1), [1] * 4, "SAME"),
+        nn.atrous_conv2d(y, kernel(w, 2, 2, 3, 2), 2, "SAME"),
+        nn.conv3d(volumes(x), kernel(w, 1, 2, 2, 3, 2), [1] * 5, "SAME"),
+    ],
+    "pools": lambda x, w: [
+        *(f(images(x), 2, 2, "SAME") for f in (nn.max_pool2d, nn.avg_pool2d)),
+        *(f(volumes(x), 2, 2, "SAME") for f in (nn.max_pool3d, nn.avg_pool3d)),
+        nn.lrn(images(x)),
+        nn.depth_to_space(nn.space_to_depth(images(x), 2) ** 2, 2),
+    ],
+    "resizes": lambda x, w: [
+        tf.image.resize(images(x), [3, 5], way)
+        for way in ("bilinear", "nearest", "bicubic", "lanczos3")
+    ],
+    "pictures": lambda x, w: [
+        tf.image.resize(y := tf.stop_gradient(tf.abs(images(x))), [2, 2], "area"),
+        tf.image.adjust_contrast(y, 2),
+        tf.image.adjust_hue(y, 0.1),
+        tf.image.adjust_saturation(y, 2),
+        tf.image.hsv_to_rgb(tf.image.rgb_to_hsv(y)),
+        tf.image.extract_patches(y, [1, 2, 2, 1], [1] * 4, [1] * 4, "SAME"),
+        raw.ImageProjectiveTransformV3(
+            images=y,
+            transforms=tf.pad(y[:, 0, 0], [[0, 0], [0, 5]]),
+            output_shape=[4, 4],
+            fill_value=0.0,
+            interpolation="BILINEAR",
+        ),
+    ],
+    "fused BatchNorm": lambda x, w: [
+        fused(images(x), w),
+        fused(images(x), w, is_training=False),
+        fused(tf.reshape(x[:, :4], [1, -1, 12, 1]), w, data_format="NCHW"),
+    ],
+    "matrices": lambda x, w: [
+        tf.linalg.cholesky(y := tf.stop_gradient(squares(x))),
+        tf.linalg.inv(y),
+        tf.linalg.det(y),
+        tf.linalg.band_part(y, 1, 0),
+        tf.linalg.diag_part(y),
+    ],
+    "spectra": lambda x, w: [
+        tf.signal.irfft(tf.signal.rfft(y := tf.stop_gradient(x))),
+        *(
+            f(tf.complex(y, y**2))
+            for f in (tf.signal.fft, tf.signal.ifft, tf.signal.fft2d, tf.signal.ifft2d)
+        ),
+    ],
+    "noise": lambda x, w: [
+        x[:, :4] * f([rows_of(x), 4, 3], [1, 2])
+        for f in (tf.random.stateless_uniform, tf.random.stateless_normal)
+    ],
     "text": lambda x, w: [look_up(x), parse(x)],
     "a loop": lambda x, w: [recur(x, w), listed(tf.stop_gradient(x))],
-    "a branch": lambda x, w: [tf.cond(tf.reduce_mean(x) > limit, lambda: tf.tanh(x @ w), lambda: tf.exp(tf.tanh(x)) @ w) for limit in (-9, 9)],
-}  # fmt: skip
+    "a branch": lambda x, w: [
+        tf.cond(tf.reduce_mean(x) > limit, lambda: tf.tanh(x @ w), lambda: tf.exp(tf.tanh(x)) @ w)
+        for limit in (-9, 9)
+    ],
+}
 CAN_VARY = {*CASES} - {"parts", "two passes", "along axes", "reshapes", "fused BatchNorm"}
 CAN_VARY -= {"convolutions", "pools", "resizes", "pictures", "matrices", "noise", "gathers", "text"}
 CAN_VARY -= {"einsum"}  # Only a run could tell which axes the gradient of an ellipsis sums over.
@@ -155,14 +281,20 @@ def by_element(x, w):
     }
     for name in (name for name, rule in RULES.items() if rule is _elementwise):
         function = getattr(raw, name)
-        names = [p.name for p in inspect.signature(function).parameters.values() if p.default is p.empty]
-        tried = [dict(zip(names, (a, a if name.endswith("Grad") else b), strict=False)) for a, b in kinds]
+        names = [
+            p.name for p in inspect.signature(function).parameters.values() if p.default is p.empty
+        ]
+        tried = [
+            dict(zip(names, (a, a if name.endswith("Grad") else b), strict=False)) for a, b in kinds
+        ]
         for arguments in [special[name]] if name in special else tried:
             try:
                 result = function(**arguments)
             except (TypeError, ValueError):
                 continue
-            yield tf.strings.to_hash_bucket_fast(result, 999) if result.dtype == tf.string else result
+            yield (
+                tf.strings.to_hash_bucket_fast(result, 999) if result.dtype == tf.string else result
+            )
             break
 
 
@@ -195,7 +327,9 @@ def moves(draw, shape):
     rank = len(shape)
     axis = draw(st.integers(0, rank - 1))
     length, order = shape[axis], draw(st.permutations(range(rank)))
-    first, last = sorted(draw(st.lists(st.integers(0, length), min_size=2, max_size=2, unique=True)))
+    first, last = sorted(
+        draw(st.lists(st.integers(0, length), min_size=2, max_size=2, unique=True))
+    )
     factor = draw(st.sampled_from([n for n in range(1, length + 1) if length % n == 0]))
     before, margins = [slice(None)] * axis, [[int(n == axis), 0] for n in range(rank)]
     options = [
@@ -212,7 +346,12 @@ def moves(draw, shape):
         lambda x: tf.tile(x, [1 + (n == axis) for n in range(rank)]),
         lambda x: tf.pad(x, margins),
         lambda x: x - tf.reduce_mean(x, axis, keepdims=True),
-        lambda x: x * tf.reduce_max(tf.sin(x + tf.reshape(tf.range(np.prod(shape), dtype="float32"), shape)), axis, True),
+        lambda x: (
+            x
+            * tf.reduce_max(
+                tf.sin(x + tf.reshape(tf.range(np.prod(shape), dtype="float32"), shape)), axis, True
+            )
+        ),
         lambda x: tf.reduce_sum(x, axis)[None],
         lambda x: tf.cumsum(x, axis) / length,
         lambda x: tf.reverse(x, [axis]) + 2 * x,
@@ -220,7 +359,7 @@ def moves(draw, shape):
         lambda x: tf.nn.softmax(x, axis),
         lambda x: tf.tensordot(x, tf.cos(x), [[axis], [axis]]) / length if rank < 3 else x,
         lambda x: x / tf.cast(tf.shape(x)[axis], x.dtype) + tf.cast(tf.size(x), x.dtype) / 999,
-    ]  # fmt: skip
+    ]
     return draw(st.sampled_from(options))
 
 

@@ -14,8 +14,8 @@ from tfx_convoy.config.options import Distribution
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.errors import InputError
 from tfx_convoy.training import graphs
-from tfx_convoy.training.process import cuda, failures, hardware
 from tfx_convoy.training.collectives.collective import Collective
+from tfx_convoy.training.process import cuda, failures, hardware
 from tfx_convoy.training.step.devices import Devices
 
 

@@ -108,7 +108,7 @@ def test_compression_rounds_a_scripts_gradients(tmp_path):
 DIVERGING = """
     x = np.ones((40, 4), "float32")
     x[20] = np.nan
-    history = dense().fit(x, x[:, 0], batch_size=4, epochs=9, shuffle=False, callbacks=%s, verbose=0)
+    history = dense().fit(x, x[:, 0], batch_size=4, epochs=9, shuffle=False, callbacks=%s)
     save(history.epoch)
 """
 

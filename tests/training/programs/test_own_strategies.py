@@ -69,20 +69,28 @@ def by_numpy():
 
 def test_a_step_of_its_own_means_what_it_does_under_the_real_strategy(tmp_path):
     text = START % "tf_keras" + OWN_STEP.replace("NORM", "library.layers.BatchNormalization()")
-    ours, real = trained(tmp_path / "ours", text), trained(tmp_path / "real", text, no_share_fit=True)
+    ours, real = (
+        trained(tmp_path / "ours", text),
+        trained(tmp_path / "real", text, no_share_fit=True),
+    )
     assert (ours.status()["loop"], real.status()["loop"]) == ("fit", "own")
     np.testing.assert_allclose(ours.result(), real.result(), 1e-4, 1e-6)
 
 
 def test_so_it_does_on_keras_3(tmp_path):
-    step = OWN_STEP.replace("NORM", "keras.layers.Identity()").replace("zeros\")", "zeros\", use_bias=False)")
+    step = OWN_STEP.replace("NORM", "keras.layers.Identity()").replace(
+        'zeros")', 'zeros", use_bias=False)'
+    )
     run = trained(tmp_path, START % "keras" + step)
     np.testing.assert_allclose(run.result()[:3], by_numpy(), 1e-4)
 
 
 def test_data_that_is_sliced_by_task_gets_the_real_strategy_on_keras_2(tmp_path):
     text = START % "tf_keras" + BY_HAND
-    ours, real = trained(tmp_path / "ours", text), trained(tmp_path / "real", text, no_share_fit=True)
+    ours, real = (
+        trained(tmp_path / "ours", text),
+        trained(tmp_path / "real", text, no_share_fit=True),
+    )
     assert "distributes its own training" in ours.output
     assert ours.status()["restarts"] == 0
     np.testing.assert_array_equal(ours.result(), real.result())

@@ -144,7 +144,9 @@ def test_over_a_network_each_bucket_leaves_while_the_backward_pass_goes_on(tmp_p
 def test_bfloat16_rounds_the_gradients_and_halves_the_traffic(tmp_path, data):
     members, kinds = hosts.over_sockets(tmp_path, 2), set()
     add = members[0].all_reduce
-    members[0].all_reduce = lambda array: kinds.add((array.dtype.name, array.size > 100)) or add(array)
+    members[0].all_reduce = lambda array: (
+        kinds.add((array.dtype.name, array.size > 100)) or add(array)
+    )
     both = pair(tmp_path, data, changes("SGD(0.1)"), lambda *_: members, compression="bfloat16")
     both.assert_equal_training(5e-3)
     assert kinds == {("bfloat16", True), ("float32", False)}

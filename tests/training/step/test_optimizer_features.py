@@ -6,14 +6,13 @@ import pytest
 import tensorflow as tf
 
 from tests.support.data import example, write_records
-from tests.support.modules import Stepper, build, make_job, write_module
+from tests.support.modules import Stepper, build, cpu_devices, make_job, write_module
 from tests.support.runs import MODELS, Run
 from tfx_convoy.errors import InputError
 from tfx_convoy.serving.session import SessionModel
+from tfx_convoy.training.step.partition.plan import ALL_REDUCE
 
 TOLERANCE = {"float32": 1e-5, "mixed_float16": 2e-3, "mixed_bfloat16": 2e-2}
-from tests.support.modules import cpu_devices
-from tfx_convoy.training.step.partition.plan import ALL_REDUCE
 
 
 def optimizing_run(folder, data, policy, faults=(), rate=0.1, **options):

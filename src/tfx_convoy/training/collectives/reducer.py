@@ -16,7 +16,7 @@ SMALL_BYTES = 64 << 10
 """Below this, a second round of an exchange costs more than sharing out its work saves."""
 _BROADCAST_BYTES = 16 << 20  # at a time, since a carrier makes several copies
 _ALIGNMENT = 64  # TensorFlow takes over an array that has it, and copies any other
-_SPIN_SECONDS = 3e-4
+_SPIN_SECONDS = 0.02
 
 AddRows = Callable[[Any, NDArray[Any]], None]
 """Adds up rows in an order of its own, into a total that may be the first of them."""
@@ -25,7 +25,7 @@ AddRows = Callable[[Any, NDArray[Any]], None]
 class Reducer(Protocol):
     """One member's end of a group. All members must make the same calls in the same order.
 
-    Only `all_reduce` has to be written. The rest follow from it, and may be replaced by something quicker.
+    Only `all_reduce` has to be written. The rest follow from it, and may be made quicker.
     """
 
     rank: int
@@ -121,7 +121,7 @@ def aligned(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def ready_soon(poller: "select.poll") -> list[tuple[int, int]]:
-    """A peer is seldom far behind, and a sleeper takes longer to wake than a small step takes."""
+    """A peer is seldom far behind, and a core that has slept is slow to wake and to warm up."""
     deadline = time.perf_counter() + _SPIN_SECONDS
     while not (ready := poller.poll(0)) and time.perf_counter() < deadline:
         os.sched_yield()

@@ -149,7 +149,7 @@ def _or_none(leaf: Any) -> Any:
 
 
 def comparable(tensors: list[Any]) -> list[Any]:
-    """Return what `checksum` takes: text as its shape and then its bytes, and numbers as they are."""
+    """Return what `checksum` takes: numbers as they are, and text as its shape and its bytes."""
     parts = (
         [tf.zeros(tf.shape(x), tf.bool), tf.io.serialize_tensor(x)] if x.dtype == tf.string else [x]
         for x in tensors

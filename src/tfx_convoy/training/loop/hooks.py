@@ -40,7 +40,7 @@ class Hooks:
     """These callbacks change nothing, such as a progress bar, and so need no exchange."""
 
     def prepare(self, parameters: dict[str, Any], *, resuming: bool) -> None:
-        """Agree on the hooks that are in use, since a program may give only the chief a callback."""
+        """Agree on the hooks in use, since a program may give only the chief a callback."""
         for watcher in self.watchers:
             watcher.set_model(self.state.model)
             watcher.set_params(parameters)

@@ -16,9 +16,13 @@ class Task(Protocol):
     saver: Saver | None
     monitor: Monitor | None
     """Only the chief has one."""
-    epoch: int
-    batch: int
-    """The number of the next batch within its epoch."""
+
+    @property
+    def epoch(self) -> int: ...
+
+    @property
+    def batch(self) -> int:
+        """Return the number of the next batch within its epoch."""
 
     def begin_epoch(self, step: int) -> bool:
         """Go on to the next epoch, and tell whether there is one."""

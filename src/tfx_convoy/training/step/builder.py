@@ -1,4 +1,4 @@
-"""The one builder of steps: it partitions a traced step, and emits it for each of a worker's lanes."""
+"""The one builder of steps: it partitions a traced step, and emits it for each lane."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from tfx_convoy.run.status import WARNING
 from tfx_convoy.training import graphs
 from tfx_convoy.training.step.devices import Devices, Lane
 from tfx_convoy.training.step.emitter import Emitter, Fusing, Options, Stages
+from tfx_convoy.training.step.partition.partitioner import Scope
 from tfx_convoy.training.step.partition.placements import Split
 from tfx_convoy.training.step.partition.plan import WHOLE_INPUT
 from tfx_convoy.training.step.partition.planning import partition
@@ -64,7 +65,7 @@ class Step:
 
         @functools.cache
         def staged(function: Any) -> Stages:
-            scope = "done" if is_per_replica else "all" if self.is_split else "nothing"
+            scope: Scope = "done" if is_per_replica else "all" if self.is_split else "nothing"
             plan = partition(
                 function, self.traced.has_rows, rows, devices.replicas, scope, votes=votes
             )
@@ -123,7 +124,7 @@ class Step:
         votes: Any = None,
         rate_factor: Any = 1.0,
     ) -> Stepped:
-        """`replica` is the lane's first. Unless it `is_whole`, the batch has only the lane's rows."""
+        """`replica` is the lane's first. A batch that is not whole has only the lane's rows."""
         count, number = len(self.slots[lane.start]), replica
         # With shards, every layout must give each the same graph, or the last bits could differ.
         if len(self.lanes) == 1 and not self.devices.placement.shards:

@@ -73,14 +73,13 @@ class Stages:
             x.outputs[0] for x in plan.of_kind(*COLLECTIVES) if x.is_gradient or x.kind == BARRIER
         ]
         self.has_large_update = (
-            (bool(gradients)
+            bool(gradients)
             and (
                 len(gradients) >= _MANY_WEIGHTS
                 or sum(map(size_of, gradients)) >= _MANY_NUMBERS
                 or devices.placement.device_type != "CPU"
-            ))
-            or bool(self.scattered)
-        )
+            )
+        ) or bool(self.scattered)
 
     def _buffers(self, due: list[Instruction], *, in_buckets: bool) -> list[Buffer]:
         buffers: list[Buffer] = []
@@ -225,7 +224,7 @@ class Emitter:
                 self._run_fused(stages, group, replica, tensors)
                 continue
             for each in group:
-                # Nothing else needs a weight's gradient, so TensorFlow might leave all until the end.
+                # Nothing else needs a weight's gradient, so TensorFlow might leave it for last.
                 holds = [self._token] if self._token is not None and each.is_local else []
                 with tf.control_dependencies(
                     [*holds, *(self._last_exchange if each.exchanges else ())]
@@ -289,7 +288,7 @@ def _tell_shape(tensor: Any, slot: Slot, replica: Replica) -> Any:
 
 
 def _may_compile(instruction: Instruction) -> bool:
-    """For `jit_compile`. The trace has made its lists and optionals in ways that XLA cannot take."""
+    """Even under `jit_compile`, XLA cannot take lists that were not traced for it."""
     has_lists = any(x.dtype == tf.variant for x in (*instruction.inputs, *instruction.outputs))
     is_foreign = "PyFunc" in instruction.kind or instruction.kind == "DisableCopyOnRead"
     return not (has_lists or is_foreign or instruction.exchanges)
@@ -306,7 +305,9 @@ def _grouped(stages: Stages, some: list[Instruction]) -> list[tuple[list[Instruc
     phases: dict[Instruction, int] = {}
     groups: dict[int, list[Instruction]] = collections.defaultdict(list)
     for each, needs in needs_of(some, stages.plan.inputs).items():
-        may_fuse = (each.may_fuse or (fusing == "all" and _may_compile(each))) and each not in stages.queued
+        may_fuse = (
+            each.may_fuse or (fusing == "all" and _may_compile(each))
+        ) and each not in stages.queued
         phase = max((phases[earlier] for earlier in needs), default=0)
         phases[each] = phase + (phase % 2 != may_fuse)
         groups[phases[each]].append(each)

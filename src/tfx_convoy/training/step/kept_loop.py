@@ -22,7 +22,7 @@ Loops = Mapping[Lane, Any]
 
 
 class KeptLoop:
-    """It serves a worker with one lane, on a CPU. A loop must take no step if all its inputs are 0."""
+    """It serves a worker with one lane on a CPU. With inputs of 0, a loop must take no step."""
 
     def __init__(
         self,

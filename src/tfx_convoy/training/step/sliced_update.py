@@ -131,7 +131,9 @@ class SlicedUpdate:
 
     def _join(self, variable: Any) -> None:
         given = [self._stand_ins[id(variable)].read_value(), math.prod(variable.shape)]
-        whole = tf.numpy_function(self._reducer.all_gather_rows, given, variable.value.dtype, name=markers.ALL_GATHER)
+        whole = tf.numpy_function(
+            self._reducer.all_gather_rows, given, variable.value.dtype, name=markers.ALL_GATHER
+        )
         _assign(variable.value, tf.reshape(whole, variable.shape))
 
 

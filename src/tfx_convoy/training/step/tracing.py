@@ -139,7 +139,9 @@ class Tracer:
 
     def _is_finite(self, loss: Any) -> Any:
         # No worker sees all of a sliced gradient, but the sum of its entries shows a NaN too.
-        checked = self._gradients | {id(each): tf.reduce_sum(self._gradients[id(each)].op.inputs[0]) for each in self.sliced}
+        checked = self._gradients | {
+            id(each): tf.reduce_sum(self._gradients[id(each)].op.inputs[0]) for each in self.sliced
+        }
         # A loss scaler expects overflows, and a step of the user's may deal with them too.
         is_scaled = hasattr(self.model.optimizer, "inner_optimizer")
         others = [] if is_scaled or overrides(self.model, self.method) else checked.values()

@@ -47,11 +47,15 @@ def train(assignment: Assignment, agent: AgentClient, backend: Backend) -> None:
 class ModuleTask(Task):
     """An epoch is the stretch between two evaluations. The data order follows from the step."""
 
+    epoch = batch = 0
+
     def __init__(self, assignment: Assignment, agent: AgentClient, backend: Backend) -> None:
         self._assignment, self._job = assignment, assignment.job
         self._agent, self._backend, self._workers = agent, backend, backend.workers
         self._run = RunDirectory(self._job.run_dir, assignment.term)
-        self.saver, self.monitor = None, None
+        self.saver: Saver | None = None
+        self.monitor: Monitor | None = None
+        self._iterators: list[Any] = []
         self._files_read: set[str] = set()
         self._epoch_began_at: int | None = None
 
@@ -233,7 +237,7 @@ class ModuleTask(Task):
         given, steps = self._assignment, self._job.diagnostics.audit_steps
         audit = AuditLog(given.local_folder, given.term, given.attempt, steps) if steps else None
         self._runner = self._backend.build_runner(self._user_model, self._state, audit)
-        self._iterators: list[Any] = []
+        self._iterators = []
 
     def _resume(self) -> CheckpointId | None:
         given, schedule, workers = self._assignment, self._schedule, self._workers

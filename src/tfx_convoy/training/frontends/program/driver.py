@@ -78,7 +78,8 @@ def _leave_to_itself(
     joined: list[object] = []
 
     def join_workers(own: Callable[..., None], strategy: object, *args: Any, **kwargs: Any) -> None:
-        joined.append(own(strategy, *args, **kwargs))
+        own(strategy, *args, **kwargs)
+        joined.append(strategy)
 
     with wrapping(tf.distribute.MultiWorkerMirroredStrategy, "__init__", join_workers):
         program()

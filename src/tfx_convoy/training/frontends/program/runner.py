@@ -1,6 +1,6 @@
 """Runs many of a program's steps in one call, with a graph for each size of batch.
 
-While it trains on one batch, a worker reads the next. The checksum of that is compared in the step's
+While it trains on one batch, a worker reads the next. That one's checksum is compared in the step's
 own exchange. If the next batch differs between workers, or has another size, the call ends.
 """
 
@@ -8,7 +8,7 @@ import functools
 import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import keras
 import numpy as np
@@ -61,7 +61,7 @@ def runners_of(model: Any) -> dict[str, "ProgramRunner"]:
     known, now = vars(model).get("_tfx_convoy_runners"), _Runners(model)
     if not known or [*map(id, known.compilation)] != [*map(id, now.compilation)]:
         known = vars(model)["_tfx_convoy_runners"] = now
-    return known.by_method
+    return cast(_Runners, known).by_method
 
 
 def _without_static_rows() -> AbstractContextManager[None]:
@@ -101,7 +101,11 @@ class ProgramRunner:
             adapted.normalize_as_chief(model, session.workers)
         session.agent.enter("building")
         surveyor = Surveyor(model)
-        if all(each.shape[0] is None for each in tf.nest.flatten(batch.spec) if each and each.shape.rank):
+        if all(
+            each.shape[0] is None
+            for each in tf.nest.flatten(batch.spec)
+            if each and each.shape.rank
+        ):
             self._tracer.patches = [_without_static_rows]
         with blaming_module(session.job.module, self._problem):
             self._first = self._tracer.trace(batch.spec_with_rows, batch.rows, surveyor)
@@ -120,7 +124,7 @@ class ProgramRunner:
         self._captured, self._is_per_replica = survey.captured, self._relies_on_its_strategy()
 
     def forget_traces(self) -> None:
-        """Call it if the statistics of a layer have changed, since a trace has them as constants."""
+        """Call it if a layer's statistics have changed, since a trace has them as constants."""
         self._first = self._tracer.trace(self._first.spec, self._first.rows)
         self._loops, self._by_lengths = {}, {}
 
@@ -240,12 +244,12 @@ class ProgramRunner:
         history: Any,
         *first: Any,
     ) -> list[Any]:
-        """Return the totals that `run` reads, two more loop variables, the logs, and the next batch."""
+        """Return the totals for `run`, two more loop variables, the logs, and the next batch."""
         traced = step.traced
         wanted, given = graphs.tensors_in(traced.spec), graphs.tensors_in(declared)
 
         def read(history: Any, current: list[Any]) -> list[Any]:
-            """Return whether there is a next batch, the history with it, the votes, and the batch."""
+            """Return whether there is a next batch, the history with it, the votes, and it."""
             nothing = [False, history, tf.one_hot(0, _VOTES), *current]
 
             def take(element: Any) -> list[Any]:

@@ -1,16 +1,14 @@
 """One call of `fit` as a task of the training loop, on the data that Keras itself would read."""
 
 import contextlib
-import functools
+import dataclasses
 import inspect
-import itertools
 import time
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import events
@@ -21,15 +19,18 @@ from tfx_convoy.training.frontends.program import adapted, hooks, seeding, stand
 from tfx_convoy.training.frontends.program.resume.stored_fit import Position, StoredFit
 from tfx_convoy.training.frontends.program.runner import ProgramRunner, Ran, runners_of
 from tfx_convoy.training.frontends.program.session import Session
+from tfx_convoy.training.frontends.program.validation import Validation
 from tfx_convoy.training.inputs.batches import UNREPEATABLE, Batch, Batches, Wishes, chained
+from tfx_convoy.training.inputs.cursor import Cursor
 from tfx_convoy.training.loop.controller import Controller
-from tfx_convoy.training.loop.hooks import TEST_HOOKS
+from tfx_convoy.training.loop.saver import Saver
 from tfx_convoy.training.loop.task import Task
 from tfx_convoy.training.model import plain_data
-from tfx_convoy.training.patching import replacing
 from tfx_convoy.training.step.runner import StepsResult
 from tfx_convoy.training.step.state import State, as_logs, as_metrics
 from tfx_convoy.training.step.tracing import loss_in, numbers_in
+
+_NO_BATCH = "the data given to fit has no batch; check its files and its filters"
 
 
 class FitTask(Task):
@@ -42,12 +43,18 @@ class FitTask(Task):
         self._given, self._library = call.arguments, keras_internals.library_of(model)
         self._state, self._position = State(model), Position()
         self.hooks, self._callbacks = hooks.of_fit(session, self._state, self._given, self._rebuild)
-        self.saver, self.monitor = None, session.monitor
-        self.epoch = self.batch = 0
+        self.saver: Saver | None = None
+        self.monitor = session.monitor
         self._batches = Batches(session.workers, self._agent)
-        self._validation_batches = Batches(session.workers, self._agent)
         self._first_batch: Batch | None = None
-        self._execution: Execution | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self._cursor.epoch
+
+    @property
+    def batch(self) -> int:
+        return self._cursor.batch
 
     def train(self) -> Any:
         session, model = self._session, self._model
@@ -59,9 +66,10 @@ class FitTask(Task):
                 model.stop_training = False
                 if not stored.has_ended:
                     self.hooks.call("on_train_begin", {}, before_first_step=True)
-                is_resuming = stored.is_resuming and self._replay()
+                if stored.is_resuming:
+                    self._replay()
             if not stored.has_ended:
-                self._train(is_resuming=is_resuming)
+                self._train()
         self._agent.enter("waiting")
         session.workers.barrier()
         last = {name: values[-1] for name, values in model.history.history.items()}
@@ -77,7 +85,8 @@ class FitTask(Task):
             with seeding.seeded_array_order():
                 self._data = data = Keras2FitData(self._model, given)
         stack.callback(data.close)
-        self._epochs = stack.enter_context(contextlib.closing(data.each_epoch()))
+        self._cursor = stack.enter_context(contextlib.closing(Cursor(data)))
+        self._validation = Validation(session, data, self.hooks)
         self._agent.enter("waiting")
         plans = session.workers.all_gather(
             np.array([data.epochs, given["initial_epoch"], data.steps or 0], np.int64)
@@ -94,9 +103,9 @@ class FitTask(Task):
             steps = (data.epochs - given["initial_epoch"]) * (data.steps or 0)
             self.monitor.last_step = session.step + steps if steps > 0 else None
 
-    def _train(self, *, is_resuming: bool) -> None:
+    def _train(self) -> None:
         session, model, controller = self._session, self._model, Controller(self, self._agent)
-        if not controller.train_from(session.step, is_resuming=is_resuming)[1]:
+        if not controller.train_from(session.step, is_resuming=self._stored.is_resuming)[1]:
             self._agent.send(events.Preempted(was_told=True))
             session.leave()
         if (
@@ -113,28 +122,20 @@ class FitTask(Task):
             self._stored.save_end(self._notes(), self._runner)
 
     def begin_epoch(self, step: int) -> bool:
-        if has_epoch := self._next_epoch():
+        if has_epoch := self._cursor.next_epoch():
+            self._position.is_cut = False
             self._model.reset_metrics()
             self.hooks.push_state()
         return has_epoch
 
-    def _next_epoch(self) -> bool:
-        if found := next(self._epochs, None):
-            self.epoch, self._executions = found
-            self._execution, self._position.calls, self._position.is_cut = None, 0, False
-        return bool(found)
-
     def has_ended_epoch(self, step: int) -> bool:
-        self._execution = self._execution or next(self._executions, None)
-        self.batch = self._execution.batch if self._execution else self.batch
-        return self._execution is None
+        return self._cursor.execution() is None
 
-    def _next_batch(self, wishes: Wishes) -> tuple[Batch | None, Wishes]:
-        assert self._execution
-        batch, agreed = self._batches.next(self._execution.iterator, wishes)
+    def _next_batch(self, execution: Execution, wishes: Wishes) -> tuple[Batch | None, Wishes]:
+        batch, agreed = self._batches.next(execution.iterator, wishes)
         if batch and not self._first_batch:
             if batch.is_dealt and stand_ins.shards_by_hand(self._session, self._model, self._given):
-                self._batches.joins = self._validation_batches.joins = True
+                self._batches.joins = self._validation.batches.joins = True
                 batch = self._batches.joined(batch)
             self._first_batch = batch
             self._build(batch)
@@ -148,22 +149,9 @@ class FitTask(Task):
                 self._agent.notice(UNREPEATABLE)
         return batch, agreed
 
-    def _end_execution(self, steps: int) -> None:
-        """Tell Keras's iterator that so many steps have been read. None means that the data ended."""
-        assert self._execution
-        calls = steps if self._execution.steps == 1 else min(1, steps)
-        for _ in itertools.islice(self._executions, max(0, calls - 1)):
-            pass
-        self.batch = self._execution.batch + calls * self._execution.steps
-        self._execution = None
-        self._position.calls += calls
-        if not steps:
-            with contextlib.suppress(StopIteration):
-                self._executions.throw(tf.errors.OutOfRangeError(None, None, "End of sequence"))
-
     def run(self, step: int, pause_at: int, *, stop: bool) -> StepsResult:
         """With `steps_per_execution`, a call is one execution, as it is in Keras."""
-        session, position, execution = self._session, self._position, self._execution
+        session, position, execution = self._session, self._position, self._cursor.execution()
         assert execution
         is_fixed, log = int(self._model.steps_per_execution or 1) > 1, session.audit
         limit = min(pause_at - step, execution.steps_left or pause_at - step)
@@ -175,7 +163,9 @@ class FitTask(Task):
             asked, keeper = time.monotonic(), self.saver and self.saver.keeper
             is_first = not self._first_batch
             limit = (1 if log else execution.steps - (session.step - step)) if is_fixed else limit
-            batch, agreed = self._next_batch(Wishes(limit, stop, bool(keeper and keeper.is_late)))
+            batch, agreed = self._next_batch(
+                execution, Wishes(limit, stop, bool(keeper and keeper.is_late))
+            )
             if not batch:
                 break
             waited += 0 if is_first else time.monotonic() - asked
@@ -193,7 +183,7 @@ class FitTask(Task):
             self._audit(batch)
             if not ran.is_finite:
                 self._guard_against_nan()
-        self._end_execution(session.step - step)
+        self._cursor.advance(session.step - step)
         if not calls:
             self._data.count_the_end_of_data([variable.value for variable in self._state.variables])
         return StepsResult(
@@ -213,7 +203,7 @@ class FitTask(Task):
         return all(np.isfinite(each).all() for each in weights)
 
     def _guard_against_nan(self) -> None:
-        """A program that watches for this by itself goes on, but nothing more of the fit is saved."""
+        """A program that watches for this goes on, but nothing more of the fit is saved."""
         if self.saver and not self._are_weights_finite():
             self.saver.wait()
             stock, self.saver = self._library.callbacks, None
@@ -241,47 +231,17 @@ class FitTask(Task):
 
     def end_epoch(self, step: int) -> dict[str, Any]:
         self._position.is_cut = bool(self._model.stop_training)
-        self._executions.close()
+        self._cursor.end_epoch()
         if not self._first_batch:
-            raise InputError("the data given to fit has no batch; check its files and its filters")
+            raise InputError(_NO_BATCH)
         logs = as_logs(keras_internals.epoch_logs(self._model, self.logs()))
-        if self._data.validates_after(self.epoch):
-            forwarder = self._library.callbacks.Callback()
-            vars(forwarder).update(
-                {hook: functools.partial(self._on_test, hook) for hook in TEST_HOOKS}
-            )
-            with replacing(self._model, "test_function", self._test):
-                found = self._data.validate(forwarder)
-            logs |= {f"val_{name}": value for name, value in found.items()}
+        logs |= self._validation.run_after(self.epoch)
         if self.monitor:
             training, validation = _parted(logs)
             self.monitor.measured(step, training)
             if validation:
                 self.monitor.evaluated(step, validation)
         return self._in_order(logs)
-
-    def _on_test(self, hook: str, *arguments: Any, logs: Any = None) -> None:
-        numbers = [each for each in arguments if isinstance(each, int)]
-        logs = next((each for each in arguments if isinstance(each, dict)), logs)
-        if self.hooks.uses(hook):
-            self.hooks.call(hook, *numbers, logs or {})
-        if numbers == [0] and hook == "on_test_batch_begin":
-            self.hooks.push_state()  # The metrics have just been reset.
-        self._agent.enter("evaluating")
-
-    def _test(self, iterator: Any) -> dict[str, Any]:
-        """It stands in for the model's test function."""
-        logs, runners = None, runners_of(self._model)
-        for _ in range(int(self._model.steps_per_execution or 1)):
-            if batch := self._validation_batches.next(iterator, Wishes())[0]:
-                if "test_step" not in runners:
-                    runners["test_step"] = ProgramRunner(
-                        self._session, self._model, batch, "test_step"
-                    )
-                logs = runners["test_step"].run(batch, iterator, 1).logs
-        if logs is None:
-            raise StopIteration
-        return logs
 
     def _rebuild(self) -> None:
         """A callback has changed what the step is, and may have compiled the model."""
@@ -303,54 +263,47 @@ class FitTask(Task):
             self.monitor.restart_clock()
 
     def _notes(self) -> Position:
-        self._position.epoch, self._position.sizes = self.epoch, self._runner.sizes
-        return self._position
+        return dataclasses.replace(
+            self._position, epoch=self.epoch, calls=self._cursor.calls, sizes=self._runner.sizes
+        )
 
     def remembered(self) -> plain_data.Encoded:
         return self._stored.remembered(self._notes(), self._runner)
 
-    def _replay(self) -> bool:
-        """Read the data up to the stored position, with no step and no hook. Tell if there is one."""
-        stored, position, saved = self._stored, self._position, None
-        while self._next_epoch():
-            is_there = False
-            while not (
-                is_there and saved and (saved.is_cut or not stored.has_ended)
-            ) and not self.has_ended_epoch(0):
-                steps = 0
-                while steps < self._execution.steps and (batch := self._next_batch(Wishes())[0]):  # type: ignore[union-attr]
-                    position.checksum, steps = chained(position.checksum, batch.checksum), steps + 1
-                    saved = saved or stored.restore(lambda: self._runner.digest)
-                self._end_execution(steps)
-                is_there = bool(
-                    saved and self.epoch >= saved.epoch and position.calls >= saved.calls
-                )
-                if stored.skips_data:
-                    break
-            is_last = stored.skips_data or bool(saved and self.epoch >= saved.epoch)
-            if self._data.validates_after(self.epoch) and (
-                not is_last or (stored.has_ended and not stored.skips_data)
-            ):
-                with replacing(self._model, "test_function", self._pass_over):
-                    self._data.validate(self._library.callbacks.Callback())
-            if is_last:
+    def _replay(self) -> None:
+        """Read the data up to the stored position, with no step and no hook."""
+        stored, cursor = self._stored, self._cursor
+        if not (cursor.next_epoch() and self._pass_over_execution()):
+            raise InputError(_NO_BATCH)
+        saved = stored.restore(lambda: self._runner.digest)
+        stops_inside = saved.is_cut or not stored.has_ended
+        while not stored.skips_data:
+            is_last = cursor.epoch >= saved.epoch
+            is_there = is_last and stops_inside and cursor.calls >= saved.calls
+            if not is_there and self._pass_over_execution():
+                continue
+            if stored.has_ended or not is_last:
+                self._validation.pass_over(cursor.epoch)
+            if is_last or not cursor.next_epoch():
                 break
-        if not saved:
-            raise InputError("the data given to fit has no batch; check its files and its filters")
-        self._position = stored.end_replay(position)
-        self._position.calls, self._runner.sizes = position.calls, self._position.sizes
+        self._position = stored.end_replay(self._position)
+        self._runner.sizes = self._position.sizes
         if adapted.statistics(self._model):
             self._runner.forget_traces()
         if not stored.has_ended:
             self.hooks.show("on_epoch_begin", self.epoch, {})
             self._go_on()
-        return True
 
-    def _pass_over(self, iterator: Any) -> dict[str, Any]:
-        for _ in range(int(self._model.steps_per_execution or 1)):
-            with self._agent.reading():
-                next(iterator)
-        return {}
+    def _pass_over_execution(self) -> bool:
+        """Tell whether the epoch had one more."""
+        if not (execution := self._cursor.execution()):
+            return False
+        steps = 0
+        while steps < execution.steps and (batch := self._next_batch(execution, Wishes())[0]):
+            self._position.checksum = chained(self._position.checksum, batch.checksum)
+            steps += 1
+        self._cursor.advance(steps)
+        return steps > 0
 
 
 def _parted(logs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -76,8 +76,9 @@ def fold(op: Any, inputs: list[Value], batch_size: int) -> list[NDArray[Any]] | 
 def _entries(value: Value) -> NDArray[Any] | None:
     if value.known is not None or value.dtype == tf.bool or value.shape is None:
         return value.known
-    size = tf.TensorShape(value.shape).num_elements()
-    return np.full(value.shape, UNKNOWN) if size is not None and size <= SMALL else None  # type: ignore[arg-type]
+    shape = tf.TensorShape(value.shape)
+    is_small = shape.is_fully_defined() and shape.num_elements() <= SMALL
+    return np.full(shape.as_list(), UNKNOWN) if is_small else None
 
 
 def _evaluated(op: Any, given: list[NDArray[Any]]) -> list[NDArray[Any]] | None:

@@ -96,7 +96,11 @@ class Partitioner:
     def _converted(self, value: Value, wanted: Placement) -> Slot:
         def step(kind: str, run: Callable[..., Any], source: Slot, **flags: Any) -> Slot:
             needs_rank = kind in ("own part", "among zeros")
-            if value.dtype == tf.variant or (needs_rank and value.shape is None) or (wanted == PARTIAL and not can_travel([value])):
+            if (
+                value.dtype == tf.variant
+                or (needs_rank and value.shape is None)
+                or (wanted == PARTIAL and not can_travel([value]))
+            ):
                 kind = IMPOSSIBLE
             made = Slot(value.dtype, value.shape, wanted)
             self.add(kind, run, [source], made, may_fuse=made.is_static, **flags)
@@ -204,8 +208,8 @@ class Partitioner:
                     return self._take(op, inputs, way)
             if graph := lowered(op):
                 return self.walk(graph, inputs)
-        way = traits.linear_way(op, inputs)
-        return self._take(op, inputs, way) if way else None
+        linear = traits.linear_way(op, inputs)
+        return self._take(op, inputs, linear) if linear else None
 
     def _leads(self, op: Any, inputs: list[Value]) -> Iterator[tuple[int, Split]]:
         """Yield the splits that a way should keep, that of the largest input first."""
@@ -220,7 +224,7 @@ class Partitioner:
 
     def _take(self, op: Any, inputs: list[Value], way: Way) -> list[Value]:
         def padded(placements: Sequence[Placement], count: int) -> list[Placement]:
-            return [*placements, *[REPLICATED] * count][:count]
+            return [placements[n] if n < len(placements) else REPLICATED for n in range(count)]
 
         given = [*map(self.slot, inputs, padded(way.inputs, len(inputs)))]
         shapes: list[Shape | None] = [*map(static_shape, op.outputs)]

@@ -29,7 +29,8 @@ COSTLY = _names(
 JOINING = _names("ConcatV2 ScatterNd UnsortedSegmentSum")
 """A table's gradient is put together by these. They cost no more than the gather itself."""
 READS = _names(
-    "LookupTableFindV2 LookupTableSizeV2 ReadVariableOp ResourceGather ResourceGatherNd VariableShape"
+    """LookupTableFindV2 LookupTableSizeV2 ReadVariableOp ResourceGather ResourceGatherNd
+    VariableShape"""
 )
 _DRAWS = _names(
     """Multinomial ParameterizedTruncatedNormal RandomGamma RandomPoissonV2 RandomShuffle

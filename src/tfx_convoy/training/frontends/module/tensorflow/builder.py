@@ -60,7 +60,7 @@ class TensorFlowBuilder(Builder):
 
 
 def _build_for_keras_step(model: keras.Model, spec: Any, *, has_labels: bool) -> None:
-    """A trace that makes variables is done twice, so this short one comes before that of the step."""
+    """A trace that makes variables is done twice, so this short one comes before the step's."""
     if not has_labels and model.loss is not None and not overrides(model, "compute_loss"):
         raise InputError(
             "the model is compiled with a loss, which needs a label; give label_key (--label-key)"

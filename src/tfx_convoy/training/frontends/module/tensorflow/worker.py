@@ -1,7 +1,5 @@
 """A worker on TensorFlow: it takes its devices, joins its peers, and starts the controller."""
 
-
-
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.training.collectives import mpi
 from tfx_convoy.training.frontends.module import task

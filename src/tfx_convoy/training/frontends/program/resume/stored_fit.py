@@ -110,7 +110,8 @@ class StoredFit:
         # On its way to the position, validation resets the metrics.
         self._values = [variable.value.read_value() for variable in state.variables]
         self.skips_data = self.has_ended and self._reads_arrays and "data" in saved["fingerprint"]
-        return Position(**{each.name: saved[each.name] for each in dataclasses.fields(Position)})
+        self._position = Position(**{x.name: saved[x.name] for x in dataclasses.fields(Position)})
+        return self._position
 
     def end_replay(self, reached: Position) -> Position:
         """Return only if the data that has been read is the stored fit's, but for any noise."""
@@ -132,8 +133,7 @@ class StoredFit:
         if self.has_ended:
             self._records.note_end(restored)
             session.saved_files.note_end(files)
-        fields = {each.name: saved[each.name] for each in dataclasses.fields(Position)}
-        return Position(**fields | {"is_noisy": is_noisy})
+        return dataclasses.replace(self._position, is_noisy=is_noisy)
 
     def _check_data(self, restored: CheckpointId, reached: Position) -> bool:
         """Tell whether it differs by noise."""

@@ -24,11 +24,11 @@ ELEMENTWISE = """
     Abs Acos Acosh Add AddN AddV2 Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor Cast
     Ceil ClipByValue Cos Cosh Digamma Div DivNoNan Elu EluGrad Equal Erf Erfc Erfinv Exp Expm1 Floor
     FloorDiv FloorMod Greater GreaterEqual Invert IsFinite IsInf IsNan LeakyRelu LeakyReluGrad
-    LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mod Mul
-    MulNoNan Neg NotEqual OnesLike Pow RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad
-    ReluGrad RightShift Rint Round Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin
-    Sinh Softplus SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference Sub Tan
-    Tanh TanhGrad Xdivy Xlog1py Xlogy ZerosLike
+    LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mod
+    Mul MulNoNan Neg NotEqual OnesLike Pow RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad
+    ReluGrad RightShift Rint Round Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign
+    Sin Sinh Softplus SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference Sub
+    Tan Tanh TanhGrad Xdivy Xlog1py Xlogy ZerosLike
 """
 _BY_ELEMENT_TOO = """
     Angle AsString Bucketize CheckNumerics Complex ComplexAbs Conj Imag Real RegexFullMatch Select
@@ -192,7 +192,9 @@ def _contraction(op: Op) -> Iterator[Way]:
     for label in dict.fromkeys("".join(terms)):
         if all(term.count(label) <= 1 for term in (*terms, result)):
             axes = [(x, term.find(label)) for x, term in zip(op.inputs, terms, strict=True)]
-            inputs = [REPLICATED if n < 0 or x.dims[n] == 1 else op.on(n) for x, n in axes]
+            inputs: list[Placement] = [
+                REPLICATED if n < 0 or x.dims[n] == 1 else op.on(n) for x, n in axes
+            ]
             yield Way(inputs, [op.on(result.index(label)) if label in result else PARTIAL])
 
 

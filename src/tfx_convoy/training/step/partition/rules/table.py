@@ -54,7 +54,7 @@ class Op:
         return None if axes is None or not rank else [n % rank for n in axes.ravel().tolist()]
 
     def broadcast(self, value: Value, axis: int, rank: int) -> Placement:
-        """Place an input that is broadcast to a result of that rank, which is split along `axis`."""
+        """Place an input that is broadcast to a result of that rank, split along `axis`."""
         own = axis - rank + value.rank
         return REPLICATED if own < 0 or value.dims[own] == 1 else self.on(own)
 
