@@ -76,8 +76,7 @@ def test_without_a_terminal_the_lines_are_plain_and_the_noise_is_in_logs(undistu
     lines = undisturbed.output.splitlines()
     assert lines[0].startswith("Training to step 200 on 2 workers")
     ours = r"(starting|reading data|training|evaluating|exporting): step |Finished at step 200|  \w"
-    (warning,) = (line for line in lines[1:] if not re.match(ours, line))
-    assert re.match("WARNING: .* BatchNormalization", warning)
+    assert [line for line in lines[1:] if not re.match(ours, line)] == []
     assert "evaluation     loss" in undisturbed.output
     assert "cuInit" in (undisturbed.dir / "logs/term-1-rank-1.log").read_text()
 

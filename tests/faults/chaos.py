@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.support import forks
 from tests.support.data import write_table
 from tests.support.nodes import Nodes
-from tests.support.runs import CLI, Run, call, wait_for
+from tests.support.runs import CLI, MODELS, Launch, Run, call, wait_for
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.run.status import newest_status
 
@@ -40,6 +40,8 @@ PLACES = {
     "export": (4, 2, [*KILLS, "freeze", *STORAGE]),
     "export-commit": (4, 1, [*KILLS, "SIGKILL supervisor"]),
 }
+PROGRAM, PROGRAMS = MODELS / "fragile_program.py", ("script", "run_fn")
+ONLY_FOR_MODULES = ("pack", "export", "export-commit")
 CHIEF_ONLY = ("pack", "keep", "save", "commit", "export", "export-commit")
 # On a cluster there is no supervisor to strike, and a full disk ends the job.
 ON_NODES = {
@@ -52,13 +54,24 @@ ON_NODES = {
 
 
 def kind_of(seed):
-    """Two local workers; the same with shards; or nodes that come and go."""
-    return ("plain", "shards", "nodes")[seed % 3]
+    """A module on two local workers, with shards, or on nodes that come and go; or a program."""
+    return ("plain", "shards", "nodes", "script", "run_fn")[seed % 5]
+
+
+def new_run(folder, data, kind, faults=(), **options):
+    if kind == "script":
+        return Launch(folder, PROGRAM, folder / "run/model", faults=faults, **options)
+    if kind == "run_fn":
+        options |= {"module": PROGRAM, "label_key": None, "global_batch_size": None}
+        options |= {"no_legacy_keras": True}
+    return Run(folder, data, faults, steps=STEPS, **options)
 
 
 def draw_faults(seed, count=FAULTS_PER_RUN):
     chance, is_on_nodes = random.Random(seed), kind_of(seed) == "nodes"
-    places = chance.choices(list(PLACES), [p[1] for p in PLACES.values()], k=count)
+    absent = ONLY_FOR_MODULES if kind_of(seed) in PROGRAMS else ()
+    weights = [0 if place in absent else each[1] for place, each in PLACES.items()]
+    places = chance.choices(list(PLACES), weights, k=count)
     places.sort(key=lambda place: PLACES[place][0])
     steps = sorted(chance.sample(range(65, 300, 20), count))
     faults = []
@@ -83,15 +96,15 @@ def draw_faults(seed, count=FAULTS_PER_RUN):
 def survive(folder, data, seed, count=FAULTS_PER_RUN):
     """Start again whatever ends before the run has finished, as a scheduler would."""
     chance, kind = random.Random(seed), kind_of(seed)
-    options = {"steps": STEPS, "checkpoint_every_steps": chance.choice([7, 20]), "hang_timeout": 4}
+    options = {"checkpoint_every_steps": chance.choice([7, 20]), "hang_timeout": 4}
     options |= {"keep_checkpoints": 12, "max_restarts": 2 * count}
-    run = Run(folder, data, draw_faults(seed, count), **options)
+    run = new_run(folder, data, kind, draw_faults(seed, count), **options)
     if kind == "nodes":
         _on_nodes(run, chance)
         return run
     for _ in range(count + 1):
         arguments = run.arguments(shards=SHARDS if kind == "shards" else None)
-        if not call([*CLI, *arguments], env=run.environment)[0]:
+        if not call([*CLI, *map(str, arguments)], env=run.environment)[0]:
             break
     return run
 
@@ -118,6 +131,8 @@ def _on_nodes(run, chance):
 
 
 def final_state(run):
+    if (result := run.dir / "model/result.npy").exists():
+        return result.read_bytes()
     return run.model_bits(), [values.tobytes() for _, values in run.last_state()]
 
 
@@ -142,10 +157,11 @@ def main():
     servers = None if arguments.fresh else forks.share_servers()
     subprocess.Popen = forks.Popen
     data, expected = write_table(folder), {}
-    for name, options in {"plain": {}, "shards": {"shards": SHARDS, "workers": 1}}.items():
-        reference = Run(folder / name, data, steps=STEPS, **options)
-        reference.train(fresh=True)
-        expected[name] = expected["nodes"] = final_state(reference)
+    for kind in ("plain", "shards", *PROGRAMS):
+        options = {"shards": SHARDS, "workers": 1} if kind == "shards" else {}
+        (reference := new_run(folder / kind, data, kind, **options)).train(fresh=True)
+        expected[kind] = final_state(reference)
+    expected["nodes"] = expected["shards"]
 
     def attempt(seed):
         try:

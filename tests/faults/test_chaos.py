@@ -1,9 +1,11 @@
+import pytest
+
 from tests.faults import chaos
-from tests.support.runs import Run
 
 
-def test_a_sample_of_random_faults(data, tmp_path):
-    reference = Run(tmp_path / "undisturbed", data, steps=chaos.STEPS)
+@pytest.mark.parametrize("seed", [0, 3], ids=chaos.kind_of)
+def test_a_sample_of_random_faults(data, tmp_path, seed):
+    reference = chaos.new_run(tmp_path / "undisturbed", data, chaos.kind_of(seed))
     reference.train()
-    run = chaos.survive(tmp_path / "struck", data, seed=3, count=4)
+    run = chaos.survive(tmp_path / "struck", data, seed, count=4)
     assert chaos.verdict(run, chaos.final_state(reference), count=4) is None

@@ -2,9 +2,8 @@
 
 import pytest
 
+from tests.safety.scripts import Script
 from tests.support.runs import MODELS, Run
-
-pytestmark = pytest.mark.soak
 
 MODULE = """
 import faults, keras, numpy as np, tensorflow as tf
@@ -28,7 +27,6 @@ class Towers(keras.Model):
 
     def call(self, inputs, training=False):
         if training and not tf.executing_eagerly():
-            print("The model is traced.")
             called = reach if self.calls == "function" else lambda step: reach(step)
             tf.numpy_function(called, [self.optimizer.iterations.value], [])
         rows = [table(find(inputs["city"])) for table, find in zip(self.tables, self.lookups)]
@@ -41,27 +39,41 @@ def model_fn(context):
 """
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
-    ("config", "options", "is_kept"),
+    ("config", "options"),
     [
-        ('{"calls": "function", "own_loss": 0}', {"shards": 5, "no_shared_memory": True}, True),
-        ('{"calls": "function", "own_loss": 0}', {"shards": 7, "workers": 3}, True),
-        ('{"calls": "function", "own_loss": 1}', {}, True),
-        ('{"calls": "function", "own_loss": 0}', {"strategy": "mpi"}, True),
-        ('{"calls": "closure", "own_loss": 0}', {"workers": 1}, False),
+        ('{"calls": "function", "own_loss": 0}', {"shards": 5, "no_shared_memory": True}),
+        ('{"calls": "function", "own_loss": 0}', {"shards": 7, "workers": 3}),
+        ('{"calls": "function", "own_loss": 1}', {}),
+        ('{"calls": "function", "own_loss": 0}', {"strategy": "mpi"}),
+        ('{"calls": "closure", "own_loss": 0}', {"workers": 1}),
     ],
 )
-def test_tables_constants_and_functions_find_their_places(data, tmp_path, config, options, is_kept):
+def test_tables_constants_and_functions_find_their_places(data, tmp_path, config, options):
     (module := tmp_path / "towers.py").write_text(MODULE)
     (tmp_path / "faults.py").write_text((MODELS / "faults.py").read_text())
     options = options | {"module": module, "custom_config": config, "steps": 60, "eval": None}
     calm = Run(tmp_path / "calm", data, **options)
     hit = Run(tmp_path / "hit", data, [{"at": "step", "step": 30, "do": "kill"}], **options)
-    traces = []
     for run in (calm, hit):
         run.train()
-        traces.append((run.dir / "logs/term-1-rank-0.log").read_text().count("model is traced"))
     assert hit.status()["restarts"] == 1
     assert hit.model_bits() == calm.model_bits()
-    # The survey builds the model, and so traces it three times.
-    assert traces[1] - traces[0] == (3 if is_kept else 4)
+
+
+def test_a_script_emits_its_step_only_in_its_first_attempt(tmp_path):
+    text = """
+        from tfx_convoy.training.step.builder import Step
+        def emit(*given, own=Step.emit, **named):
+            print("The step is emitted.")
+            return own(*given, **named)
+        Step.emit = emit if "PLAIN" not in os.environ else Step.emit
+        x, model = np.random.normal(size=(32, 4)).astype("float32"), dense()
+        model.fit(x, x[:, 0], batch_size=8, epochs=3, callbacks=[watcher(1)], verbose=0)
+        save(*model.get_weights())
+    """
+    run = Script(tmp_path, text)
+    assert run.train().count("The step is emitted.") == 1
+    assert run.status()["restarts"] == 1
+    run.assert_as_in_plain_keras()

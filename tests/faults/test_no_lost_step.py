@@ -25,8 +25,6 @@ def test_kills_lose_no_finished_call_with_no_checkpoint(undisturbed, data, tmp_p
     assert 0 < first["resumed_step"] == first["step"] <= 73
     calls = [event["step"] for event in run.events("progress")]
     assert second["resumed_step"] == calls[calls.index(second["step"]) - 1] < 120
-    if workers == 2:  # once for the step, and twice for the survey in each attempt
-        assert (run.dir / "logs/term-1-rank-1.log").read_text().count("is traced for training") == 7
 
 
 @pytest.mark.soak

@@ -80,7 +80,7 @@ def main():
         shutil.copytree(PLACE / name, kept / name, ignore=unwanted)
         (kept / f"{name}-status.json").write_text(cli("status", PLACE / name, "--json"))
         (kept / f"{name}-audit.txt").write_text(cli("audit", PLACE / name))
-        cli(*train_command(PLACE, name))
+        cli(*train_command(PLACE, name), *([] if RUNS[name] else ["--workers", "1"]))
         (kept / f"{name}-losses.json").write_text(json.dumps(later_losses(PLACE / name)))
     shutil.copy(PLACE / "run/result.json", kept)
     shutil.copy(PLACE / "run/model/assets.extra/tfx_convoy_training.json", kept)

@@ -72,7 +72,7 @@ def test_a_stopped_run_is_shown_reported_and_audited(release, name):
 def test_a_stopped_run_resumes_to_the_model_that_its_release_made(release, name):
     assert "Resuming from step 20." in cli(*train_command(release, name))
     expected = json.loads((release / f"{name}-losses.json").read_text())
-    # Not bit for bit, since another processor made these.
+    # The release made these on one worker, and on another processor.
     assert later_losses(release / name) == pytest.approx(expected, rel=1e-4)
 
 

@@ -163,9 +163,9 @@ class Launch(Run):
     def arguments(self, **changes):
         return ["launch", self._script, *flags(**self.options | changes), "--", *self._arguments]
 
-    def train(self, expect=0, **changes):
-        arguments = self.arguments(**changes)
-        self.output = cli(*arguments, expect=expect, env=self.environment, cwd=self.folder)
+    def train(self, expect=0, fresh=False, **changes):
+        arguments, where = self.arguments(**changes), {"env": self.environment, "cwd": self.folder}
+        self.output = cli(*arguments, expect=expect, fresh=fresh, **where)
         return self.output
 
 

@@ -28,7 +28,7 @@ class Probe(keras.Layer):
         self.kept = self.add_weight((64,), "zeros", trainable=False, aggregation="sum", name="kept")
 
     def call(self, inputs, training=False):
-        if tf.executing_eagerly():  # in the split check, which would find the counts coupled
+        if tf.executing_eagerly():
             return inputs
         if training:
             print("The probe is traced for training.")

@@ -186,7 +186,7 @@ for line in sys.stdin:
         with blaming_module(assignment.job.module, "cannot train"):
             backend = JaxBackend(assignment, mesh, SimpleNamespace(enter=len, notice=len))
             built = backend.build_model()
-            backend.build_runner(built, backend.build_state(built), None, None)
+            backend.build_runner(built, backend.build_state(built), None)
         print("no error")
     except InputError as error:
         print(repr(str(error)))

@@ -89,11 +89,12 @@ def test_every_activity_is_counted(killed):
 def test_the_audit_shows_what_the_model_itself_saw(slow_worker):
     lines = cli("audit", slow_worker.dir, "--step", 2, "--step", 36).splitlines()
     first_id = {"train-0.gz": -1, "train-1": 189}
-    for rank in (0, 1):
-        seen = (slow_worker.plan / f"seen-{rank}").read_text().splitlines()
-        for line, step in ((lines[1 + rank], 2), (lines[4 + rank], 36)):
-            places = re.findall(r"(\S+):(\d+)", line)
-            assert [first_id[file] + int(n) for file, n in places] == json.loads(seen[step - 1])
+    seen = (
+        (slow_worker.plan / "seen-1").read_text().splitlines()
+    )  # A Python function gets all rows.
+    for first, step in ((1, 2), (4, 36)):
+        places = re.findall(r"(\S+):(\d+)", " ".join(lines[first : first + 2]))
+        assert [first_id[file] + int(n) for file, n in places] == json.loads(seen[step - 1])
     assert lines[6:] == [
         "epoch 1: each of the 250 records came once",
         "epoch 2: each of the 250 records came once",

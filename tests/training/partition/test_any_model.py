@@ -213,7 +213,12 @@ def test_an_op_with_no_rule_is_named_and_the_rest_is_still_split(tmp_path, data)
 
 @pytest.mark.parametrize(
     ("code", "reads_all"),
-    [("x * 2 + tf.reduce_max(x, 1, True)", False), ("x - tf.reduce_mean(x, 0)", True)],
+    [
+        ("x * 2 + tf.reduce_max(x, 1, True)", False),
+        ("x - tf.reduce_mean(x, 0)", True),
+        ("tf.map_fn(lambda row: tf.sort(row), x)", False),
+        ("tf.map_fn(lambda row: row - x[0], x)", True),
+    ],
 )
 def test_inputs_fn_gets_only_a_lanes_rows_if_it_is_known_to_treat_each_alone(
     tmp_path, data, code, reads_all

@@ -231,7 +231,11 @@ CASES = {
         x[:, :4] * f([rows_of(x), 4, 3], [1, 2])
         for f in (tf.random.stateless_uniform, tf.random.stateless_normal)
     ],
-    "text": lambda x, w: [look_up(x), parse(x)],
+    "text": lambda x, w: [
+        look_up(x),
+        parse(x),
+        tf.io.decode_raw(tf.strings.as_string(ids(x)), tf.uint8),
+    ],
     "a loop": lambda x, w: [recur(x, w), listed(tf.stop_gradient(x))],
     "a branch": lambda x, w: [
         tf.cond(tf.reduce_mean(x) > limit, lambda: tf.tanh(x @ w), lambda: tf.exp(tf.tanh(x)) @ w)

@@ -153,3 +153,20 @@ def test_a_workers_memory_falls_with_their_number(tmp_path):
     print(f"Each of four workers: {ours} MB. One process: {alone} MB.")
     assert len(ours) == 4
     assert max(ours) < 0.45 * alone
+
+
+def test_a_later_fit_has_a_new_step_just_when_keras_would_trace_one(tmp_path):
+    text = """
+        x = np.random.normal(size=(8, 4)).astype("float32")
+        factor = [1.0]
+        model, results = dense(loss=lambda y, guess: factor[0] * (y - guess) ** 2), []
+        for value, resets in ((1.0, False), (3.0, False), (5.0, True)):
+            factor[0] = value
+            if resets:
+                model.train_function = None
+            results += model.fit(x, x[:, :1], batch_size=4, verbose=0).history["loss"]
+        save(results)
+    """
+    run = Script(tmp_path, text, checkpoint_every_steps=None)
+    run.train()
+    run.assert_as_in_plain_keras()

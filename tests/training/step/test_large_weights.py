@@ -134,7 +134,7 @@ def test_over_a_network_each_bucket_leaves_while_the_backward_pass_goes_on(tmp_p
     both.run(0, 1)
     assert len(sent) == 3
     runner = both.stepper.program
-    (loop,) = runner._trace_loops(runner.step).values()
+    (loop,) = runner._trace_loops().values()
     (op,) = (op for op in loop.graph.get_operations() if op.type == "While")
     products = function_internals.called_graph(op, "body").get_operations()
     held = [{x.name for x in op.control_inputs} for op in products if op.type == "MatMul"]

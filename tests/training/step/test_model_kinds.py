@@ -162,9 +162,8 @@ def test_a_long_dense_model_is_compiled_and_a_bad_label_is_still_named(tmp_path,
     changes = DEEP.replace("EXTRA", "keras.layers.Identity()")
     bad = [*records[1:], example(**data.train[0] | {"label": 2})]
     stepper = Stepper(make_job(tmp_path, data, changes), bad, [])
-    assert not stepper.run(0, 1).finite  # the plain op would have raised
-    with pytest.raises(tf.errors.InvalidArgumentError, match="label value of 2"):
-        stepper.program.explain_divergence(stepper.iterators)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"2 classes, .*\[0\] \[2\]"):
+        stepper.run(0, 1)
 
 
 def test_a_model_that_looks_things_up_is_not_compiled(tmp_path, data, records):

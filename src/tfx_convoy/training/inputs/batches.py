@@ -99,6 +99,7 @@ class Batches:
         if iterator.element_spec is not self._declared:
             self._declared = iterator.element_spec
             self._spec = tf.nest.map_structure(_or_none, self._declared)
+            self._spec_of_any_size = tf.nest.map_structure(_of_any_size, self._spec)
         tensors, self.read_ahead = self.read_ahead, None
         if tensors is None:
             with self._agent.reading():
@@ -125,10 +126,7 @@ class Batches:
         others = (graphs.shaped_like(batch.spec, self._of_rank(n, own or [])) for n in ranks[1:])
         join = lambda *parts: None if parts[0] is None else tf.concat(parts, 0)  # noqa: E731
         tensors = graphs.tensors_in(tf.nest.map_structure(join, batch.data, *others))
-        specs = tf.nest.map_structure(
-            lambda x: x and tf.TensorSpec([None, *x.shape[1:]], x.dtype), batch.spec
-        )
-        return batch._replace(spec=specs, tensors=tensors)
+        return batch._replace(spec=self._spec_of_any_size, tensors=tensors)
 
     def _of_rank(self, rank: int, tensors: list[Any]) -> list[Any]:
         given = tensors if self._workers.rank == rank else []
@@ -136,6 +134,11 @@ class Batches:
         sent = plain_data.from_bytes(broadcast_bytes(self._workers, plain_data.to_bytes(own), rank))
         pairs = zip(sent, graphs.tensors_in(self._spec), strict=True)
         return [tf.io.parse_tensor(array.tobytes(), spec.dtype) for array, spec in pairs]
+
+
+def _of_any_size(spec: Any) -> Any:
+    is_dense = isinstance(spec, tf.TensorSpec) and spec.shape.rank
+    return tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) if is_dense else spec
 
 
 def flat_batch(element: Any) -> list[Any]:

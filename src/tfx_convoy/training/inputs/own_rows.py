@@ -11,6 +11,7 @@ from tfx_convoy.training.model.features import Features
 from tfx_convoy.training.step.builder import Step
 from tfx_convoy.training.step.devices import Lane
 from tfx_convoy.training.step.emitter import Emitter, Options, Stages
+from tfx_convoy.training.step.partition import markers
 from tfx_convoy.training.step.partition.placements import Split
 from tfx_convoy.training.step.partition.plan import WHOLE_INPUT
 from tfx_convoy.training.step.partition.planning import partition
@@ -28,7 +29,8 @@ def for_own_rows(
     if devices.placement.shards:  # An op's last bits can depend on how many rows it is given.
         return None, None
     specs = {key: tf.TensorSpec([rows, *x.shape], x.dtype) for key, x in features.spec.items()}
-    function = graphs.trace(features.for_training, specs)
+    with markers.maps_of_rows():
+        function = graphs.trace(features.for_training, specs)
     if not all(x.shape.rank and x.shape[0] == rows for x in function.outputs):
         return None, "inputs_fn returns a tensor that is not known to have a row for each record"
     plan = partition(function, [True] * len(specs), rows, devices.replicas, "all", result=Split(0))

@@ -36,7 +36,9 @@ class Controller:
         """Those of the last epoch that has ended."""
         self._task, self._hooks, self._agent = task, task.hooks, agent
         self._model = task.hooks.state.model
-        self._call_length = 1
+        self._call_length, self._report_at = 1, 0.0
+        self._unreported: list[tuple[StepsResult, int, float]] = []
+        """Each call's result, steps and seconds."""
 
     def train_from(self, step: int, *, is_resuming: bool) -> tuple[int, bool]:
         """Return the step reached, and whether training has ended. If not, that step is saved."""
@@ -46,6 +48,7 @@ class Controller:
         while True:
             # As in `fit`, a callback's wish to stop counts only after a step.
             if (may_stop and self._model.stop_training) or task.has_ended_epoch(step):
+                self._report()
                 self.logs = task.end_epoch(step)
                 self._hooks.call("on_epoch_end", task.epoch, self.logs)
                 if self._model.stop_training or not self._begin_epoch(step, is_first=False):
@@ -87,15 +90,30 @@ class Controller:
             return result
         if monitor:
             monitor.profiler.after(result.step)
-            monitor.trained(result.step, steps, result.mean_loss, task.learning_rate, result.rows)
+        self._unreported.append((result, steps, seconds))
+        # Calls of one step may come a thousand times a second, which is too often to tell of.
+        if not is_single or result.has_compiled or time.monotonic() > self._report_at:
+            self._report()
         if not result.has_compiled:
-            waits = {"input": result.input_seconds, "exchange": result.exchange_seconds}
-            compute = max(0, seconds - sum(waits.values()))
-            agent.send(events.Timed(spent=events.StepSeconds(compute=compute, **waits)))
             keeper = task.saver and task.saver.keeper
             wanted = max(_CALL_SECONDS, min(keeper.interval if keeper else 0, LONGEST_CALL_SECONDS))
             self._call_length = max(1, min(int(wanted * steps / seconds), 4 * length))
         return result
+
+    def _report(self) -> None:
+        calls, self._unreported = self._unreported, []
+        self._report_at = time.monotonic() + _CALL_SECONDS
+        if calls and (monitor := self._task.monitor):
+            last, steps = calls[-1][0], sum(count for _, count, _ in calls)
+            loss = sum(result.mean_loss * count for result, count, _ in calls) / steps
+            monitor.trained(last.step, steps, loss, self._task.learning_rate, last.rows)
+        spent = events.StepSeconds()
+        for result, _, seconds in (call for call in calls if not call[0].has_compiled):
+            spent.input += result.input_seconds
+            spent.exchange += result.exchange_seconds
+            spent.compute += max(0, seconds - result.input_seconds - result.exchange_seconds)
+        if spent.total:
+            self._agent.send(events.Timed(spent=spent))
 
     def _keep(self, result: StepsResult) -> None:
         task, step = self._task, result.step
@@ -104,6 +122,7 @@ class Controller:
         if (saver := task.saver) and saver.is_save_due(
             step, task.remembered, must_keep=result.must_keep, must_save=must_save
         ):
+            self._report()
             saver.save(step, task.remembered())
             task.note_save(step)
             if is_leaving:

@@ -23,7 +23,7 @@ def check_same_model(
     now = {f"vocabularies on {backend}": digests.of_tables(*survey.traces)}
     # With no changed file behind them, other numbers are those of a draw that has no seed.
     if changed or not before:
-        now[f"ops or constants on {backend}"] = digests.of_parts(
+        now[f"constants or ops on {backend}"] = digests.of_parts(
             map(digests.of_trace, survey.traces)
         )
     if (changed or not before) and backend == "tensorflow":  # On a mesh, no worker has them all.

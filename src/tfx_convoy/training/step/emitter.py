@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfx_convoy.training import graphs
 from tfx_convoy.training.step.devices import Devices, Lane
 from tfx_convoy.training.step.partition.buffers import Buffer, size_of
-from tfx_convoy.training.step.partition.placements import LocalShape, Replica, Split
+from tfx_convoy.training.step.partition.placements import LocalShape, Replica, Shape, Split
 from tfx_convoy.training.step.partition.plan import (
     BARRIER,
     COLLECTIVES,
@@ -247,6 +247,8 @@ class Emitter:
         others = (each for some in stages.instructions for each in some if each not in inside)
         needed = {*stages.plan.outputs, *(slot for each in others for slot in each.inputs)}
         needed |= {each.sent for buffers in stages.buffers for each in buffers}
+        losses = [each for each in group if each.kind == "SparseSoftmaxCrossEntropyWithLogits"]
+        needed |= {each.inputs[1] for each in losses}
         outputs = [slot for each in group for slot in each.outputs if slot in needed]
 
         def fused() -> list[Any]:
@@ -257,6 +259,8 @@ class Emitter:
 
         results = tf.function(fused, jit_compile=True, autograph=False)()
         tensors.update(zip(outputs, results, strict=True))
+        for each in losses:
+            _check_labels(tensors[each.inputs[1]], each.inputs[0].shape)
 
     def _run_one(self, instruction: Instruction, replica: Replica, tensors: "_Tensors") -> None:
         def run_plan(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
@@ -285,6 +289,14 @@ def _tell_shape(tensor: Any, slot: Slot, replica: Replica) -> Any:
         if not isinstance(split, LocalShape):
             tensor.set_shape(shape)
     return tensor
+
+
+def _check_labels(labels: Any, logits: Shape | None) -> None:
+    """XLA would turn a label that is out of range into a NaN, where the plain op names it."""
+    if classes := logits and logits[-1]:
+        least, most = tf.reduce_min(labels), tf.reduce_max(labels)
+        message = f"The model has {classes} classes, but got labels from and to"
+        tf.raw_ops.Assert(condition=(least >= 0) & (most < classes), data=[message, least, most])
 
 
 def _may_compile(instruction: Instruction) -> bool:

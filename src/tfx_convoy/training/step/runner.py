@@ -67,8 +67,9 @@ class StepRunner(Protocol):
         """Set the random generators for what runs outside a step."""
         return
 
-    def explain_divergence(self, iterators: Sequence[Any]) -> None:
-        """After a NaN, raise a better error if there is one. The iterators give its batch."""
+    def explain_divergence(self) -> None:
+        """After a NaN, tell the user of any cause that is peculiar to this runner."""
+        return
 
     def push_state(self) -> None:
         """Call after a change to `state` that no step made, if the devices have copies of it."""

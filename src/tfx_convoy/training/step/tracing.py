@@ -18,6 +18,8 @@ from tfx_convoy.training.step.partition import markers
 from tfx_convoy.training.step.per_replica import PerReplica
 from tfx_convoy.training.step.tables import row_updates, summed_rows, updating_rows
 
+Method = Literal["train_step", "test_step"]
+
 
 @dataclass(frozen=True)
 class TracedStep:
@@ -45,7 +47,7 @@ class TracedStep:
 @dataclass
 class Tracer:
     model: Any
-    method: Literal["train_step", "test_step"] = "train_step"
+    method: Method = "train_step"
     is_module: bool = False
     """A module's optimizer gets each of a table's rows once, and its loss is that of one step."""
     patches: Sequence[Callable[[], AbstractContextManager[Any]]] = ()
@@ -70,7 +72,8 @@ class Tracer:
             self._graph = tf.compat.v1.get_default_graph()
             data = graphs.shaped_like(spec, batch)
             if self.parse:
-                data = keras.utils.pack_x_y_sample_weight(*self.parse(data))
+                with markers.maps_of_rows():
+                    data = keras.utils.pack_x_y_sample_weight(*self.parse(data))
             with contextlib.ExitStack() as stack:
                 for patch in (*self.patches, *([surveyor.watching] if surveyor else ())):
                     stack.enter_context(patch())

@@ -176,9 +176,7 @@ class ModuleTask(Task):
         if self.saver:
             self.saver.wait()
         self._wait_for_peers()  # A report from any rank ends the chief's last good save.
-        self._agent.enter("building")
-        self._runner.explain_divergence(self._read_from(result.step - 1))
-        self._wait_for_peers()
+        self._runner.explain_divergence()
         finite_loss = math.isfinite(result.mean_loss)
         return diverged(result.step, "a gradient is" if finite_loss else "the loss is")
 

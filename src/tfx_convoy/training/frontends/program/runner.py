@@ -8,7 +8,7 @@ import functools
 import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import keras
 import numpy as np
@@ -29,7 +29,7 @@ from tfx_convoy.training.step.devices import INDEX, Lane
 from tfx_convoy.training.step.kept_loop import KeptLoop
 from tfx_convoy.training.step.per_replica import PerReplica
 from tfx_convoy.training.step.state import as_logs
-from tfx_convoy.training.step.tracing import TracedStep, Tracer
+from tfx_convoy.training.step.tracing import Method, TracedStep, Tracer
 
 _MOST_SIZES = 16
 _SHIFTS = np.arange(0, 32, 7)  # A float32 holds the sum of 1,024 squares of such digits exactly.
@@ -48,20 +48,29 @@ class Ran(NamedTuple):
     has_compiled: bool
 
 
-class _Runners:
-    """Keras would track a dict that is set on a model, and try to save it."""
+class Runners:
+    """A model's runner lasts as long as the function of Keras's own that it stands for.
 
-    def __init__(self, model: Any) -> None:
-        self.compilation = keras_internals.compilation_of(model)[:2]
-        self.by_method: dict[str, ProgramRunner] = {}
+    So a later `fit` uses it again, unless the program has compiled the model in between.
+    """
 
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[Any, ProgramRunner]] = {}
 
-def runners_of(model: Any) -> dict[str, "ProgramRunner"]:
-    """As Keras's own functions do, they last from one `fit` to the next, until a `compile`."""
-    known, now = vars(model).get("_tfx_convoy_runners"), _Runners(model)
-    if not known or [*map(id, known.compilation)] != [*map(id, now.compilation)]:
-        known = vars(model)["_tfx_convoy_runners"] = now
-    return cast(_Runners, known).by_method
+    @classmethod
+    def of(cls, model: Any) -> "Runners":
+        """It is set past Keras's tracking, which would try to save it with the model."""
+        return cast(Runners, vars(model).setdefault("_tfx_convoy_runners", cls()))
+
+    def get(
+        self, session: Session, model: Any, batch: Batch, method: Method, stock: Any
+    ) -> "ProgramRunner":
+        if method not in self._kept or self._kept[method][0] is not stock:
+            self._kept[method] = stock, ProgramRunner(session, model, batch, method)
+        return self._kept[method][1]
+
+    def forget(self) -> None:
+        self._kept.clear()
 
 
 def _without_static_rows() -> AbstractContextManager[None]:
@@ -85,9 +94,7 @@ def _vote(history: Any, *arrays: Any) -> tuple[Any, Any]:
 class ProgramRunner:
     """Every worker must make the same calls, with the same batches."""
 
-    def __init__(
-        self, session: Session, model: Any, batch: Batch, method: Literal["train_step", "test_step"]
-    ) -> None:
+    def __init__(self, session: Session, model: Any, batch: Batch, method: Method) -> None:
         """This builds the model and its optimizer."""
         self.sizes: list[int] = []
         """The sizes of batch that are split."""
@@ -101,12 +108,7 @@ class ProgramRunner:
             adapted.normalize_as_chief(model, session.workers)
         session.agent.enter("building")
         surveyor = Surveyor(model)
-        if all(
-            each.shape[0] is None
-            for each in tf.nest.flatten(batch.spec)
-            if each and each.shape.rank
-        ):
-            self._tracer.patches = [_without_static_rows]
+        self._tracer.patches = [_without_static_rows] if self._hides_rows(batch.spec) else []
         with blaming_module(session.job.module, self._problem):
             self._first = self._tracer.trace(batch.spec_with_rows, batch.rows, surveyor)
         survey = surveyor.survey_of(traced := self._first.function)
@@ -122,6 +124,12 @@ class ProgramRunner:
         self.variables = [each for each in own if isinstance(each, tf.Variable)]
         self.variables += [*survey.captured, *survey.generators]
         self._captured, self._is_per_replica = survey.captured, self._relies_on_its_strategy()
+
+    def _hides_rows(self, declared: Any, *, is_first_size: bool = True) -> bool:
+        """Keras traces on its first batch as it is, and on further sizes without their number."""
+        if int(self._model.steps_per_execution or 1) == 1:
+            return not is_first_size
+        return all(x.shape[0] is None for x in tf.nest.flatten(declared) if x and x.shape.rank)
 
     def forget_traces(self) -> None:
         """Call it if a layer's statistics have changed, since a trace has them as constants."""
@@ -201,6 +209,8 @@ class ProgramRunner:
     ) -> tuple[Callable[..., Any], list[str]]:
         session, devices = self._session, self._session.devices
         traced: TracedStep | Callable[[list[range], int], TracedStep] = self._first
+        hides = self._hides_rows(declared, is_first_size=rows == self._first.rows)
+        self._tracer.patches = [_without_static_rows] if hides else []
         if self._is_per_replica:
             traced = functools.partial(self._trace_of_replica, spec)
         elif repr(spec) != repr(self._first.spec):

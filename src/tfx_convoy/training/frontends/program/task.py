@@ -17,7 +17,7 @@ from tfx_convoy.training.checkpoint.checkpointer import diverged
 from tfx_convoy.training.fit_internals import Execution, FitData, Keras2FitData
 from tfx_convoy.training.frontends.program import adapted, hooks, seeding, stand_ins
 from tfx_convoy.training.frontends.program.resume.stored_fit import Position, StoredFit
-from tfx_convoy.training.frontends.program.runner import ProgramRunner, Ran, runners_of
+from tfx_convoy.training.frontends.program.runner import Ran, Runners
 from tfx_convoy.training.frontends.program.session import Session
 from tfx_convoy.training.frontends.program.validation import Validation
 from tfx_convoy.training.inputs.batches import UNREPEATABLE, Batch, Batches, Wishes, chained
@@ -64,6 +64,7 @@ class FitTask(Task):
             with stored.watching_reads():
                 self._open_data(stack)
                 model.stop_training = False
+                model.make_train_function()
                 if not stored.has_ended:
                     self.hooks.call("on_train_begin", {}, before_first_step=True)
                 if stored.is_resuming:
@@ -245,15 +246,14 @@ class FitTask(Task):
 
     def _rebuild(self) -> None:
         """A callback has changed what the step is, and may have compiled the model."""
-        runners_of(self._model).clear()
+        Runners.of(self._model).forget()
         if self._first_batch:
             self._build(self._first_batch)
 
     def _build(self, batch: Batch) -> None:
-        runners = runners_of(self._model)
-        if "train_step" not in runners:
-            runners["train_step"] = ProgramRunner(self._session, self._model, batch, "train_step")
-        self._runner = runners["train_step"]
+        (model := self._model).make_train_function()
+        runners, stock = Runners.of(model), model.train_function
+        self._runner = runners.get(self._session, model, batch, "train_step", stock)
         self._state.hold([], self._runner.variables)
 
     def _go_on(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tfx_convoy.training import keras_internals
 from tfx_convoy.training.fit_internals import FitData
-from tfx_convoy.training.frontends.program.runner import ProgramRunner, runners_of
+from tfx_convoy.training.frontends.program.runner import Runners
 from tfx_convoy.training.frontends.program.session import Session
 from tfx_convoy.training.inputs.batches import Batches, Wishes
 from tfx_convoy.training.loop.hooks import TEST_HOOKS, Hooks
@@ -25,7 +25,10 @@ class Validation:
             return {}
         forwarder = self._stock.Callback()
         vars(forwarder).update({hook: functools.partial(self._on, hook) for hook in TEST_HOOKS})
-        with replacing(self._model, "test_function", self._test):
+        self._model.make_test_function()
+        with replacing(
+            self._model, "test_function", functools.partial(self._test, self._model.test_function)
+        ):
             return {f"val_{name}": value for name, value in self._data.validate(forwarder).items()}
 
     def pass_over(self, epoch: int) -> None:
@@ -50,13 +53,12 @@ class Validation:
             self._hooks.push_state()  # The metrics have just been reset.
         self._session.agent.enter("evaluating")
 
-    def _test(self, iterator: Any) -> dict[str, Any]:
-        logs, runners, method = None, runners_of(self._model), "test_step"
-        for _ in range(int(self._model.steps_per_execution or 1)):
+    def _test(self, stock: Any, iterator: Any) -> dict[str, Any]:
+        logs, model = None, self._model
+        for _ in range(int(model.steps_per_execution or 1)):
             if batch := self.batches.next(iterator, Wishes())[0]:
-                if method not in runners:
-                    runners[method] = ProgramRunner(self._session, self._model, batch, "test_step")
-                logs = runners[method].run(batch, iterator, 1).logs
+                runner = Runners.of(model).get(self._session, model, batch, "test_step", stock)
+                logs = runner.run(batch, iterator, 1).logs
         if logs is None:
             raise StopIteration
         return logs

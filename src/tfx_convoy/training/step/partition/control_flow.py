@@ -90,10 +90,9 @@ def _loop(outer: Walker, op: Any, inputs: list[Value]) -> list[Value]:
     slots, like = [dataclasses.replace(_native(each)) for each in inputs], list(inputs)
     for place in carried:
         own = inputs[place].placement
-        shape = static_shape(graph.inputs[place])
-        slots[place] = Slot(
-            slots[place].dtype, shape, own if isinstance(own, Split) else REPLICATED
-        )
+        slots[place] = Slot(slots[place].dtype, static_shape(graph.inputs[place]))
+        if isinstance(own, Split) and _keeps_length(slots[place], own):
+            slots[place].placement = own
         like[place] = Value.of(slots[place])
     for _ in range(len(carried) + 1):
         body = _Body(outer, graph, slots, like)

@@ -172,6 +172,8 @@ class Partitioner:
             if can_travel([output]) and output.shape.num_elements() <= folding.SMALL:
                 return [_constant(np.asarray(tf.get_static_value(output)), output.dtype)]
         if op.type.endswith("PartitionedCall"):
+            if way := traits.way_of_map(op, inputs):
+                return self._take(op, inputs, way)
             return self.walk(function_internals.called_graph(op, "f"), inputs)
         if op.type == "Assert":  # The other inputs are only for the message.
             shown = [each for each in inputs[1:] if each.placement == REPLICATED]

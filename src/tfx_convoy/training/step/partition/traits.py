@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfx_convoy.training import function_internals
 from tfx_convoy.training.step.partition import markers
-from tfx_convoy.training.step.partition.placements import PARTIAL, REPLICATED, Placement
+from tfx_convoy.training.step.partition.placements import PARTIAL, REPLICATED, Placement, Split
 from tfx_convoy.training.step.partition.plan import Value, can_travel, static_shape
 from tfx_convoy.training.step.partition.rules import Way
 from tfx_convoy.training.step.partition.rules.arithmetic import ELEMENTWISE
@@ -78,6 +78,24 @@ def may_fuse(op: Any, inputs: list[Value]) -> bool:
         return False
     tensors = [each for each in (*op.inputs, *op.outputs) if each.dtype != tf.resource]
     return can_travel(tensors) and all(each.shape.is_fully_defined() for each in tensors)
+
+
+def way_of_map(call: Any, inputs: list[Value]) -> Way | None:
+    """Let a replica map its own rows, if nothing carries over from one row to the next."""
+
+    def is_pure(op: Any) -> bool:
+        if inner := function_internals.called_graphs(op):
+            return all(is_pure(each) for graph in inner for each in graph.get_operations())
+        return not op.op_def.is_stateful or op.type in READS | {"Assert"}
+
+    if not call.get_attr("f").name.startswith(f"__inference_{markers.MAP_ROWS}"):
+        return None
+    graph, rows = function_internals.called_graph(call, "f"), Split(0)
+    count = len(graph.inputs) - len(graph.external_captures)
+    is_dense = all(isinstance(x, tf.Tensor) for x in tf.nest.flatten(graph.structured_outputs))
+    if is_dense and all(each.placement == rows for each in inputs[:count]) and is_pure(call):
+        return Way([rows] * count, [rows] * len(call.outputs))
+    return None
 
 
 def linear_way(op: Any, inputs: list[Value]) -> Way | None:

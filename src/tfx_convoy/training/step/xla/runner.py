@@ -46,7 +46,7 @@ class MeshRunner(StepRunner):
     def evaluate(self, data: PackedSplit, step: int, hook: BatchHook | None = None) -> Metrics:
         return self._evaluation.run(data, rows_to_evaluate(self._job, data))
 
-    def explain_divergence(self, iterators: Sequence[Any]) -> None:
+    def explain_divergence(self) -> None:
         self._reporter.notice(
             "On JAX, a class or a table's row that is out of range gives a NaN too."
         )

@@ -1,6 +1,5 @@
 """Runs many of a module's steps in one call of a graph."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,7 +42,11 @@ class DeviceRunner(StepRunner):
         self._reporter, self._audit = reporter, audit
         self._seeds = Seeds(user_model.generators, job.training.seed)
         self._traced = self._traced_step()
-        self.step = step = self._built(may_fuse=True)
+        given, compiles = (
+            (self._traced.rows, devices, job.distribution),
+            user_model.model.jit_compile,
+        )
+        self.step = step = Step(self._traced, *given, votes=2, jit_compile=bool(compiles))
         for text in step.notices():
             reporter.notice(text)
         self._make_feeds()
@@ -52,9 +55,9 @@ class DeviceRunner(StepRunner):
         tensors = [each.value.handle for each in state.variables] + self.sliced.handles
         tensors += [each.handle for each in self._seeds.states]
         # Where XLA may refuse the user's code, its message must show the user's lines.
-        folder = None if user_model.model.jit_compile or audit else scratch_folder
+        folder = None if compiles or audit else scratch_folder
         kept = KeptLoop(folder, step, folder and digests.of_trace(self._traced.function), tensors)
-        self._loop = devices.running_each(kept.or_traced(lambda: self._trace_loops(step)))
+        self._loop = devices.running_each(kept.or_traced(self._trace_loops))
 
     def _traced_step(self) -> Any:
         built, is_wanted = self._user_model, self._job.distribution.update == "sliced"
@@ -71,11 +74,6 @@ class DeviceRunner(StepRunner):
             self._reporter.notice(NOT_SLICED.format(reason))
         return traced
 
-    def _built(self, *, may_fuse: bool) -> Step:
-        given = self._traced, self._traced.rows, self._devices, self._job.distribution
-        compiles = may_fuse and bool(self._user_model.model.jit_compile)
-        return Step(*given, votes=2, jit_compile=compiles, may_fuse=may_fuse)
-
     def _make_feeds(self) -> None:
         """Each lane has one. It reads only the lane's rows if nothing needs the others."""
         step, features = self.step, self._user_model.features
@@ -89,16 +87,16 @@ class DeviceRunner(StepRunner):
                 Feed(own(lane), rows) if own else Feed(features, range(self._traced.rows))
             )
 
-    def _trace_loops(self, step: Step) -> Loops:
+    def _trace_loops(self) -> Loops:
+        step = self.step
         specs = {
             lane: feed.iterator_spec for lane, feed in zip(step.lanes, self.feeds, strict=True)
         }
-        loops = step.for_each_lane(functools.partial(self._steps, step))
+        loops = step.for_each_lane(self._steps)
         return self._devices.traces(loops, INDEX, INDEX, FLAG, own=specs)
 
     def _steps(
         self,
-        built: Step,
         lane: Lane,
         replica: Any,
         iterator: Any,
@@ -114,7 +112,7 @@ class DeviceRunner(StepRunner):
             self._note(step + 1, replica, len(lane), ids)
             self._seeds.set_for(step)
             # The wishes are summed with the gradients, so all leave the loop at the same step.
-            stepped = built.emit(
+            stepped = self.step.emit(
                 lane,
                 replica,
                 graphs.tensors_in(batch),
@@ -171,8 +169,3 @@ class DeviceRunner(StepRunner):
 
     def seed_for(self, step: int) -> None:
         self._seeds.set_for(step)
-
-    def explain_divergence(self, iterators: Sequence[Any]) -> None:
-        """XLA turns a label that is out of range into a NaN. The plain ops name it."""
-        self._loop = self._devices.running_each(self._trace_loops(self._built(may_fuse=False)))
-        self.run(iterators, 0, 1, stop=False)

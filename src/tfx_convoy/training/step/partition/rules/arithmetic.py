@@ -38,10 +38,10 @@ _BY_ELEMENT_TOO = """
 # For each op on a batch along axis 0: which inputs have rows (r), are their shape (s) or are whole
 # (w), and then which outputs have rows or are partial (p).
 _BY_ROW = {
-    """AdjustContrastv2 AdjustHue AdjustSaturation AvgPool AvgPool3D Conv2D Conv3D DepthToSpace
-    DepthwiseConv2dNative ExtractImagePatches LRN MaxPool MaxPool3D ResizeArea ResizeBicubic
-    ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad ScaleAndTranslate
-    SpaceToDepth""": "r>r",
+    """AdjustContrastv2 AdjustHue AdjustSaturation AvgPool AvgPool3D Conv2D Conv3D DecodeRaw
+    DepthToSpace DepthwiseConv2dNative ExtractImagePatches LRN MaxPool MaxPool3D ResizeArea
+    ResizeBicubic ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad
+    ScaleAndTranslate SpaceToDepth""": "r>r",
     "InTopKV2 ResizeBicubicGrad ResizeBilinearGrad ScaleAndTranslateGrad": "rr>r",
     "LRNGrad MaxPool3DGrad MaxPoolGrad": "rrr>r",
     "SparseSoftmaxCrossEntropyWithLogits": "rr>rr",

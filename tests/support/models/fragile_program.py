@@ -1,0 +1,33 @@
+"""The fragile model in a program: as a script that is given a folder, or as a stock `run_fn`."""
+
+import os
+import sys
+
+import fragile
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tfx_convoy
+
+
+def train(folder):
+    """It takes 400 steps, with a short batch and a validation in each epoch."""
+    x = np.random.default_rng(0).normal(size=(740, 4)).astype("float32")
+    rows = tf.data.Dataset.from_tensor_slices((x, x[:, 0] > x[:, 1]))
+    model, data = fragile.model_fn(None, 0.02), rows.shuffle(740).batch(15)
+    slower = keras.callbacks.ReduceLROnPlateau(patience=1, factor=0.5)
+    options = {"validation_data": rows.take(40).batch(15), "callbacks": [slower], "verbose": 0}
+    history = model.fit(data, epochs=8, **options).history
+    if tfx_convoy.is_chief():
+        os.makedirs(folder, exist_ok=True)
+        arrays = [*model.get_weights(), *model.optimizer.variables, *history.values()]
+        np.save(f"{folder}/result.npy", np.concatenate([np.ravel(each) for each in arrays]))
+
+
+def run_fn(fn_args):
+    train(fn_args.serving_model_dir)
+
+
+if __name__ == "__main__":
+    train(sys.argv[1])
