@@ -134,12 +134,20 @@ def optimized(function: Any, tensors: list[Any]) -> Any:
     with context.collect_graphs() as ran:
         call_with_captures(function, tensors, function.captured_inputs)
     arguments = {argument.name for argument in traced.signature.input_arg}
-    graph = next((g for g in ran if {n.name for n in g.node if n.op == "_Arg"} == arguments), None)
+    graph = next((each for each in ran if _is_body(each, arguments, len(traced.ret))), None)
     if not graph or not all(map(_is_plain, graph.node)):
         return None
     # XLA compiles a function as it was traced, whatever the optimizer has made of its copy.
     functions = _reached_from([_with_body(traced, graph)])
     return _renamed(function_pb2.FunctionDefLibrary(function=functions[::-1]))
+
+
+def _is_body(graph: Any, arguments: set[str], results: int) -> bool:
+    """The optimizer drops an argument that nothing uses."""
+    used = {node.name for node in graph.node if node.op == "_Arg"}
+    return (
+        bool(used) and used <= arguments and sum(x.op == "_Retval" for x in graph.node) == results
+    )
 
 
 def _reached_from(callers: Iterable[Any]) -> list[Any]:

@@ -45,7 +45,7 @@ def sum_within_replica(tensor: Any) -> Any:
 
 
 def maps_of_rows() -> AbstractContextManager[None]:
-    """Have `tf.map_fn` trace into a function of its own, since its loop does not show what it is."""
+    """Have `tf.map_fn` trace into a marked function, since its loop does not show what it is."""
 
     def map_fn(own: Callable[..., Any], fn: Any, elems: Any, *args: Any, **kwargs: Any) -> Any:
         given = tf.nest.flatten(elems)
