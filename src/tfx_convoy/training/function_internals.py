@@ -235,7 +235,8 @@ def as_it_stands(library: Any) -> Callable[[list[Any]], list[Any]]:
     """A way to call the last function, from tensors to tensors, with no more optimizing."""
     runtime = context.context()
     for function in library.function:
-        runtime.add_function_def(function)
+        if not runtime.has_function(function.signature.name):
+            runtime.add_function_def(function)
     config = tf.compat.v1.ConfigProto.FromString(
         runtime.function_call_options.config_proto_serialized
     )

@@ -46,16 +46,22 @@ class KeptLoop:
         self._file = Path(folder, name) if folder and is_fit else None
 
     def or_traced(self, trace: Callable[[], Loops]) -> Loops:
+        """Even the first worker runs what it has kept, so that XLA's cache serves the next."""
+        if loops := self._kept():
+            return loops
+        with function_internals.repeatable_function_names():
+            loops = trace()
+        if self._file:
+            self._keep(loops[self._lane], self._file)
+        return self._kept() or loops
+
+    def _kept(self) -> Loops | None:
         try:
             if self._file and self._file.exists():
                 return {self._lane: self._read(self._file)}
         except Exception:  # Tracing is always right.
             traceback.print_exc()
-        with function_internals.repeatable_function_names():
-            loops = trace()
-        if self._file:
-            self._keep(loops[self._lane], self._file)
-        return loops
+        return None
 
     def _keep(self, traced: Any, file: Path) -> None:
         known = {id(tensor): place for place, tensor in enumerate(self._tensors)}
