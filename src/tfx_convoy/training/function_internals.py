@@ -44,8 +44,13 @@ def copy_op(op: Any, inputs: Sequence[Any]) -> list[Any]:
     """Add the same op to the graph that is being traced."""
     graph = tf.compat.v1.get_default_graph()
     attributes = {name: value for name, value in op.node_def.attr.items() if name not in _STALE}
-    for called in _callees(op.node_def):
-        graph._add_function_recursive(_function_named(op.graph, called.name))
+    names = [each.name for each in _callees(op.node_def)]
+    for name in names if op_def_registry.get(op.type) else [op.type]:
+        function = _function_named(op.graph, name)
+        if hasattr(function, "graph"):
+            graph._add_function_recursive(function)
+        else:  # It is a Defun of TensorFlow 1, as in the CTC loss.
+            function.add_to_graph(graph)
     kinds = [each.dtype for each in op.outputs]
     with tf.device(op.device) if op.device else contextlib.nullcontext():
         copy = graph._create_op_internal(
@@ -74,7 +79,9 @@ def called_graph(op: Any, attribute: str) -> Any:
 
 
 def called_graphs(op: Any) -> list[Any]:
-    return [_function_named(op.graph, each.name).graph for each in _callees(op.node_def)]
+    """A Defun of TensorFlow 1 has none."""
+    functions = (_function_named(op.graph, each.name) for each in _callees(op.node_def))
+    return [each.graph for each in functions if hasattr(each, "graph")]
 
 
 def creation_order(tensor: Any) -> int:

@@ -56,11 +56,12 @@ def check_as_a_program(program, data, short):
         keras.utils.set_random_seed(0)
         models.append(module["model_fn"](None))
     (ours, theirs), devices, calls = models, cpu_devices(program.devices), {}
+    theirs.run_eagerly, options = True, Distribution(xla=short == 5)  # Compiling takes long.
     expected = theirs.fit(batches, shuffle=False, verbose=0).history
     for batch in batches:
         if (count := len(batch[0])) not in calls:
             specs = tuple(map(tf.TensorSpec.from_tensor, batch))
-            step = Step(Tracer(ours).trace(specs, count), count, devices, Distribution())
+            step = Step(Tracer(ours).trace(specs, count), count, devices, options)
             lanes = step.for_each_lane(lambda lane, n, *x, step=step: step.emit(lane, n, x).logs)
             calls[count] = devices.trace_each(lanes, *specs)
             devices.mirrors.refresh()
@@ -77,7 +78,7 @@ def check_as_a_program(program, data, short):
 )
 def test_drawn_programs(data, number):
     @seed(1000 + number)
-    @settings(max_examples=9 if number else 3, phases=NO_SHRINKING)
+    @settings(max_examples=13 if number else 3, phases=NO_SHRINKING)
     @given(grammar.programs(grammar.LAYERS + grammar.NOISY), st.integers(1, ROWS - 1))
     def each(program, short):
         check_as_a_program(program, data, short)

@@ -171,7 +171,7 @@ class Partitioner:
             output = op.outputs[0]
             if can_travel([output]) and output.shape.num_elements() <= folding.SMALL:
                 return [_constant(np.asarray(tf.get_static_value(output)), output.dtype)]
-        if op.type.endswith("PartitionedCall"):
+        if op.type.endswith("PartitionedCall") and traits.can_look_inside(op):
             if way := traits.way_of_map(op, inputs):
                 return self._take(op, inputs, way)
             return self.walk(function_internals.called_graph(op, "f"), inputs)
@@ -197,7 +197,7 @@ class Partitioner:
         """Return None if the op cannot work on a part, or has no reason to."""
         if self.scope not in ("all", "numbers"):
             return None
-        if op.type in control_flow.RULES:
+        if op.type in control_flow.RULES and traits.can_look_inside(op):
             is_local = any(each.placement != REPLICATED or each.has_rows for each in inputs)
             return (
                 control_flow.RULES[op.type](self, op, inputs)

@@ -69,6 +69,12 @@ def may_differ(op: Any) -> bool:
     return any(may_differ(inner) for graph in graphs for inner in graph.get_operations())
 
 
+def can_look_inside(op: Any) -> bool:
+    """Tell whether the graphs of a call, a loop or a branch are at hand, and fit its inputs."""
+    graphs, is_branch = function_internals.called_graphs(op), op.type.endswith("If")
+    return bool(graphs) and all(len(each.inputs) == len(op.inputs) - is_branch for each in graphs)
+
+
 def may_fuse(op: Any, inputs: list[Value]) -> bool:
     """XLA compiles again for each new shape, so all shapes must be known now."""
     if op.type in _FUSED_WITH_CONSTANTS:
