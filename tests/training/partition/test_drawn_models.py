@@ -56,7 +56,9 @@ def check_as_a_program(program, data, short):
         keras.utils.set_random_seed(0)
         models.append(module["model_fn"](None))
     (ours, theirs), devices, calls = models, cpu_devices(program.devices), {}
-    theirs.run_eagerly, options = True, Distribution(xla=short == 5)  # Compiling takes long.
+    # Tracing and compiling take long. But ScheduleFreeAdamW starts differently outside a graph.
+    theirs.run_eagerly = program.optimizer != "ScheduleFreeAdamW"
+    options = Distribution(xla=short == 5)
     expected = theirs.fit(batches, shuffle=False, verbose=0).history
     for batch in batches:
         if (count := len(batch[0])) not in calls:

@@ -130,11 +130,11 @@ class Keeper:
             digest = hashlib.sha256(np.array(checksums, "<u4").tobytes()).hexdigest()[:16]
             self._agent.send(Agreed(step=step, digest=digest))
 
-    def _compare(self, step: int, checksums: list[int], riders: list[float]) -> NDArray[np.int64]:
-        """Return each worker's `riders`."""
+    def _compare(self, step: int, checksums: list[int], figures: list[float]) -> NDArray[np.int64]:
+        """Return each worker's `figures`, which travel in the same all-gather."""
         own = np.array(checksums, np.int64)
         own[[index for index in self._drifting if index < len(own)]] = 0
-        gathered = self._workers.all_gather(np.array([checksum(own.tobytes()), *riders], np.int64))
+        gathered = self._workers.all_gather(np.array([checksum(own.tobytes()), *figures], np.int64))
         if (gathered[:, 0] != gathered[0, 0]).any():
             self._judge(step, self._workers.all_gather(own))
         return gathered[:, 1:]

@@ -34,14 +34,14 @@ class Reducer(Protocol):
     """Whether it waits for a network, and may be called from a thread that waits in our place."""
 
     def all_reduce(self, array: NDArray[Any]) -> NDArray[Any]:
-        """With the same bits for every member, and in every run."""
+        """Return the sum, with the same bits for every member and in every run."""
 
     def reduce_scatter(self, array: NDArray[Any]) -> NDArray[Any]:
-        """This member's `own_rows` of the sum."""
+        """Return this member's `own_rows` of the sum."""
         return self.all_reduce(array)[self.own_rows(len(array))]
 
     def all_gather_rows(self, own: NDArray[Any], rows: int) -> NDArray[Any]:
-        """The array of which each member gives its `own_rows`."""
+        """Return the array of which each member gives its `own_rows`."""
         shares = split_evenly(int(rows), self.size)
         padded = np.zeros((max(map(len, shares)), *own.shape[1:]), own.dtype)
         padded[: len(own)] = own
@@ -49,7 +49,7 @@ class Reducer(Protocol):
         return np.concatenate([each[: len(share)] for each, share in pairs])
 
     def shares(self, array: NDArray[Any]) -> list[NDArray[Any]]:
-        """Views of each member's `own_rows`."""
+        """Return views of each member's `own_rows`."""
         return [array[rows.start : rows.stop] for rows in split_evenly(len(array), self.size)]
 
     def own_rows(self, rows: int) -> slice:
@@ -57,7 +57,7 @@ class Reducer(Protocol):
         return slice(own.start, own.stop)
 
     def all_gather(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Each member's array, stacked in the order of the ranks."""
+        """Return each member's array, stacked in the order of the ranks."""
         return self._exactly(array, self.rank, self.size)
 
     def all_to_all(self, rows: NDArray[Any]) -> NDArray[Any]:
@@ -65,14 +65,14 @@ class Reducer(Protocol):
         return self.all_gather(rows)[:, self.rank]
 
     def broadcast(self, array: NDArray[Any], root: int = 0) -> NDArray[Any]:
-        """That rank's array. The others give one of the same shape and type."""
+        """Return that rank's array. The others give one of the same shape and type."""
         return np.asarray(self._exactly(array, 0 if self.rank == root else None, 1)[0, ...])
 
     def barrier(self) -> None:
         self.all_reduce(np.zeros(1, np.int64))
 
     def add(self, rows: NDArray[Any], counts: list[int], add: AddRows) -> NDArray[Any]:
-        """The total of all members' rows, of which each has its count. `add` gets them by rank.
+        """Add up all members' rows, of which each has its count. `add` gets them by rank.
 
         Each member adds up a share of the columns, so no more travels than around a ring.
         """
@@ -92,7 +92,7 @@ class Reducer(Protocol):
         return in_graph(self.all_reduce, tensor, tensor.shape)
 
     def _exactly(self, array: NDArray[Any], own_row: int | None, rows: int) -> NDArray[Any]:
-        """Summed as integers with zeros, which is exact for any type."""
+        """Sum the bytes as integers among zeros, which is exact for any type."""
         words = np.zeros((rows, array.nbytes // 8 + 1), np.int64)
         if own_row is not None:
             words.view(np.uint8)[own_row, : array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
@@ -112,7 +112,7 @@ def add_in_order(rows: Any, total: NDArray[Any]) -> None:
 
 
 def aligned(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """An empty array."""
+    """Return an empty array that TensorFlow can take over."""
     if (size := math.prod(shape) * dtype.itemsize) < SMALL_BYTES:
         return np.empty(shape, dtype)
     room = np.empty(size + _ALIGNMENT, np.uint8)
@@ -135,7 +135,7 @@ def in_graph(function: Callable[[NDArray[Any]], NDArray[Any]], tensor: Any, shap
 
 
 def broadcast_bytes(reducer: Reducer, data: bytes, root: int = 0) -> bytes:
-    """That rank's, of a length that the others need not know."""
+    """Return that rank's bytes, whose length the others need not know."""
     is_root, length = reducer.rank == root, int(reducer.broadcast(np.array(len(data)), root))
     whole = np.frombuffer(data, np.uint8) if is_root else np.empty(length, np.uint8)
     for start in range(0, length, _BROADCAST_BYTES):

@@ -23,7 +23,7 @@ Lane = range
 
 
 class Devices:
-    """CPUs or GPUs. `reducer` joins the devices of all workers, or with shards the workers."""
+    """They are CPUs or GPUs. `reducer` joins the devices of all workers, or with shards the workers."""
 
     def __init__(self, placement: Placement, rank: int, reducer: Reducer) -> None:
         self.placement = placement
@@ -48,12 +48,12 @@ class Devices:
 
     @property
     def handles(self) -> list[Any]:
-        """Of the variables that its sums put into a graph."""
+        """List those of the variables that its all-reduces put into a graph."""
         return [variable.handle for variable in (self._exchanges, self._lane, self._order)]
 
     @property
     def python_functions(self) -> list[Callable[..., Any]]:
-        """Those that its sums put into the graph of a lone lane."""
+        """List those that its all-reduces put into the graph of a lone lane."""
         of_shards = self._shard_sums.python_functions if self._shard_sums else []
         return [
             self.reducer.all_reduce,
@@ -63,11 +63,11 @@ class Devices:
         ]
 
     def lanes(self, *, side_by_side: bool) -> list[Lane]:
-        """One for each device; or for each replica, if they must wait for each other."""
+        """There is one for each device, or one for each replica if they must wait for each other."""
         return [range(n, n + 1) for n in self.own_replicas] if side_by_side else self._by_device
 
     def count_exchanges(self) -> int:
-        """Safe from any thread, and so a sign of progress from inside a long call."""
+        """Any thread may ask, so this is a sign of progress from inside a long call."""
         return int(self._exchanges.numpy())
 
     def restart_keys(self) -> None:
@@ -75,7 +75,7 @@ class Devices:
         self._keys = itertools.count(1)
 
     def all_reduce(self, tensor: Any) -> Any:
-        """Inside a step, the sum over all lanes, with the same bits on each.
+        """Inside a step, add up a tensor over all lanes, with the same bits on each.
 
         A lane of several shards may give only what adds up exactly. For the rest it has `add`.
         """
@@ -95,7 +95,7 @@ class Devices:
         return tf.ensure_shape(tf.reshape(total, tf.shape(tensor)), tensor.shape)
 
     def add(self, vector: Any, shard: Any) -> Any:
-        """One shard's part of the next `total`. Return the op."""
+        """Give one shard's part of the next `total`, and return the op."""
         assert self._shard_sums
         return self._shard_sums.add(vector, tf.stack([shard, shard + 1]))
 
@@ -146,7 +146,7 @@ class Devices:
             self._lane.assign_add([0, 0], read_value=False)
 
     def counted(self, tensor: Any) -> Any:
-        """The same, once the watchdog can see that this worker has come to an exchange."""
+        """Return the same tensor, once the watchdog can see that this worker has come to an exchange."""
         with tf.control_dependencies([tensor]):
             entered = self._exchanges.assign_add(1, read_value=False)
         with tf.control_dependencies([entered]):

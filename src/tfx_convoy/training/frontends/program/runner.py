@@ -1,8 +1,4 @@
-"""Runs many of a program's steps in one call, with a graph for each size of batch.
-
-While it trains on one batch, a worker reads the next. That one's checksum is compared in the step's
-own exchange. If the next batch differs between workers, or has another size, the call ends.
-"""
+"""Runs many of a program's steps in one call, with a graph for each size of batch."""
 
 import functools
 import zlib
@@ -17,7 +13,7 @@ import tensorflow as tf
 from tfx_convoy.errors import InputError
 from tfx_convoy.training import digests, graphs, keras_internals
 from tfx_convoy.training.collectives.reducer import broadcast_bytes
-from tfx_convoy.training.frontends.program import adapted, stand_ins
+from tfx_convoy.training.frontends.program import adapted, read_ahead, stand_ins
 from tfx_convoy.training.frontends.program.session import Session
 from tfx_convoy.training.inputs import batches
 from tfx_convoy.training.inputs.batches import Batch
@@ -25,26 +21,19 @@ from tfx_convoy.training.model.module import CANNOT_EVALUATE, CANNOT_TRAIN, blam
 from tfx_convoy.training.model.survey import Surveyor, overrides
 from tfx_convoy.training.patching import wrapping
 from tfx_convoy.training.step.builder import Step
-from tfx_convoy.training.step.devices import INDEX, Lane
+from tfx_convoy.training.step.devices import INDEX
 from tfx_convoy.training.step.kept_loop import KeptLoop
 from tfx_convoy.training.step.per_replica import PerReplica
 from tfx_convoy.training.step.state import as_logs
 from tfx_convoy.training.step.tracing import Method, TracedStep, Tracer
 
 _MOST_SIZES = 16
-_SHIFTS = np.arange(0, 32, 7)  # A float32 holds the sum of 1,024 squares of such digits exactly.
-_VOTES = 1 + 2 * len(_SHIFTS)
 
 
 class Ran(NamedTuple):
-    steps: int
+    totals: read_ahead.Totals
     logs: dict[str, Any]
-    is_finite: bool
-    history: int
-    """The checksum of all batches so far."""
-    read_ahead: list[Any] | None
-    input_seconds: float
-    exchange_seconds: float
+    next_batch: list[Any] | None
     has_compiled: bool
 
 
@@ -81,14 +70,6 @@ def _without_static_rows() -> AbstractContextManager[None]:
         return own(metric, values, None if is_size else sample_weight)
 
     return wrapping(keras.metrics.Mean, "update_state", update)
-
-
-def _vote(history: Any, *arrays: Any) -> tuple[Any, Any]:
-    """The workers' digits are all alike just if the mean of their squares is the mean's square."""
-    checksum = batches.checksum(*arrays)
-    digits = (checksum >> _SHIFTS) & 127
-    votes = np.concatenate([[0], digits, digits**2]).astype(np.float32)
-    return np.int64(batches.chained(int(history), checksum)), votes
 
 
 class ProgramRunner:
@@ -170,21 +151,12 @@ class ProgramRunner:
             tf.constant(n, tf.int64) for n in (steps, batches.chained(history, batch.checksum))
         ]
         agent.is_reading = steps > 1
-        totals, _, _, *rest = loop(iterator, *numbers, *batch.tensors)
+        vector, _, _, *rest = loop(iterator, *numbers, *batch.tensors)
         agent.is_reading = False
-        done, is_finite, history, has_next, *seconds = totals.numpy().tolist()
+        totals = read_ahead.Totals(*vector.numpy().tolist())
         logs = as_logs(dict(zip(names, rest, strict=False)))
-        ahead = rest[len(names) :] if has_next else None
-        return Ran(
-            int(done),
-            logs,
-            bool(is_finite),
-            int(history),
-            ahead,
-            seconds[0],
-            seconds[1],
-            len(self._loops) > count,
-        )
+        next_batch = rest[len(names) :] if totals.has_next else None
+        return Ran(totals, logs, next_batch, has_compiled=len(self._loops) > count)
 
     def _loop_for(self, batch: Batch, iterator: Any) -> tuple[Callable[..., Any], list[str]]:
         session, rows, spec = self._session, batch.rows, batch.spec_with_rows
@@ -221,7 +193,7 @@ class ProgramRunner:
             rows,
             devices,
             session.job.distribution,
-            votes=_VOTES + 1,
+            votes=read_ahead.VOTES,
             jit_compile=compiles,
             may_fuse=self._is_training,
         )
@@ -229,97 +201,15 @@ class ProgramRunner:
             session.agent.notice(text)
         self._has_lanes |= len(step.lanes) > 1
         specs = tf.data.IteratorSpec(elements), INDEX, INDEX, *graphs.tensors_in(declared)
-        loops = step.for_each_lane(functools.partial(self._steps, step, declared))
+        loops = step.for_each_lane(functools.partial(read_ahead.run_steps, step, declared))
         folder = session.assignment.scratch_folder if self._is_training and not compiles else None
         key = folder and (digests.of_trace(step.traced.function), repr(specs))
-        kept = KeptLoop(folder, step, key, functions=[_vote])
-        return devices.running_each(
-            kept.or_traced(lambda: devices.traces(loops, *specs))
-        ), step.traced.log_names
+        kept = KeptLoop(folder, step, key, functions=[read_ahead.vote])
+        traces = kept.or_traced(lambda: devices.traces(loops, *specs))
+        return devices.running_each(traces), step.traced.log_names
 
     def _trace_of_replica(self, spec: Any, slots: list[range], rows: int) -> TracedStep:
         def replica(number: Any) -> tuple[PerReplica, list[Any]]:
             return PerReplica(self._model, slots, rows, number), self._captured
 
         return self._tracer.trace(spec, slots[-1].stop, replica=replica)
-
-    def _steps(
-        self,
-        step: Step,
-        declared: Any,
-        lane: Lane,
-        replica: Any,
-        iterator: Any,
-        steps: Any,
-        history: Any,
-        *first: Any,
-    ) -> list[Any]:
-        """Return the totals for `run`, two more loop variables, the logs, and the next batch."""
-        traced = step.traced
-        wanted, given = graphs.tensors_in(traced.spec), graphs.tensors_in(declared)
-
-        def read(history: Any, current: list[Any]) -> list[Any]:
-            """Return whether there is a next batch, the history with it, the votes, and it."""
-            nothing = [False, history, tf.one_hot(0, _VOTES), *current]
-
-            def take(element: Any) -> list[Any]:
-                tensors = batches.flat_batch(element.get_value())
-                later, votes = tf.numpy_function(
-                    _vote,
-                    [history, *batches.comparable(tensors)],
-                    [tf.int64, tf.float32],
-                    stateful=False,
-                )
-                fits = _has_rows(graphs.shaped_like(declared, tensors), traced.spec)
-                votes = tf.where(fits, tf.ensure_shape(votes, [_VOTES]), tf.one_hot(0, _VOTES))
-                return [True, tf.ensure_shape(later, []), votes, *tensors]
-
-            element = iterator.get_next_as_optional()
-            return list(tf.cond(element.has_value(), lambda: take(element), lambda: nothing))
-
-        def one_step(totals: Any, history: Any, _: Any, *rest: Any) -> list[Any]:
-            done, current = totals[0] + 1, list(rest[len(traced.log_names) :])
-            _, asked = graphs.clocked(done)
-            with tf.control_dependencies([asked]):
-                found = tf.cond(
-                    done < tf.cast(steps, tf.float64),
-                    lambda: read(history, current),
-                    lambda: [False, history, tf.one_hot(0, _VOTES), *current],
-                )
-            has_next, later, votes, *following = found
-            votes, arrived = graphs.clocked(votes)
-            batch = [
-                tf.ensure_shape(x, spec.shape) for x, spec in zip(current, wanted, strict=True)
-            ]
-            stepped = step.emit(lane, replica, batch, votes=tf.concat([votes, [1.0]], 0))
-            misfits, sums, squares, count = tf.split(
-                tf.cast(stepped.votes, tf.float64), [1, len(_SHIFTS), len(_SHIFTS), 1]
-            )
-            goes_on = stepped.is_finite & tf.reduce_all(
-                tf.concat([misfits, sums**2 - count * squares], 0) == 0
-            )
-            facts = [tf.cast(each, tf.float64) for each in (stepped.is_finite, history, has_next)]
-            seconds = totals[4] + arrived - asked, totals[5] + stepped.exchange_seconds
-            return [tf.stack([done, *facts, *seconds]), later, goes_on, *stepped.logs, *following]
-
-        logs = [tf.zeros([], each.dtype) for each in traced.function.outputs[2:]]
-        shapes = [[6], [], [], *[None] * len(logs), *(spec.shape for spec in given)]
-        return list(
-            tf.while_loop(
-                lambda _totals, _history, goes_on, *_: goes_on,
-                one_step,
-                [tf.zeros(6, tf.float64), history, steps > 0, *logs, *first],
-                [*map(tf.TensorShape, shapes)],
-                parallel_iterations=1,
-            )
-        )
-
-
-def _has_rows(batch: Any, spec: Any) -> Any:
-    """Tell whether the batch has as many rows as the spec says, in each of its leaves."""
-    fits = tf.constant(True)
-    for leaf, own in zip(tf.nest.flatten(batch), tf.nest.flatten(spec), strict=True):
-        if leaf is not None and own.shape.rank and own.shape[0] is not None:
-            rows = leaf.nrows() if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
-            fits &= tf.equal(rows, own.shape[0])
-    return fits

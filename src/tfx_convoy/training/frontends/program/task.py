@@ -171,19 +171,8 @@ class FitTask(Task):
                 break
             waited += 0 if is_first else time.monotonic() - asked
             steps = 1 if agreed.stop and not is_fixed else agreed.steps
-            calls.append(
-                ran := self._runner.run(batch, execution.iterator, steps, position.checksum)
-            )
-            session.step, position.checksum, position.logs = (
-                session.step + ran.steps,
-                ran.history,
-                ran.logs,
-            )
-            self._batches.read_ahead, rows = ran.read_ahead, batch.rows
-            self._data.count_steps(ran.steps)
-            self._audit(batch)
-            if not ran.is_finite:
-                self._guard_against_nan()
+            calls.append(self._train_on(batch, execution, steps))
+            rows = batch.rows
         self._cursor.advance(session.step - step)
         if not calls:
             self._data.count_the_end_of_data([variable.value for variable in self._state.variables])
@@ -192,12 +181,24 @@ class FitTask(Task):
             float(loss_in(position.logs)),
             finite=True,
             stop=agreed.stop,
-            input_seconds=waited + sum(each.input_seconds for each in calls),
-            exchange_seconds=sum(each.exchange_seconds for each in calls),
+            input_seconds=waited + sum(each.totals.input_seconds for each in calls),
+            exchange_seconds=sum(each.totals.exchange_seconds for each in calls),
             has_compiled=any(each.has_compiled for each in calls),
             must_keep=agreed.keep,
             rows=rows,
         )
+
+    def _train_on(self, batch: Batch, execution: Execution, steps: int) -> Ran:
+        position = self._position
+        ran = self._runner.run(batch, execution.iterator, steps, position.checksum)
+        position.checksum, position.logs = int(ran.totals.history), ran.logs
+        self._batches.read_ahead = ran.next_batch
+        self._session.step += int(ran.totals.steps)
+        self._data.count_steps(int(ran.totals.steps))
+        self._audit(batch)
+        if not ran.totals.is_finite:
+            self._guard_against_nan()
+        return ran
 
     def _are_weights_finite(self) -> bool:
         weights = (each.numpy() for each in self._model.trainable_weights)
