@@ -23,7 +23,7 @@ Lane = range
 
 
 class Devices:
-    """They are CPUs or GPUs. `reducer` joins the devices of all workers, or with shards the workers."""
+    """The `reducer` joins the devices of all workers, or with shards the workers."""
 
     def __init__(self, placement: Placement, rank: int, reducer: Reducer) -> None:
         self.placement = placement
@@ -63,7 +63,7 @@ class Devices:
         ]
 
     def lanes(self, *, side_by_side: bool) -> list[Lane]:
-        """There is one for each device, or one for each replica if they must wait for each other."""
+        """Each device has one, or each replica if they must wait for each other."""
         return [range(n, n + 1) for n in self.own_replicas] if side_by_side else self._by_device
 
     def count_exchanges(self) -> int:
@@ -146,7 +146,7 @@ class Devices:
             self._lane.assign_add([0, 0], read_value=False)
 
     def counted(self, tensor: Any) -> Any:
-        """Return the same tensor, once the watchdog can see that this worker has come to an exchange."""
+        """Return the same tensor, once the watchdog can see that an exchange has begun."""
         with tf.control_dependencies([tensor]):
             entered = self._exchanges.assign_add(1, read_value=False)
         with tf.control_dependencies([entered]):
