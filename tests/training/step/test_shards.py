@@ -2,11 +2,21 @@
 
 import json
 
+import keras
+import numpy as np
 import pytest
+import tensorflow as tf
 
 from tests.support.modules import write_module
 from tests.support.runs import MODELS, STOPPED, Launch, Run, assert_close_states, cli
 from tfx_convoy.errors import InputError
+from tfx_convoy.config.options import Distribution
+from tfx_convoy.config.placement import Placement
+from tfx_convoy.training.collectives.reducer import Alone
+from tfx_convoy.training.step.batch_norm import within_shards
+from tfx_convoy.training.step.builder import Step
+from tfx_convoy.training.step.devices import Devices
+from tfx_convoy.training.step.tracing import Tracer
 
 LAYOUTS = {
     "2 in shared memory": {"workers": 2},
@@ -82,17 +92,29 @@ def test_shards_train_the_model_of_one_device(tmp_path, data, alone):
     assert_close_states(alone("gan").last_state(), plain.last_state())
 
 
-@pytest.mark.soak
-def test_a_shard_is_what_a_replica_would_be(tmp_path, data):
-    """With its own BatchNorm statistics and dropout masks."""
-    runs = [
-        sharded(tmp_path / str(shards), data, "tables", workers=workers, shards=shards)
-        for workers, shards in ((1, 3), (3, None))
-    ]
-    for run in runs:
-        run.train()
-    assert_close_states(*(run.last_state() for run in runs))
-    assert runs[0].status()["metrics"] == pytest.approx(runs[1].status()["metrics"], 1e-4)
+def test_each_shard_normalizes_its_own_rows():
+    """Keras's own layer is called on each shard's rows in turn."""
+    x, slots = np.random.default_rng(0).normal(size=(8, 2, 3)).astype("f"), np.split(np.arange(8), [3, 6])
+    model = keras.Sequential([keras.Input((2, 3)), keras.layers.BatchNormalization(momentum=0.5)])
+    model.compile(keras.optimizers.SGD(1.0), "mse")
+    reference, moved = keras.layers.BatchNormalization(momentum=0.0), []
+    with tf.GradientTape() as tape:
+        parts = []
+        for rows in slots:
+            parts.append(reference(x[rows], training=True))
+            moved.append([reference.moving_mean.numpy(), reference.moving_variance.numpy()])
+        loss = tf.reduce_mean((tf.concat(parts, 0) - x**3) ** 2)
+    weights = reference.trainable_weights
+    expected = [w - g for w, g in zip(weights, tape.gradient(loss, weights), strict=True)]
+    expected += list(([[0], [1]] + np.average(moved, 0, [3, 3, 2])) / 2)
+
+    devices, specs = Devices(Placement(shards=3), 0, Alone()), (tf.TensorSpec(x.shape),) * 2
+    traced = Tracer(model, patches=[lambda: within_shards(8)]).trace(specs, 8)
+    step = Step(traced, 8, devices, Distribution())
+    lanes = step.for_each_lane(lambda lane, shard, *batch: step.emit(lane, shard, batch).loss)
+    devices.trace_each(lanes, *specs)(tf.constant(x), tf.constant(x**3))
+    assert step.lanes == [range(3)]
+    np.testing.assert_allclose(model.get_weights(), expected, atol=1e-5)
 
 
 @pytest.mark.soak
