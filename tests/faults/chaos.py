@@ -83,6 +83,8 @@ def draw_faults(seed, count=FAULTS_PER_RUN):
             action = "kill"  # the same error twice counts as the model's
         fault = {"at": place, "do": ON_NODES.get(action, action) if is_on_nodes else action}
         fault["rank"] = 0 if place in CHIEF_ONLY else chance.randrange(2)
+        if not PLACES[place][0] and "pack" in places:
+            fault["rank"] = 0  # or it might pack everything while another rank is struck
         if is_on_nodes and fault["rank"]:
             fault["rank"] = "last"  # of however many there are
         if place in ("step", "keep", "save", "commit"):
