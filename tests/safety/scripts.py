@@ -26,14 +26,14 @@ def die_once(marker="died"):
     if is_first(marker):
         os.kill(os.getpid(), signal.SIGKILL)
 
-def watcher(fatal_epoch=None):
+def watcher(fatal_epoch=None, marker="died"):
     '''Adds a line to the file `epochs` for each that is trained.'''
     def end(epoch, logs):
         if tfx_convoy.is_chief():
             with open("epochs", "a") as file:
                 print(epoch, file=file)
         if epoch == fatal_epoch:
-            die_once()
+            die_once(marker)
     return keras.callbacks.LambdaCallback(on_epoch_end=end)
 
 def dense(activation="tanh", loss="mse"):

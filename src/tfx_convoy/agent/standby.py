@@ -13,6 +13,7 @@ from tfx_convoy.storage import reporting
 from tfx_convoy.system import mpi_launch
 from tfx_convoy.system.linux import describe_exit
 from tfx_convoy.system.scratch import Scratch
+from tfx_convoy.system.threads import SHARE_OF_CORES
 
 _POLL_SECONDS = 0.1
 _FORK_SECONDS = 5.0
@@ -57,6 +58,8 @@ def worker_environment(job: JobSpec, scratch_folder: str | None = None) -> dict[
     }
     # A container sees all of its machine's cores, however few it may use.
     threads = job.cluster.resources.cpus if job.cluster else None
+    share = threads or len(os.sched_getaffinity(0)) // len(job.ranks_of(0))
+    fixed[SHARE_OF_CORES] = str(max(1, int(share)))
     if job.distribution.shards:  # an op's result depends on how many threads share it
         threads = 1
     defaults = worker_defaults(len(job.ranks_of(0)), threads)

@@ -304,3 +304,13 @@ def saved_variable_keys(reader: Any) -> list[tuple[str, str]]:
     )
     attributes = (attribute for node in graph.nodes for attribute in node.attributes)
     return [(a.full_name, a.checkpoint_key) for a in attributes if a.name == "VARIABLE_VALUE"]
+
+
+def variables_of(owner: Any) -> list[tf.Variable]:
+    """Keras 2 refuses to list those of a model that is not built."""
+    try:
+        found = getattr(owner, "variables", [])
+    except ValueError:
+        return []
+    every = found() if callable(found) else found
+    return [tf_variable(each) for each in every if isinstance(each, keras.Variable | tf.Variable)]

@@ -37,7 +37,7 @@ def assert_same_when_split(function, arrays, replicas, specs=None):
         def emit(replica, *given):
             emitter = Emitter(devices, slots, lane, replica if lane.start % 2 else lane.start)
             inputs = [*given, *traced.captured_inputs]
-            return emitter.emit(stages, inputs, is_whole=True, in_turn=False)
+            return emitter.emit(stages, inputs, first_row=0, in_turn=False)
 
         return emit
 

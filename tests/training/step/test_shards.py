@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from tests.support.modules import write_module
 from tests.support.runs import MODELS, STOPPED, Launch, Run, assert_close_states, cli
-from tfx_convoy.errors import InputError
 from tfx_convoy.config.options import Distribution
 from tfx_convoy.config.placement import Placement
+from tfx_convoy.errors import InputError
 from tfx_convoy.training.collectives.reducer import Alone
 from tfx_convoy.training.step.batch_norm import within_shards
 from tfx_convoy.training.step.builder import Step
@@ -94,7 +94,10 @@ def test_shards_train_the_model_of_one_device(tmp_path, data, alone):
 
 def test_each_shard_normalizes_its_own_rows():
     """Keras's own layer is called on each shard's rows in turn."""
-    x, slots = np.random.default_rng(0).normal(size=(8, 2, 3)).astype("f"), np.split(np.arange(8), [3, 6])
+    x, slots = (
+        np.random.default_rng(0).normal(size=(8, 2, 3)).astype("f"),
+        np.split(np.arange(8), [3, 6]),
+    )
     model = keras.Sequential([keras.Input((2, 3)), keras.layers.BatchNormalization(momentum=0.5)])
     model.compile(keras.optimizers.SGD(1.0), "mse")
     reference, moved = keras.layers.BatchNormalization(momentum=0.0), []
@@ -106,7 +109,7 @@ def test_each_shard_normalizes_its_own_rows():
         loss = tf.reduce_mean((tf.concat(parts, 0) - x**3) ** 2)
     weights = reference.trainable_weights
     expected = [w - g for w, g in zip(weights, tape.gradient(loss, weights), strict=True)]
-    expected += list(([[0], [1]] + np.average(moved, 0, [3, 3, 2])) / 2)
+    expected += list((np.array([[0], [1]]) + np.average(moved, 0, [3, 3, 2])) / 2)
 
     devices, specs = Devices(Placement(shards=3), 0, Alone()), (tf.TensorSpec(x.shape),) * 2
     traced = Tracer(model, patches=[lambda: within_shards(8)]).trace(specs, 8)

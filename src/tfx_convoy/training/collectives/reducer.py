@@ -170,6 +170,10 @@ class Counting(Reducer):
         self.exchanges += 1
         return self._reducer.all_gather(array)
 
+    def all_to_all(self, rows: NDArray[Any]) -> NDArray[Any]:
+        self.exchanges += 1
+        return self._reducer.all_to_all(rows)
+
     def broadcast(self, array: NDArray[Any], root: int = 0) -> NDArray[Any]:
         self.exchanges += 1
         return self._reducer.broadcast(array, root)

@@ -81,6 +81,16 @@ class SharedMemory(Reducer):
                 share[columns] = slot[: len(share[columns])]
         return whole
 
+    def all_to_all(self, rows: NDArray[Any]) -> NDArray[Any]:
+        given = rows.reshape(self.size, -1)
+        taken = np.empty_like(given)
+        for columns, slots in self._chunks(given.shape[1], self.size**2, rows.dtype):
+            to_each = slots.reshape(self.size, self.size, -1)[..., : given[:, columns].shape[1]]
+            to_each[:, self.rank] = given[:, columns]
+            self._meet()
+            taken[:, columns] = to_each[self.rank]
+        return taken.reshape(rows.shape)
+
     def _chunks(self, length: int, count: int, dtype: Any) -> Iterator[tuple[slice, NDArray[Any]]]:
         """Some columns at a time, and so many slots for them."""
         width = self._memory.shape[1] // dtype.itemsize // count

@@ -1,8 +1,10 @@
-"""Each worker reads a program's data itself, and proves that it has the chief's batch."""
+"""Batches of one size that follow each other, and how their rows get to the workers."""
 
 import collections
 import hashlib
-import zlib
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,33 +12,41 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfx_convoy.training import graphs
-from tfx_convoy.training.collectives.reducer import Reducer, broadcast_bytes
+from tfx_convoy.training.collectives.reducer import Reducer
 from tfx_convoy.training.model import plain_data
-from tfx_convoy.training.process.agent_client import AgentClient
 
-UNREPEATABLE = (
-    "The program's data cannot be repeated, as with noise that has no seed. All workers train on "
-    "rank 0's batches, and a resume gets the weights and the optimizer back, but other batches."
-)
-_NO_MORE = -1
+Arrays = list[NDArray[Any]]
+EVERYONE = -1
 
 
-class Batch(NamedTuple):
+class Cut(NamedTuple):
+    """The rows that a step needs."""
+
+    rows: tuple[range, ...]
+    """They are listed by rank."""
+    has_rows: tuple[bool, ...]
+    """It tells for each of a batch's tensors whether it is cut."""
+
+
+@dataclass
+class Batches:
     spec: Any
     """It is as the dataset declares it."""
-    tensors: list[Any]
-    checksum: int
-    is_dealt: bool
-    """Whether the workers had read different ones."""
+    lengths: tuple[int, ...]
+    """For each of the spec's leaves, it has the length of the first axis, or else 0."""
+    checksums: list[int]
+    owners: list[int]
+    """Each batch has been made by one rank, or all of them by EVERYONE."""
+    made: list[Arrays | None]
+    """It has None for the batches of other workers."""
+    differ: bool
+    """Whether the workers had read different ones, so that the chief's count."""
+    done: int = 0
+    _dealt: dict[Cut, list[Any]] = field(default_factory=dict)
 
     @property
-    def data(self) -> Any:
-        return graphs.shaped_like(self.spec, self.tensors)
-
-    @property
-    def lengths(self) -> tuple[int | None, ...]:
-        """Return the length of the first axis, for each of the spec's leaves."""
-        return tuple(map(_length, tf.nest.flatten(self.data)))
+    def left(self) -> int:
+        return len(self.checksums) - self.done
 
     @property
     def rows(self) -> int:
@@ -60,118 +70,89 @@ class Batch(NamedTuple):
         specs = [fixed(spec) if n == rows and spec.shape.rank else spec for spec, n in leaves]
         return tf.nest.pack_sequence_as(self.spec, specs)
 
-    def row_checksums(self) -> NDArray[np.uint64]:
-        """Only the dense tensors count."""
-        rows = self.rows
-        digests = [hashlib.blake2b(digest_size=8) for _ in range(rows)]
-        for leaf in tf.nest.flatten(self.data):
-            if isinstance(leaf, tf.Tensor) and _length(leaf) == rows:
-                for digest, row in zip(digests, leaf.numpy().reshape(rows, -1), strict=True):
-                    digest.update(b"\0".join(row) if leaf.dtype == tf.string else row.tobytes())
-        return np.frombuffer(b"".join(digest.digest() for digest in digests), np.uint64)
+    def dealt(self, workers: Reducer, cut: Cut) -> list[Any]:
+        """Return two tensors for each of a batch's: this worker's values of all, and their shapes.
 
+        It is an exchange the first time.
+        """
+        if cut not in self._dealt:
+            parts = zip(*self._parts(workers, cut), strict=True)
+            self._dealt = {cut: [tf.convert_to_tensor(*_joined(each)) for each in parts]}
+        return self._dealt[cut]
 
-def _length(leaf: Any) -> int | None:
-    if isinstance(leaf, tf.RaggedTensor):
-        return int(leaf.nrows())
-    return leaf.shape[0] if leaf is not None and leaf.shape.rank else None
-
-
-class Wishes(NamedTuple):
-    """What a worker would like the next call to do. All get the same answer."""
-
-    steps: int = 1
-    stop: bool = False
-    keep: bool = False
-
-
-class Batches:
-    def __init__(self, workers: Reducer, agent: AgentClient) -> None:
-        self.read_ahead: list[Any] | None = None
-        """The tensors of a batch that a call has read, and could not train on."""
-        self.joins = False
-        """Whether each worker reads a share of its own, so that a batch is all of theirs."""
-        self._workers, self._agent = workers, agent
-        self._declared: Any = None
-
-    def next(self, iterator: Any, wishes: Wishes) -> tuple[Batch | None, Wishes]:
-        """There is no batch once the chief's data has ended."""
-        if iterator.element_spec is not self._declared:
-            self._declared = iterator.element_spec
-            self._spec = tf.nest.map_structure(_or_none, self._declared)
-            self._spec_of_any_size = tf.nest.map_structure(_of_any_size, self._spec)
-        tensors, self.read_ahead = self.read_ahead, None
-        if tensors is None:
-            with self._agent.reading():
-                element = next(iterator, self)
-            tensors = None if element is self else flat_batch(element)
-        own = _NO_MORE if tensors is None else checksum(*(x.numpy() for x in comparable(tensors)))
-        checksums, steps, stops, keeps = self._workers.all_gather(
-            np.array([own, *wishes], np.int64)
-        ).T
-        agreed = Wishes(int(steps.min()), bool(stops.any()), bool(keeps[0]))
-        if checksums[0] == _NO_MORE:
-            return None, agreed
-        batch = Batch(
-            self._spec, tensors or [], int(checksums[0]), bool((checksums != checksums[0]).any())
+    def _parts(self, workers: Reducer, cut: Cut) -> list[Arrays]:
+        own = [
+            x for x, n in zip(self.made, self.owners, strict=True) if x and n in (-1, workers.rank)
+        ]
+        kept = _packed(own, cut, workers.rank)
+        if self.owners[0] == EVERYONE:
+            return [kept]
+        ranks = range(workers.size)
+        taken = exchanged(
+            workers, [[] if n == workers.rank else _packed(own, cut, n) for n in ranks]
         )
-        if batch.is_dealt:
-            batch = batch._replace(tensors=self._of_rank(0, batch.tensors))
-            self._own = tensors, np.flatnonzero(checksums != _NO_MORE).tolist()
-        return self.joined(batch) if self.joins and batch.is_dealt else batch, agreed
+        return [kept if n == workers.rank else taken[n] for n, _ in itertools.groupby(self.owners)]
 
-    def joined(self, batch: Batch) -> Batch:
-        """Return the rows that all workers have just read, of which `batch` has the chief's."""
-        own, ranks = self._own
-        others = (graphs.shaped_like(batch.spec, self._of_rank(n, own or [])) for n in ranks[1:])
-        join = lambda *parts: None if parts[0] is None else tf.concat(parts, 0)  # noqa: E731
-        tensors = graphs.tensors_in(tf.nest.map_structure(join, batch.data, *others))
-        return batch._replace(spec=self._spec_of_any_size, tensors=tensors)
-
-    def _of_rank(self, rank: int, tensors: list[Any]) -> list[Any]:
-        given = tensors if self._workers.rank == rank else []
-        own = [np.frombuffer(tf.io.serialize_tensor(each).numpy(), np.uint8) for each in given]
-        sent = plain_data.from_bytes(broadcast_bytes(self._workers, plain_data.to_bytes(own), rank))
-        pairs = zip(sent, graphs.tensors_in(self._spec), strict=True)
-        return [tf.io.parse_tensor(array.tobytes(), spec.dtype) for array, spec in pairs]
+    def row_checksums(self, workers: Reducer, place: int) -> NDArray[np.uint64]:
+        """Return them for one batch, on every worker. Only the dense tensors count."""
+        rows, owner = self.rows, max(0, self.owners[place])
+        digests = [hashlib.blake2b(digest_size=8) for _ in range(rows)]
+        arrays = iter(self.made[place] or ())
+        for spec, length in zip(tf.nest.flatten(self.spec), self.lengths, strict=True):
+            found = [*itertools.islice(arrays, len(graphs.tensors_in(spec)))]
+            if found and isinstance(spec, tf.TensorSpec) and length == rows:
+                for digest, row in zip(digests, found[0].reshape(rows, -1), strict=True):
+                    digest.update(b"\0".join(row) if row.dtype.hasobject else row.tobytes())
+        own = np.frombuffer(b"".join(digest.digest() for digest in digests), np.uint64)
+        return workers.broadcast(own, owner)
 
 
-def _of_any_size(spec: Any) -> Any:
-    is_dense = isinstance(spec, tf.TensorSpec) and spec.shape.rank
-    return tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) if is_dense else spec
+def measurer(spec: Any) -> Callable[[Arrays], list[int]]:
+    """Return a function that gives a batch's `lengths`."""
+    leaves = tf.nest.flatten(spec)
+    starts = [0, *itertools.accumulate(len(graphs.tensors_in(leaf)) for leaf in leaves)]
+
+    def of(leaf: Any, start: int) -> Callable[[Arrays], int]:
+        if isinstance(leaf, tf.RaggedTensorSpec) and leaf.ragged_rank:
+            return lambda arrays: len(arrays[start + 1]) - 1
+        if isinstance(leaf, tf.SparseTensorSpec):
+            return lambda arrays: int(arrays[start + 2][:1].sum())
+        return lambda arrays: len(arrays[start]) if leaf is not None and arrays[start].ndim else 0
+
+    measures = [*map(of, leaves, starts)]
+    return lambda arrays: [measure(arrays) for measure in measures]
 
 
-def flat_batch(element: Any) -> list[Any]:
-    return graphs.tensors_in(tf.nest.map_structure(_or_none, element))
+def _packed(batches: list[Arrays], cut: Cut, rank: int) -> Arrays:
+    rows, packed = slice(cut.rows[rank].start, cut.rows[rank].stop), []
+    for arrays, is_cut in zip(zip(*batches, strict=True), cut.has_rows, strict=False):
+        own = [each[rows] for each in arrays] if is_cut else arrays
+        packed += [np.concatenate(own, axis=None), np.array([x.shape for x in own], np.int64)]
+    return packed
 
 
-def _or_none(leaf: Any) -> Any:
-    """Keras has an absent input travel as an empty Optional."""
-    is_absent = isinstance(leaf, tf.experimental.Optional | tf.OptionalSpec)
-    return None if is_absent or type(leaf).__name__ == "NoneTensorSpec" else leaf
+def _joined(parts: Sequence[NDArray[Any]]) -> tuple[NDArray[Any], tf.DType]:
+    whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return whole, tf.as_dtype(whole.dtype)
 
 
-def comparable(tensors: list[Any]) -> list[Any]:
-    """Return what `checksum` takes: numbers as they are, and text as its shape and its bytes."""
-    parts = (
-        [tf.zeros(tf.shape(x), tf.bool), tf.io.serialize_tensor(x)] if x.dtype == tf.string else [x]
-        for x in tensors
-    )
-    return [each for part in parts for each in part]
+def exchanged(workers: Reducer, for_each: list[Arrays]) -> list[Arrays]:
+    """Send each rank its arrays, and return those from each."""
+    messages = [plain_data.to_bytes([*map(_as_numbers, arrays)]) for arrays in for_each]
+    sizes = workers.all_gather(np.array([*map(len, messages)]))
+    rows = np.empty((workers.size, -(-sizes.max() // 8)), np.int64)
+    for row, message in zip(rows.view(np.uint8), messages, strict=True):
+        row[: len(message)], row[len(message) :] = np.frombuffer(message, np.uint8), 0
+    taken = zip(workers.all_to_all(rows).view(np.uint8), sizes[:, workers.rank], strict=True)
+    return [[*map(_as_sent, plain_data.from_bytes(row[:n].tobytes()))] for row, n in taken]
 
 
-def checksum(*arrays: Any) -> int:
-    total, contents = 0, list[tuple[Any, Any]]()
-    for array in arrays:
-        if isinstance(array, bytes):
-            contents[-1] = contents[-1][0], array
-        else:
-            contents.append((array.shape, np.ascontiguousarray(array).reshape(-1).view(np.uint8)))
-    for shape, content in contents:
-        total = zlib.crc32(content, zlib.crc32(str(shape).encode(), total))
-    return total
+def _as_numbers(array: NDArray[Any]) -> Any:
+    if not array.dtype.hasobject:
+        return array
+    return [np.frombuffer(tf.io.serialize_tensor(tf.constant(array, tf.string)).numpy(), np.uint8)]
 
 
-def chained(history: int, latest: int) -> int:
-    """Add a batch's checksum to that of all the batches before it."""
-    return zlib.crc32(latest.to_bytes(4), history)
+def _as_sent(value: Any) -> NDArray[Any]:
+    is_text = isinstance(value, list)
+    return np.asarray(tf.io.parse_tensor(value[0].tobytes(), tf.string) if is_text else value)

@@ -5,7 +5,7 @@ import itertools
 
 import tensorflow as tf
 
-from tfx_convoy.training.fit_internals import Execution, FitData
+from tfx_convoy.training.fit_internals import Bookmark, Execution, FitData
 
 
 class Cursor:
@@ -13,7 +13,7 @@ class Cursor:
         self.epoch = self.batch = 0
         self.calls = 0
         """Those that Keras would have made of its train function in this epoch."""
-        self._epochs = data.each_epoch()
+        self._data, self._epochs = data, data.each_epoch()
         self._execution: Execution | None = None
 
     def next_epoch(self) -> bool:
@@ -21,6 +21,14 @@ class Cursor:
         if found := next(self._epochs, None):
             (self.epoch, self._executions), self._execution, self.calls = found, None, 0
         return bool(found)
+
+    def jump(self, start: Bookmark) -> None:
+        """Keras then begins a pass, in which the feed has yet to seek."""
+        self._executions.close()
+        self._epochs.close()
+        self._epochs = self._data.each_epoch(start)
+        self.next_epoch()
+        self.calls = start.calls
 
     def execution(self) -> Execution | None:
         """Return the next one of this epoch, until `advance` is called."""

@@ -48,7 +48,7 @@ def for_own_rows(
         def for_training(self, parsed: dict[str, Any]) -> Any:
             emitter = Emitter(devices, step.slots, self._lane, self._lane.start)
             inputs = [*graphs.tensors_in(parsed), *function.captured_inputs]
-            outputs = emitter.emit(stages, inputs, is_whole=False, in_turn=False)
+            outputs = emitter.emit(stages, inputs, first_row=None, in_turn=False)
             return graphs.shaped_like(function.structured_outputs, outputs)
 
         def parse_for_training(self, serialized: Any) -> Any:

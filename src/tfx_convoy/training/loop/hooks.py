@@ -38,6 +38,8 @@ class Hooks:
     """A hook runs inside what this returns."""
     watchers: list[Any] = field(default_factory=list)
     """These callbacks change nothing, such as a progress bar, and so need no exchange."""
+    calls: int = 0
+    """It counts the hooks that have run."""
 
     def prepare(self, parameters: dict[str, Any], *, resuming: bool) -> None:
         """Agree on the hooks in use, since a program may give only the chief a callback."""
@@ -55,6 +57,7 @@ class Hooks:
     def call(self, hook: str, *arguments: Any, before_first_step: bool = False) -> None:
         """Afterwards the model's `stop_training` is the chief's on every worker."""
         if hook in self._used:
+            self.calls += 1
             self._call_callbacks(hook, arguments, before_first_step=before_first_step)
         self.show(hook, *arguments)
 

@@ -47,6 +47,10 @@ class Saver:
                 seconds_between_faults=given.seconds_between_faults,
             )
 
+    @property
+    def is_late(self) -> bool:
+        return bool(self.keeper and self.keeper.is_late)
+
     def next_pause(self, step: int) -> int:
         """Return the next step that must have a checkpoint or a digest."""
         audited = self.keeper.next_audited(step) if self.keeper else None

@@ -24,6 +24,9 @@ _DONE_BY_THE_RUN = {
 }
 _TRACKERS = ("mlflow", "wandb", "comet_ml", "neptune", "dvclive", "aim")
 
+Excluded = Callable[[Any], bool] | None
+"""Tells the callbacks whose state is saved in another way."""
+
 
 def given_by_module(callbacks: Any, notice: Callable[[str], None]) -> list[Any]:
     if not isinstance(callbacks, list | tuple):
@@ -158,15 +161,16 @@ class Callbacks:
             changes.refit_optimizer(self._model)
             self.changes.append(change)
 
-    def remembered(self) -> dict[str, Any]:
-        """Without text that is as it was given, such as the path of a temporary folder."""
-        pairs = zip(map(_plain_attributes, self._callbacks), self._texts, strict=True)
+    def remembered(self, but: Excluded = None) -> dict[str, Any]:
+        """It lacks text that is as it was given, such as the path of a temporary folder."""
+        own = ({} if but and but(each) else _plain_attributes(each) for each in self._callbacks)
+        pairs = zip(own, self._texts, strict=True)
         return {
             "attributes": [
                 {k: v for k, v in now.items() if not isinstance(v, str) or v is not given.get(k)}
                 for now, given in pairs
             ],
-            "variables": [variable.numpy() for variable in self._variables()],
+            "variables": [variable.numpy() for variable in self._variables(but)],
             "changes": self.changes,
             "kinds": [type(callback).__name__ for callback in self._callbacks],
             "log_sizes": [os.path.getsize(each.filename) for each in self._open_logs()],
@@ -176,12 +180,13 @@ class Callbacks:
         logs = (each for each in self._callbacks if isinstance(each, _stock(each).CSVLogger))
         return [each for each in logs if os.path.isfile(each.filename)]
 
-    def _variables(self) -> list[Any]:
+    def _variables(self, but: Excluded) -> list[Any]:
         """Those of their own, such as the averages of a callback that keeps some."""
         model = self._model
         slots = model.optimizer.variables if model.optimizer else ()
         theirs = {*map(id, [*model.variables, *(slots() if callable(slots) else slots)])}
-        held = (value for each in self._callbacks for value in vars(each).values())
+        callbacks = (each for each in self._callbacks if not (but and but(each)))
+        held = (value for each in callbacks for value in vars(each).values())
         lists = (
             v for v in held if isinstance(v, list | tuple | dict | keras.Variable | tf.Variable)
         )
@@ -192,7 +197,9 @@ class Callbacks:
             if isinstance(each, keras.Variable | tf.Variable) and id(each) not in theirs
         ]
 
-    def recall(self, kept: dict[str, Any], *, has_ended: bool = False) -> None:
+    def recall(
+        self, kept: dict[str, Any], *, has_ended: bool = False, but: Excluded = None
+    ) -> None:
         """After `on_train_begin`, which resets what a callback remembers, or with none at all."""
         kinds = kept.get("kinds") or [type(callback).__name__ for callback in self._callbacks]
         left = list(zip(kinds, kept["attributes"], strict=True))
@@ -206,7 +213,7 @@ class Callbacks:
             if size < os.path.getsize(log.filename):  # the rows of epochs that will be redone
                 os.truncate(log.filename, size)
                 log.append_header = not size
-        variables, values = self._variables(), [] if left else kept.get("variables", [])
+        variables, values = self._variables(but), [] if left else kept.get("variables", [])
         if values and len(values) != len(variables):
             raise InputError(
                 f"the callbacks held {len(values)} variables, and after on_train_begin they hold "
@@ -227,11 +234,11 @@ class Callbacks:
         return True
 
 
-def only_writes(callback: Any) -> bool:
-    """Whether it is one that is known to record the training, and never to steer it."""
-    stock = _stock(callback)
+def only_writes(kind: type, library: ModuleType) -> bool:
+    """Tell whether such a callback is known to record the training, and never to steer it."""
+    stock = library.callbacks
     kinds = stock.CSVLogger, stock.TensorBoard, stock.RemoteMonitor, stock.History
-    return type(callback) in kinds or type(callback).__module__.partition(".")[0] in _TRACKERS
+    return kind in kinds or kind.__module__.partition(".")[0] in _TRACKERS
 
 
 def _stock(callback: Any) -> Any:

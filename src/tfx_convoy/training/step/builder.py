@@ -120,11 +120,11 @@ class Step:
         replica: Any,
         batch: Sequence[Any],
         *,
-        is_whole: bool = True,
+        first_row: int | None = 0,
         votes: Any = None,
         rate_factor: Any = 1.0,
     ) -> Stepped:
-        """`replica` is the lane's first. A batch that is not whole has only the lane's rows."""
+        """`replica` is the lane's first. With no `first_row`, the batch has only its rows."""
         count, number = len(self.slots[lane.start]), replica
         # With shards, every layout must give each the same graph, or the last bits could differ.
         if len(self.lanes) == 1 and not self.devices.placement.shards:
@@ -138,7 +138,7 @@ class Step:
             *([votes] if self._has_votes else ()),
         ]
         outputs = emitter.emit(
-            self._stages[count], inputs, is_whole=is_whole, in_turn=self._in_turn
+            self._stages[count], inputs, first_row=first_row, in_turn=self._in_turn
         )
         votes = outputs.pop() if self._has_votes else None
         seconds = sum(emitter.seconds, tf.zeros([], tf.float64))

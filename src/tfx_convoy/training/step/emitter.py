@@ -142,11 +142,13 @@ class Emitter:
         devices.restart_keys()
 
     def emit(
-        self, stages: Stages, inputs: Sequence[Any], *, is_whole: bool, in_turn: bool
+        self, stages: Stages, inputs: Sequence[Any], *, first_row: int | None, in_turn: bool
     ) -> list[Any]:
-        """The inputs have all rows if `is_whole`, and otherwise those of the lane."""
+        """The inputs begin at `first_row` of the batch, or for None at the lane's own."""
         first = self._replica(self._first_replica, len(self._slots[self._lane.start]))
-        first = dataclasses.replace(first, first_given_row=0 if is_whole else first.first_row)
+        first = dataclasses.replace(
+            first, first_given_row=first.first_row if first_row is None else first_row
+        )
         return self._run_stages(stages, first, inputs, in_turn=in_turn)
 
     def _replica(self, number: Any, rows: int, first_given_row: Any = 0) -> Replica:

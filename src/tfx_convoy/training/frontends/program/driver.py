@@ -1,10 +1,11 @@
 """Runs a script or a `run_fn` on one worker, and takes over each `fit` that it calls."""
 
 import contextlib
+import inspect
 import os
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 import wrapt
+from numpy.typing import NDArray
 
 from tfx_convoy.config.options import Checkpoints
 from tfx_convoy.errors import InputError
@@ -22,13 +24,16 @@ from tfx_convoy.run.status import WARNING
 from tfx_convoy.training import function_internals, keras_internals
 from tfx_convoy.training.collectives import mpi
 from tfx_convoy.training.export.programs import servable_exports
-from tfx_convoy.training.frontends.program import seeding, stand_ins
+from tfx_convoy.training.frontends.program import backend, evaluation, seeding, stand_ins
 from tfx_convoy.training.frontends.program.session import Session
 from tfx_convoy.training.frontends.program.task import FitTask
 from tfx_convoy.training.patching import wrapping
 from tfx_convoy.training.process import cluster, hardware
 from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.step.joining import join
+
+_END, _FIT = 0, 1
+"""A worker says one of these when it meets the others, or a greater number for what it infers."""
 
 
 def run_program(
@@ -55,7 +60,7 @@ def run_program(
         )
     os.environ.pop("TF_CONFIG", None)
     result = Result(step=0, metrics={}, asked_for=rundir.asked_for(job), files={})
-    with servable_exports():
+    with servable_exports(), backend.checking_choice(job.module.paths):
         if is_driven:
             session = _Driver(assignment, agent, module).run(program)
             result.step, result.metrics = session.step, session.metrics
@@ -115,6 +120,9 @@ class _Driver:
         patches.enter_context(stand_ins.installed(session))
         patches.enter_context(hardware.compiling_as_asked(session.job, session.devices.placement))
         patches.enter_context(session.saves.of_tensorflow())
+        patches.enter_context(session.files.managing())
+        patches.enter_context(session.folders.managing())
+        patches.enter_context(session.datasets.recording())
         patches.enter_context(function_internals.noting_python_calls(session.agent.count_input))
         self._take_over(keras)
         wrapt.register_post_import_hook(self._take_over, "tf_keras")
@@ -143,12 +151,55 @@ class _Driver:
         return session
 
     def _roll_call(self, *, fits: bool = False) -> list[bool]:
-        """For each worker, whether it has come to a fit, and not to its end."""
+        """Tell for each worker whether it has come to a fit, and not to its end."""
+        while (errands := self._meet(_FIT if fits else _END)[:, 0]).max() > _FIT:
+            pass  # Some evaluate or predict by themselves first.
+        self._session.files.settle(self._session.workers)
+        return [*map(bool, errands)]
+
+    def _meet(self, errand: int, details: int = 0) -> NDArray[np.int64]:
         self._session.agent.enter("waiting")
-        return [*map(bool, self._session.workers.all_gather(np.array(fits)))]
+        return self._session.workers.all_gather(np.array([errand, details]))
+
+    def _is_called_by_all(self, place: int, details: int) -> bool:
+        """The others wait while the chief infers on another line, since it may come here next."""
+        while _FIT < (errands := self._meet(_FIT + 1 + place, details))[0, 0] != _FIT + 1 + place:
+            pass
+        self._session.agent.enter("running")
+        return bool((errands == errands[0]).all())
+
+    def _infer(self, method: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run `evaluate` or `predict`. One that only some workers call is not shared out."""
+        session, name = self._session, method.__name__
+        is_main = threading.current_thread() is threading.main_thread()
+        if self._is_in_fit or self._has_own_loop or not is_main or session.workers.size == 1:
+            return method(model, *args, **kwargs)
+        call = inspect.signature(method).bind(model, *args, **kwargs)
+        call.apply_defaults()
+        given = call.arguments
+        if evaluation.is_worth_sharing(name, model, given) and self._is_called_by_all(
+            *evaluation.signature(session, name, model, given)
+        ):
+            with self._in_step(), evaluation.shared(session, name, model, given["steps"]):
+                return method(model, *args, **kwargs)
+        return method(model, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """An error may leave the workers out of step, so the program must not catch it."""
+        session = self._session
+        self._is_in_fit = session.datasets.is_in_fit = True
+        try:
+            yield
+        except Exception as error:
+            session.fail(error)
+        self._is_in_fit = session.datasets.is_in_fit = False
+        session.agent.enter("running")
 
     def _take_over(self, library: ModuleType) -> None:
         self._patches.enter_context(wrapping(library.Model, "fit", self._fit))
+        for name in ("evaluate", "predict"):
+            self._patches.enter_context(wrapping(library.Model, name, self._infer))
         self._patches.enter_context(self._session.saves.of_keras(library))
         for kind, name in keras_internals.update_methods(library):
             self._patches.enter_context(wrapping(kind, name, self._update))
@@ -175,12 +226,6 @@ class _Driver:
                 session.leave()  # the program is the chief's, which has ended
             if not all(roll):
                 threading.Event().wait()  # until that worker's error ends the attempt
-            self._is_in_fit = True
-            try:
-                history = FitTask(session, fit, model, args, kwargs).train()
-            except Exception as error:
-                session.fail(error)  # the workers may be out of step, so it must not be caught
-            self._is_in_fit = False
-            session.agent.enter("running")
-            return history
+            with self._in_step():
+                return FitTask(session, fit, model, args, kwargs).train()
         return fit(model, *args, **kwargs)

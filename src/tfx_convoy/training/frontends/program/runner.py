@@ -1,8 +1,10 @@
 """Runs many of a program's steps in one call, with a graph for each size of batch."""
 
+import contextlib
 import functools
+import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, cast
 
@@ -13,15 +15,14 @@ import tensorflow as tf
 from tfx_convoy.errors import InputError
 from tfx_convoy.training import digests, graphs, keras_internals
 from tfx_convoy.training.collectives.reducer import broadcast_bytes
-from tfx_convoy.training.frontends.program import adapted, read_ahead, stand_ins
+from tfx_convoy.training.frontends.program import adapted, many_steps, stand_ins
 from tfx_convoy.training.frontends.program.session import Session
-from tfx_convoy.training.inputs import batches
-from tfx_convoy.training.inputs.batches import Batch
+from tfx_convoy.training.inputs.batches import Batches, Cut
+from tfx_convoy.training.inputs.feed import Feed
 from tfx_convoy.training.model.module import CANNOT_EVALUATE, CANNOT_TRAIN, blaming_module
 from tfx_convoy.training.model.survey import Surveyor, overrides
 from tfx_convoy.training.patching import wrapping
 from tfx_convoy.training.step.builder import Step
-from tfx_convoy.training.step.devices import INDEX
 from tfx_convoy.training.step.kept_loop import KeptLoop
 from tfx_convoy.training.step.per_replica import PerReplica
 from tfx_convoy.training.step.state import as_logs
@@ -31,10 +32,18 @@ _MOST_SIZES = 16
 
 
 class Ran(NamedTuple):
-    totals: read_ahead.Totals
+    steps: int
+    is_finite: bool
     logs: dict[str, Any]
-    next_batch: list[Any] | None
+    dealing_seconds: float
+    exchange_seconds: float
     has_compiled: bool
+
+
+class _Loop(NamedTuple):
+    run: Callable[..., Any]
+    cut: Cut
+    log_names: list[str]
 
 
 class Runners:
@@ -52,7 +61,7 @@ class Runners:
         return cast(Runners, vars(model).setdefault("_tfx_convoy_runners", cls()))
 
     def get(
-        self, session: Session, model: Any, batch: Batch, method: Method, stock: Any
+        self, session: Session, model: Any, batch: Batches, method: Method, stock: Any
     ) -> "ProgramRunner":
         if method not in self._kept or self._kept[method][0] is not stock:
             self._kept[method] = stock, ProgramRunner(session, model, batch, method)
@@ -75,22 +84,21 @@ def _without_static_rows() -> AbstractContextManager[None]:
 class ProgramRunner:
     """Every worker must make the same calls, with the same batches."""
 
-    def __init__(self, session: Session, model: Any, batch: Batch, method: Method) -> None:
+    def __init__(self, session: Session, model: Any, batch: Batches, method: Method) -> None:
         """This builds the model and its optimizer."""
         self.sizes: list[int] = []
         """The sizes of batch that are split."""
         self._session, self._model, self._tracer = session, model, Tracer(model, method)
         self._is_training = method == "train_step"
         self._problem = CANNOT_TRAIN if self._is_training else CANNOT_EVALUATE
-        self._loops: dict[Any, tuple[Callable[..., Any], list[str]]] = {}
-        self._has_lanes = False
-        self._by_lengths: dict[Any, Any] = {}
+        self._loops: dict[str, _Loop] = {}
+        self._by_lengths: dict[Any, tuple[_Loop, Any]] = {}
         if self._is_training:
             adapted.normalize_as_chief(model, session.workers)
         session.agent.enter("building")
         surveyor = Surveyor(model)
         self._tracer.patches = [_without_static_rows] if self._hides_rows(batch.spec) else []
-        with blaming_module(session.job.module, self._problem):
+        with self._tracing(batch.rows):
             self._first = self._tracer.trace(batch.spec_with_rows, batch.rows, surveyor)
         survey = surveyor.survey_of(traced := self._first.function)
         if session.workers.size > 1:
@@ -106,6 +114,12 @@ class ProgramRunner:
         self.variables += [*survey.captured, *survey.generators]
         self._captured, self._is_per_replica = survey.captured, self._relies_on_its_strategy()
 
+    @contextlib.contextmanager
+    def _tracing(self, rows: int) -> Iterator[None]:
+        session, name = self._session, f"{self._tracer.method} {rows}"
+        with blaming_module(session.job.module, self._problem), session.tracing(name):
+            yield
+
     def _hides_rows(self, declared: Any, *, is_first_size: bool = True) -> bool:
         """Keras traces on its first batch as it is, and on further sizes without their number."""
         if int(self._model.steps_per_execution or 1) == 1:
@@ -114,7 +128,8 @@ class ProgramRunner:
 
     def forget_traces(self) -> None:
         """Call it if a layer's statistics have changed, since a trace has them as constants."""
-        self._first = self._tracer.trace(self._first.spec, self._first.rows)
+        with self._tracing(self._first.rows):
+            self._first = self._tracer.trace(self._first.spec, self._first.rows)
         self._loops, self._by_lengths = {}, {}
 
     def _relies_on_its_strategy(self) -> bool:
@@ -139,26 +154,22 @@ class ProgramRunner:
                 "from default_rng() or from adapt on random data does; give that a seed"
             )
 
-    def run(self, batch: Batch, iterator: Any, steps: int, history: int = 0) -> Ran:
-        """Train on `batch`, and then on at most `steps` - 1 more from the iterator."""
-        count, agent = len(self._loops), self._session.agent
+    def run(self, feed: Feed, batch: Batches, steps: int) -> Ran:
+        """Take so many steps on the next of these batches, unless one is not finite."""
+        count = len(self._loops)
         if (key := (id(batch.spec), batch.lengths)) not in self._by_lengths:
-            self._by_lengths[key] = self._loop_for(batch, iterator), batch.spec
-        (loop, names), _ = self._by_lengths[key]
-        # Lanes on threads cannot share an iterator, and other data needs the chief's batch anyway.
-        steps = 1 if batch.is_dealt or self._has_lanes else steps
-        numbers = [
-            tf.constant(n, tf.int64) for n in (steps, batches.chained(history, batch.checksum))
-        ]
-        agent.is_reading = steps > 1
-        vector, _, _, *rest = loop(iterator, *numbers, *batch.tensors)
-        agent.is_reading = False
-        totals = read_ahead.Totals(*vector.numpy().tolist())
-        logs = as_logs(dict(zip(names, rest, strict=False)))
-        next_batch = rest[len(names) :] if totals.has_next else None
-        return Ran(totals, logs, next_batch, has_compiled=len(self._loops) > count)
+            with feed.between_reads():
+                self._by_lengths[key] = self._loop_for(batch), batch.spec
+        loop, started = self._by_lengths[key][0], time.monotonic()
+        dealt = batch.dealt(self._session.workers, loop.cut)
+        seconds = time.monotonic() - started
+        ends = [tf.constant(n, tf.int64) for n in (batch.done, batch.done + steps)]
+        vector, *values = loop.run(*ends, *dealt)
+        steps, is_finite, exchange = vector.numpy().tolist()
+        logs = as_logs(dict(zip(loop.log_names, values, strict=True)))
+        return Ran(int(steps), bool(is_finite), logs, seconds, exchange, len(self._loops) > count)
 
-    def _loop_for(self, batch: Batch, iterator: Any) -> tuple[Callable[..., Any], list[str]]:
+    def _loop_for(self, batch: Batches) -> _Loop:
         session, rows, spec = self._session, batch.rows, batch.spec_with_rows
         if rows not in self.sizes and len(self.sizes) >= _MOST_SIZES and not self._is_per_replica:
             rows, spec = 1, batch.spec
@@ -169,16 +180,14 @@ class ProgramRunner:
                 )
         elif rows not in self.sizes:
             self.sizes.append(rows)
-        if (key := repr((spec, batch.spec, iterator.element_spec))) not in self._loops:
+        if (key := repr((spec, batch.spec))) not in self._loops:
             session.agent.enter("building")
-            with blaming_module(session.job.module, self._problem):
-                self._loops[key] = self._built(spec, rows, batch.spec, iterator.element_spec)
+            with self._tracing(rows):
+                self._loops[key] = self._built(spec, rows, batch.spec)
             session.agent.enter("compiling")
         return self._loops[key]
 
-    def _built(
-        self, spec: Any, rows: int, declared: Any, elements: Any
-    ) -> tuple[Callable[..., Any], list[str]]:
+    def _built(self, spec: Any, rows: int, declared: Any) -> _Loop:
         session, devices = self._session, self._session.devices
         traced: TracedStep | Callable[[list[range], int], TracedStep] = self._first
         hides = self._hides_rows(declared, is_first_size=rows == self._first.rows)
@@ -193,20 +202,17 @@ class ProgramRunner:
             rows,
             devices,
             session.job.distribution,
-            votes=read_ahead.VOTES,
             jit_compile=compiles,
             may_fuse=self._is_training,
         )
         for text in step.notices() if self._is_training else ():
             session.agent.notice(text)
-        self._has_lanes |= len(step.lanes) > 1
-        specs = tf.data.IteratorSpec(elements), INDEX, INDEX, *graphs.tensors_in(declared)
-        loops = step.for_each_lane(functools.partial(read_ahead.run_steps, step, declared))
+        specs, rank = many_steps.input_specs(step), session.workers.rank
+        loops = step.for_each_lane(functools.partial(many_steps.run_steps, step, rank))
         folder = session.assignment.scratch_folder if self._is_training and not compiles else None
-        key = folder and (digests.of_trace(step.traced.function), repr(specs))
-        kept = KeptLoop(folder, step, key, functions=[read_ahead.vote])
-        traces = kept.or_traced(lambda: devices.traces(loops, *specs))
-        return devices.running_each(traces), step.traced.log_names
+        key = folder and (digests.of_trace(step.traced.function), repr(spec))
+        traces = KeptLoop(folder, step, key).or_traced(lambda: devices.traces(loops, *specs))
+        return _Loop(devices.running_each(traces), many_steps.cut_for(step), step.traced.log_names)
 
     def _trace_of_replica(self, spec: Any, slots: list[range], rows: int) -> TracedStep:
         def replica(number: Any) -> tuple[PerReplica, list[Any]]:

@@ -29,6 +29,7 @@ def work(assignment: Assignment, agent: AgentClient) -> None:
         )
     del sys.modules["__main__"]
     importer, module = prepare_module(job.module, "__main__")
+    module.__spec__ = None  # A spawned process then imports the script from its file.
     sys.argv = [str(module.__file__), *script.resolved_arguments()]
     sys.path.insert(0, job.module.folder)
 

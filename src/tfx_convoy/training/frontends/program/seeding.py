@@ -3,6 +3,7 @@
 TensorFlow's global seed is left alone: with one, a `map` draws the same noise in every epoch.
 """
 
+import collections
 import contextlib
 import random
 import threading
@@ -17,6 +18,7 @@ from tfx_convoy.training.patching import wrapping
 
 _NO_GLOBAL_SEED = tf.compat.v1.get_seed(0)[0]
 _seeds = random.Random(0)
+_counts = collections.Counter[str]()
 
 
 @contextlib.contextmanager
@@ -29,6 +31,7 @@ def seeded(seed: int) -> Iterator[None]:
         return own(dataset, buffer_size, seed, *rest, **named)
 
     def for_draw(seed: Any) -> Any:
+        _counts["draws"] += 1
         # Such as a variable's initial value. Another thread would take its turn by chance.
         return _or_next(seed) if threading.current_thread() is threading.main_thread() else seed
 
@@ -48,6 +51,11 @@ def seeded_array_order() -> contextlib.AbstractContextManager[None]:
     return wrapping(tf.compat.v2.random, "shuffle", shuffle)
 
 
+def draws() -> int:
+    """Count those of `tf.random` outside a graph."""
+    return _counts["draws"]
+
+
 def _or_next(seed: Any) -> Any:
     is_unseeded = seed is None and tf.compat.v1.get_seed(0)[0] == _NO_GLOBAL_SEED
     return _seeds.randrange(1, 2**31 - 1) if is_unseeded else seed
@@ -57,6 +65,10 @@ def random_state() -> list[Any]:
     """With arrays, since the words of a tuple would be encoded one by one after every step."""
     ours, theirs = ((a, np.array(b), c) for a, b, c in (_seeds.getstate(), random.getstate()))
     return [theirs, np.random.get_state(), ours]
+
+
+def is_state(state: list[Any]) -> bool:
+    return all(map(np.array_equal, *map(tf.nest.flatten, (state, random_state()))))
 
 
 def set_random_state(state: list[Any]) -> None:

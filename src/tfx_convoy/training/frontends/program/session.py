@@ -4,8 +4,10 @@ import os
 import sys
 import time
 import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import tensorflow as tf
 from pydantic import TypeAdapter
@@ -21,8 +23,11 @@ from tfx_convoy.training.diagnostics.audit import AuditLog
 from tfx_convoy.training.diagnostics.monitor import Monitor
 from tfx_convoy.training.diagnostics.profiler import Profiler
 from tfx_convoy.training.diagnostics.summaries import Summaries
+from tfx_convoy.training.frontends.program.files.folders import Folders
+from tfx_convoy.training.frontends.program.files.own import OwnFiles
+from tfx_convoy.training.frontends.program.files.saves import Saves
 from tfx_convoy.training.frontends.program.resume.saved_files import SavedFiles
-from tfx_convoy.training.frontends.program.saves import Saves
+from tfx_convoy.training.inputs.tf_data.stages import Recorder
 from tfx_convoy.training.process import failures
 from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.step.devices import Devices
@@ -51,6 +56,11 @@ class Session:
         """The states in which fits have ended, and those of the fit that was cut short."""
         self.saves = Saves(assignment.rank, assignment.scratch_folder)
         self.saved_files = SavedFiles(self.run, self.saves, is_chief=self.is_chief)
+        self.files = OwnFiles(assignment, lambda: agent.is_reading)
+        self.folders = Folders(assignment, self.run)
+        self.datasets = Recorder(self.job.program.seed, self.folders.cache_name)
+        self.tracing: Callable[[str], AbstractContextManager[Any]] = nullcontext
+        """A step is traced inside this, given a name for the trace."""
         self.kept: list[CheckpointId] = []
         self.metrics: Metrics = {}
         self._is_counting = False

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfx_convoy.training import keras_internals
-from tfx_convoy.training.frontends.program.resume.fingerprint import digest_of_data, variables_of
+from tfx_convoy.training.frontends.program.resume.fingerprint import digest_of_data
 from tfx_convoy.training.frontends.program.session import Session
 from tfx_convoy.training.patching import replacing
 
@@ -62,7 +62,8 @@ class _Strategy:
 def _strategy_of(model: Any) -> _Strategy | None:
     """Find the one in whose scope the model or its optimizer was made."""
     held = [each for each in vars(model).values() if isinstance(each, tf.Variable)]
-    variables = [*variables_of(model), *variables_of(model.optimizer), *held]
+    variables = [x for each in (model, model.optimizer) for x in keras_internals.variables_of(each)]
+    variables += held
     return next(filter(None, (getattr(each, _MARK, None) for each in variables)), None)
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,18 +16,21 @@ from tfx_convoy.errors import InputError
 from tfx_convoy.run import events
 from tfx_convoy.training import keras_internals
 from tfx_convoy.training.checkpoint.checkpointer import diverged
-from tfx_convoy.training.fit_internals import Execution, FitData, Keras2FitData
-from tfx_convoy.training.frontends.program import adapted, hooks, seeding, stand_ins
+from tfx_convoy.training.fit_internals import Bookmark, FitData, Keras2FitData
+from tfx_convoy.training.frontends.program import adapted, data, hooks, seeding, stand_ins
 from tfx_convoy.training.frontends.program.resume.stored_fit import Position, StoredFit
 from tfx_convoy.training.frontends.program.runner import Ran, Runners
 from tfx_convoy.training.frontends.program.session import Session
 from tfx_convoy.training.frontends.program.validation import Validation
-from tfx_convoy.training.inputs.batches import UNREPEATABLE, Batch, Batches, Wishes, chained
+from tfx_convoy.training.inputs.batches import Batches
 from tfx_convoy.training.inputs.cursor import Cursor
+from tfx_convoy.training.inputs.feed import UNREPEATABLE, Feed
+from tfx_convoy.training.inputs.source import chained
 from tfx_convoy.training.loop.controller import Controller
 from tfx_convoy.training.loop.saver import Saver
 from tfx_convoy.training.loop.task import Task
 from tfx_convoy.training.model import plain_data
+from tfx_convoy.training.model.callbacks import TRAIN_BATCH_HOOKS
 from tfx_convoy.training.step.runner import StepsResult
 from tfx_convoy.training.step.state import State, as_logs, as_metrics
 from tfx_convoy.training.step.tracing import loss_in, numbers_in
@@ -45,8 +50,7 @@ class FitTask(Task):
         self.hooks, self._callbacks = hooks.of_fit(session, self._state, self._given, self._rebuild)
         self.saver: Saver | None = None
         self.monitor = session.monitor
-        self._batches = Batches(session.workers, self._agent)
-        self._first_batch: Batch | None = None
+        self._first_batch: Batches | None = None
 
     @property
     def epoch(self) -> int:
@@ -65,10 +69,13 @@ class FitTask(Task):
                 self._open_data(stack)
                 model.stop_training = False
                 model.make_train_function()
+                stack.enter_context(stored.watching_the_program(self._data))
                 if not stored.has_ended:
                     self.hooks.call("on_train_begin", {}, before_first_step=True)
+                    stored.program.note_train_begin()
+                session.files.note_train_begin()
                 if stored.is_resuming:
-                    self._replay()
+                    self._resume()
             if not stored.has_ended:
                 self._train()
         self._agent.enter("waiting")
@@ -80,28 +87,36 @@ class FitTask(Task):
 
     def _open_data(self, stack: contextlib.ExitStack) -> None:
         session, given = self._session, self._given
+        open_feed = functools.partial(data.open_feed, session, self._is_sharded)
         if self._library is keras:
-            self._data = data = FitData(self._model, given)
+            self._data = opened = FitData(self._model, given, open_feed)
         else:
             with seeding.seeded_array_order():
-                self._data = data = Keras2FitData(self._model, given)
-        stack.callback(data.close)
-        self._cursor = stack.enter_context(contextlib.closing(Cursor(data)))
-        self._validation = Validation(session, data, self.hooks)
+                self._data = opened = Keras2FitData(self._model, given, open_feed)
+        self._feed: Feed = opened.feed
+        stack.callback(opened.close)
+        stack.callback(lambda: [feed.close() for feed in opened.feeds])
+        self._cursor = stack.enter_context(contextlib.closing(Cursor(opened)))
+        self._validation = Validation(session, opened, self.hooks, given["validation_steps"])
         self._agent.enter("waiting")
         plans = session.workers.all_gather(
-            np.array([data.epochs, given["initial_epoch"], data.steps or 0], np.int64)
+            np.array([opened.epochs, given["initial_epoch"], opened.steps or 0], np.int64)
         )
         if (plans != plans[0]).any():
             raise InputError(
                 f"fit's epochs, first epoch and steps differ between workers: {plans.tolist()}; "
                 "give each worker all the data, which the run shares out, or pass --no-share-fit"
             )
-        parameters = {"epochs": data.epochs, "steps": data.steps, "verbose": hooks.verbosity(given)}
+        parameters = {
+            "epochs": opened.epochs,
+            "steps": opened.steps,
+            "verbose": hooks.verbosity(given),
+        }
         self.hooks.prepare(parameters, resuming=self._stored.is_resuming)
+        self._feed.has_batch_hooks = self.hooks.uses(*TRAIN_BATCH_HOOKS)
         self._model.history = self.hooks.watchers[-1]
         if self.monitor:
-            steps = (data.epochs - given["initial_epoch"]) * (data.steps or 0)
+            steps = (opened.epochs - given["initial_epoch"]) * (opened.steps or 0)
             self.monitor.last_step = session.step + steps if steps > 0 else None
 
     def _train(self) -> None:
@@ -125,6 +140,8 @@ class FitTask(Task):
     def begin_epoch(self, step: int) -> bool:
         if has_epoch := self._cursor.next_epoch():
             self._position.is_cut = False
+            self._session.files.settle(self._session.workers)
+            self._feed.note_hooks()
             self._model.reset_metrics()
             self.hooks.push_state()
         return has_epoch
@@ -132,71 +149,67 @@ class FitTask(Task):
     def has_ended_epoch(self, step: int) -> bool:
         return self._cursor.execution() is None
 
-    def _next_batch(self, execution: Execution, wishes: Wishes) -> tuple[Batch | None, Wishes]:
-        batch, agreed = self._batches.next(execution.iterator, wishes)
-        if batch and not self._first_batch:
-            if batch.is_dealt and stand_ins.shards_by_hand(self._session, self._model, self._given):
-                self._batches.joins = self._validation.batches.joins = True
-                batch = self._batches.joined(batch)
-            self._first_batch = batch
-            self._build(batch)
-            self._stored.add_first_step(self._runner, batch)
+    def _is_sharded(self) -> bool:
+        if self._first_batch:  # It is the validation that asks.
+            return self._feed.joins
+        return stand_ins.shards_by_hand(self._session, self._model, self._given)
+
+    def _peek(self, wanted: int, left: int | None) -> Batches | None:
+        batches = self._feed.peek(wanted, left)
+        if batches and not self._first_batch:
+            self._first_batch = dataclasses.replace(batches, made=[])
+            self._build(batches)
+            self._stored.add_first_step(self._runner, batches)
             if not self._stored.is_resuming:
                 self._state.take_from_chief(self._session.workers)
                 self._go_on()
-        if batch and batch.is_dealt and not self._batches.joins:
+        if batches and batches.differ and not self._position.is_noisy:
             self._position.is_noisy = True
             if self._session.is_chief:
                 self._agent.notice(UNREPEATABLE)
-        return batch, agreed
+        return batches
 
     def run(self, step: int, pause_at: int, *, stop: bool) -> StepsResult:
         """With `steps_per_execution`, a call is one execution, as it is in Keras."""
-        session, position, execution = self._session, self._position, self._cursor.execution()
+        session, execution = self._session, self._cursor.execution()
         assert execution
-        is_fixed, log = int(self._model.steps_per_execution or 1) > 1, session.audit
-        limit = min(pause_at - step, execution.steps_left or pause_at - step)
-        if log and step < log.steps[1]:
-            limit = min(limit, max(1, log.steps[0] - 1 - step))
-        calls: list[Ran] = []
-        waited, rows, agreed = 0.0, None, Wishes()
-        while not calls or (is_fixed and session.step - step < execution.steps):
-            asked, keeper = time.monotonic(), self.saver and self.saver.keeper
-            is_first = not self._first_batch
-            limit = (1 if log else execution.steps - (session.step - step)) if is_fixed else limit
-            batch, agreed = self._next_batch(
-                execution, Wishes(limit, stop, bool(keeper and keeper.is_late))
-            )
-            if not batch:
+        left, is_late = execution.steps_left, bool(self.saver and self.saver.is_late)
+        wishes = session.workers.all_gather(np.array([pause_at - step, stop, is_late], np.int64))
+        stop, steps = bool(wishes[:, 1].any()), min(int(wishes[:, 0].min()), left or sys.maxsize)
+        is_fixed = int(self._model.steps_per_execution or 1) > 1
+        steps = execution.steps if is_fixed else 1 if stop else steps
+        calls, waited, rows = list[Ran](), 0.0, None
+        while (done := session.step - step) < steps:
+            asked, is_first = time.monotonic(), not self._first_batch
+            if not (batches := self._peek(steps - done, left and left - done)):
                 break
             waited += 0 if is_first else time.monotonic() - asked
-            steps = 1 if agreed.stop and not is_fixed else agreed.steps
-            calls.append(self._train_on(batch, execution, steps))
-            rows = batch.rows
+            calls.append(self._train_on(batches, min(steps - done, batches.left)))
+            rows = batches.rows
         self._cursor.advance(session.step - step)
         if not calls:
             self._data.count_the_end_of_data([variable.value for variable in self._state.variables])
         return StepsResult(
             session.step,
-            float(loss_in(position.logs)),
+            float(loss_in(self._position.logs)),
             finite=True,
-            stop=agreed.stop,
-            input_seconds=waited + sum(each.totals.input_seconds for each in calls),
-            exchange_seconds=sum(each.totals.exchange_seconds for each in calls),
+            stop=stop,
+            input_seconds=waited + sum(each.dealing_seconds for each in calls),
+            exchange_seconds=sum(each.exchange_seconds for each in calls),
             has_compiled=any(each.has_compiled for each in calls),
-            must_keep=agreed.keep,
+            must_keep=bool(wishes[0, 2]),
             rows=rows,
         )
 
-    def _train_on(self, batch: Batch, execution: Execution, steps: int) -> Ran:
+    def _train_on(self, batches: Batches, steps: int) -> Ran:
         position = self._position
-        ran = self._runner.run(batch, execution.iterator, steps, position.checksum)
-        position.checksum, position.logs = int(ran.totals.history), ran.logs
-        self._batches.read_ahead = ran.next_batch
-        self._session.step += int(ran.totals.steps)
-        self._data.count_steps(int(ran.totals.steps))
-        self._audit(batch)
-        if not ran.totals.is_finite:
+        ran = self._runner.run(self._feed, batches, steps)
+        self._audit(batches, ran.steps)
+        position.checksum = chained(position.checksum, *self._feed.advance(ran.steps))
+        position.logs = ran.logs
+        self._session.step += ran.steps
+        self._data.count_steps(ran.steps)
+        if not ran.is_finite:
             self._guard_against_nan()
         return ran
 
@@ -216,13 +229,15 @@ class FitTask(Task):
             if not self._session.workers.all_reduce(np.array([watches], np.int64))[0]:
                 raise diverged(self._session.step, "a weight is")
 
-    def _audit(self, batch: Batch) -> None:
+    def _audit(self, batches: Batches, steps: int) -> None:
         session, log = self._session, self._session.audit
-        if log and log.steps[0] <= session.step <= log.steps[1]:
-            ids, name = batch.row_checksums(), f"fit {session.fits + 1}, epoch {self.epoch + 1}"
-            slots = session.devices.placement.slots(len(ids))
-            for replica in session.devices.own_replicas:
-                log.note(session.step, replica, ids[slots[replica]], name)
+        for step, place in enumerate(range(batches.done, batches.done + steps), session.step + 1):
+            if log and log.steps[0] <= step <= log.steps[1]:
+                ids = batches.row_checksums(session.workers, place)
+                name = f"fit {session.fits + 1}, epoch {self.epoch + 1}"
+                slots = session.devices.placement.slots(len(ids))
+                for replica in session.devices.own_replicas:
+                    log.note(step, replica, ids[slots[replica]], name)
 
     def logs(self) -> dict[str, Any]:
         return self._in_order(self._position.logs)
@@ -248,10 +263,11 @@ class FitTask(Task):
     def _rebuild(self) -> None:
         """A callback has changed what the step is, and may have compiled the model."""
         Runners.of(self._model).forget()
+        self._stored.program.traced_with.clear()
         if self._first_batch:
             self._build(self._first_batch)
 
-    def _build(self, batch: Batch) -> None:
+    def _build(self, batch: Batches) -> None:
         (model := self._model).make_train_function()
         runners, stock = Runners.of(model), model.train_function
         self._runner = runners.get(self._session, model, batch, "train_step", stock)
@@ -271,23 +287,18 @@ class FitTask(Task):
     def remembered(self) -> plain_data.Encoded:
         return self._stored.remembered(self._notes(), self._runner)
 
-    def _replay(self) -> None:
-        """Read the data up to the stored position, with no step and no hook."""
+    def _resume(self) -> None:
+        """Go to the stored position, with no step and no hook."""
         stored, cursor = self._stored, self._cursor
-        if not (cursor.next_epoch() and self._pass_over_execution()):
+        execution = cursor.execution() if cursor.next_epoch() else None
+        if not (execution and self._peek(1, execution.steps_left)):
             raise InputError(_NO_BATCH)
         saved = stored.restore(lambda: self._runner.digest)
-        stops_inside = saved.is_cut or not stored.has_ended
-        while not stored.skips_data:
-            is_last = cursor.epoch >= saved.epoch
-            is_there = is_last and stops_inside and cursor.calls >= saved.calls
-            if not is_there and self._pass_over_execution():
-                continue
-            if stored.has_ended or not is_last:
-                self._validation.pass_over(cursor.epoch)
-            if is_last or not cursor.next_epoch():
-                break
-        self._position = stored.end_replay(self._position)
+        if not (marks := stored.marks_to_seek()):
+            self._replay(saved)
+        elif not stored.has_ended:
+            cursor.jump(Bookmark(saved.epoch, saved.calls, marks["counters"]))
+        self._position = stored.end_resume(self._position)
         self._runner.sizes = self._position.sizes
         if adapted.statistics(self._model):
             self._runner.forget_traces()
@@ -295,16 +306,33 @@ class FitTask(Task):
             self.hooks.show("on_epoch_begin", self.epoch, {})
             self._go_on()
 
-    def _pass_over_execution(self) -> bool:
-        """Tell whether the epoch had one more."""
+    def _replay(self, saved: Position) -> None:
+        """Read the data up to the stored position."""
+        stored, cursor = self._stored, self._cursor
+        stops_inside = saved.is_cut or not stored.has_ended
+        while not stored.skips_data:
+            is_last = cursor.epoch >= saved.epoch
+            most = saved.calls - cursor.calls if is_last and stops_inside else sys.maxsize
+            if most > 0 and self._pass_over(most):
+                continue
+            if stored.has_ended or not is_last:
+                self._validation.pass_over(cursor.epoch)
+            if is_last or not cursor.next_epoch():
+                break
+            self._feed.note_hooks()
+
+    def _pass_over(self, most_calls: int) -> bool:
+        """Tell whether the epoch had any more."""
         if not (execution := self._cursor.execution()):
             return False
-        steps = 0
-        while steps < execution.steps and (batch := self._next_batch(execution, Wishes())[0]):
-            self._position.checksum = chained(self._position.checksum, batch.checksum)
-            steps += 1
-        self._cursor.advance(steps)
-        return steps > 0
+        left, done = execution.steps_left, 0
+        steps = execution.steps if execution.steps > 1 else min(most_calls, left or sys.maxsize)
+        while done < steps and (batches := self._peek(steps - done, left and left - done)):
+            checksums = self._feed.advance(min(steps - done, batches.left))
+            self._position.checksum = chained(self._position.checksum, *checksums)
+            done += len(checksums)
+        self._cursor.advance(done)
+        return done > 0
 
 
 def _parted(logs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

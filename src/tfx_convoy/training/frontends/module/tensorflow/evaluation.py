@@ -55,7 +55,7 @@ class Evaluation:
         rows = range(count) if is_whole else range(own[0].start, own[-1].stop)
 
         def test(lane: Lane, replica: Any, records: Any) -> Any:
-            logs = step.emit(lane, replica, [records], is_whole=is_whole).logs
+            logs = step.emit(lane, replica, [records], first_row=rows.start).logs
             return dict(zip(traced.log_names, logs, strict=True))
 
         spec = tf.TensorSpec([len(rows)], tf.string)

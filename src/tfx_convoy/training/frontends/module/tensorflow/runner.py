@@ -116,7 +116,7 @@ class DeviceRunner(StepRunner):
                 lane,
                 replica,
                 graphs.tensors_in(batch),
-                is_whole=self._reads_whole,
+                first_row=0 if self._reads_whole else None,
                 votes=tf.cast(tf.stack([step + 1 >= pause_at, stop]), tf.float32),
                 rate_factor=self.state.rate_factor(step),
             )

@@ -54,11 +54,12 @@ class Fingerprint:
         """Make it before any hook has run. `given` are fit's arguments."""
         self.parts: Parts = {}
         self._session, self._model = session, model
-        self._callbacks = [each for each in callbacks if not only_writes(each)]
+        self._callbacks = [
+            each
+            for each in callbacks
+            if not only_writes(type(each), keras_internals.library_of(each))
+        ]
         self._counted: set[int] = set()
-        self._reached: list[Any] = []
-        self._attributes: list[tuple[str, Any]] = []
-        self._lent = [each for callback in self._callbacks for each in _lent_to(callback)]
         self._secrets = secrecy.known_secrets(sys.argv, os.environ)
         self._share(self._at_the_call(given) if session.is_chief else {})
 
@@ -66,29 +67,11 @@ class Fingerprint:
         """Add what the first trace has built or found, and the first batch's checksum if given."""
         parts: Parts = {} if first_batch is None else {"first batch": first_batch}
         if self._session.is_chief:
-            self._counted |= {id(each.handle) for each in variables_of(self._model.optimizer)}
+            self._counted |= {
+                id(each.handle) for each in keras_internals.variables_of(self._model.optimizer)
+            }
             parts["state at the first step"] = self._of_new(variables)
-            self._attributes = self._plain_attributes()
         self._share(parts)
-
-    def has_lost_effects(self, restored: list[tf.Variable]) -> bool:
-        """For the chief: whether the hooks have changed anything that no checkpoint holds."""
-        kept = {id(each.handle) for each in restored}
-
-        def comparable(values: Iterable[Any]) -> str:
-            rest = (
-                v for v in values if not (isinstance(v, Variable) and id(v.variable.handle) in kept)
-            )
-            return digests.of_parts(v.digest if isinstance(v, Variable) else v for v in rest)
-
-        now = (value for each in [self._lent, *self._callbacks] for value in self._reach(each))
-        has_set_attributes = self._plain_attributes() != self._attributes
-        return has_set_attributes or comparable(now) != comparable(self._reached)
-
-    def _plain_attributes(self) -> list[tuple[str, Any]]:
-        """Those of the model and its parts, but for the flags that Keras's own loops set."""
-        values = changes.python_values(self._model, [])
-        return [(name, repr(value)) for name, value in values if not isinstance(value, bool)]
 
     def _share(self, own: Parts) -> None:
         self._session.agent.enter("waiting")
@@ -103,7 +86,9 @@ class Fingerprint:
         owners = [*layers, model.optimizer, *keras.tree.flatten(model.loss)]
         pairs = (pair for owner in owners for pair in getattr(owner, "__dict__", {}).items())
         held = [value for name, value in pairs if name[0] != "_"]  # Keras 2 has counters there.
-        variables = [variable for owner in owners for variable in variables_of(owner)]
+        variables = [
+            variable for owner in owners for variable in keras_internals.variables_of(owner)
+        ]
         variables += [keras_internals.tf_variable(each) for each in held if _is_variable(each)]
         arguments = {name: value for name, value in given.items() if name not in _NO_ARGUMENTS}
         plain = list(
@@ -123,7 +108,11 @@ class Fingerprint:
 
     def _of_new(self, variables: list[tf.Variable]) -> str:
         """Each counts once, when it is first seen, since a hook may change it afterwards."""
-        metrics = (variable for metric in self._model.metrics for variable in variables_of(metric))
+        metrics = (
+            variable
+            for metric in self._model.metrics
+            for variable in keras_internals.variables_of(metric)
+        )
         self._counted |= {id(each.handle) for each in metrics}  # which each epoch resets
         new = {id(each.handle): each for each in variables if id(each.handle) not in self._counted}
         self._counted |= new.keys()
@@ -135,10 +124,8 @@ class Fingerprint:
 
     def _of_callbacks(self) -> Iterator[Any]:
         """One that cannot reach the model only watches, and may differ without harm."""
-        self._reached = self._reach(self._lent)
         for callback in self._callbacks:
             reached, stock = self._reach(callback), keras_internals.library_of(callback).callbacks
-            self._reached += reached
             variables = [each.variable for each in reached if isinstance(each, Variable)]
             self._counted |= {id(each.handle) for each in variables}
             bases = {*type(callback).__mro__} - {stock.Callback, stock.LambdaCallback, object}
@@ -176,30 +163,8 @@ def _is_secret(value: Any, secrets: Iterable[str]) -> bool:
     )
 
 
-def _lent_to(callback: Any) -> list[Any]:
-    """Its lists, dicts and arrays that the program holds too, and that a restore would replace."""
-    attributes = vars(callback) | {"": []}
-    holders = {name: sys.getrefcount(attributes[name]) for name in attributes}
-    unshared = holders.pop("") + 1  # Our own list lacks only the callback as a holder.
-    names = (name for name, count in holders.items() if count > unshared and name != "params")
-    kept = (
-        attributes[name] for name in names if isinstance(attributes[name], list | dict | np.ndarray)
-    )
-    return [each for each in kept if plain_data.is_plain(each)]
-
-
 def _is_variable(value: Any) -> bool:
     return isinstance(value, keras.Variable | tf.Variable)
-
-
-def variables_of(owner: Any) -> list[tf.Variable]:
-    """Keras 2 refuses to list those of a model that is not built."""
-    try:
-        found = getattr(owner, "variables", [])
-    except ValueError:
-        return []
-    every = found() if callable(found) else found
-    return [keras_internals.tf_variable(each) for each in every if _is_variable(each)]
 
 
 def _is_place_or_time(value: Any) -> bool:

@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from tfx_convoy.storage.marks import content_marks
 from tfx_convoy.training import digests, function_internals, keras_internals
+from tfx_convoy.training.frontends.program.state.holders import nested
 from tfx_convoy.training.model import plain_data
 
 _CONTAINERS = list, tuple, collections.deque
@@ -146,7 +147,7 @@ class Reach:
         """The code of the program's own function, and the globals that it names."""
         if code.co_filename not in self._user_files:
             return []
-        codes = list(_nested(code))
+        codes = list(nested(code))
         names = list(dict.fromkeys(name for each in codes for name in each.co_names))
         used = [scope[name] for name in names if name in scope]
         for module in (each for each in list(used) if self._is_own_module(each)):
@@ -226,10 +227,3 @@ def _content(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return None
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for each in code.co_consts:
-        if isinstance(each, types.CodeType):
-            yield from _nested(each)

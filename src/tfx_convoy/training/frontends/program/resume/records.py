@@ -35,13 +35,13 @@ class Effects(TypedDict):
 class Records:
     """Every worker must make one for each fit, and make the same calls."""
 
-    def __init__(self, session: Session, fingerprint: Parts, paths: list[str]) -> None:
+    def __init__(self, session: Session, fingerprint: Parts) -> None:
         self._session = session
         self._fit = session.fits
         self._saver: Saver | None = None
         own = (each for each in session.ends if each.fit == self._fit)
         self._ends: list[CheckpointId] = sorted(own, key=lambda each: each.age)
-        verdict = self._judge(fingerprint, paths) if session.is_chief else None
+        verdict = self._judge(fingerprint) if session.is_chief else None
         sent = broadcast_bytes(session.workers, plain_data.to_bytes(verdict))
         self.course: Course
         self.course, self.replaced_files, session.step = plain_data.from_bytes(sent)
@@ -52,15 +52,14 @@ class Records:
         if self.course == "train":
             self._set_aside([*self._ends, *session.candidates])
 
-    def _judge(self, fingerprint: Parts, paths: list[str]) -> tuple[Course, list[str], int]:
+    def _judge(self, fingerprint: Parts) -> tuple[Course, list[str], int]:
         """Return what to do, the saved files that need their copies, and the step to count from."""
         session, others, is_repeated = self._session, [], False
         if self._ends:
             saved, effects = self._notes_of(self._ends)
             if not (others := differing(saved, fingerprint)):
                 replaced = session.saved_files.replaced_among(effects["files"])
-                is_moved = effects["paths"] not in (None, paths)
-                if replaced is not None and not (effects["are_lost"] or is_moved):
+                if replaced is not None and not effects["are_lost"]:
                     return "pass over", replaced, session.step
                 self._tell("is trained again, since what its callbacks did cannot be brought back")
                 if session.candidates:  # which are a later fit's, and stay
@@ -102,6 +101,16 @@ class Records:
     def discard(self, others: list[str]) -> None:
         """For a record that has turned out to be another fit's only while it was restored."""
         self.tell_of(others)
+        self._set_aside_from_here()
+
+    def warn_of(self, lost: str) -> None:
+        self._tell(f"cannot be resumed, since its hooks change {lost}, which cannot be saved")
+
+    def discard_for(self, lost: str) -> None:
+        self._tell(f"is trained again, since {lost} cannot be brought back")
+        self._set_aside_from_here()
+
+    def _set_aside_from_here(self) -> None:
         # Each of the later fits could cost another start of the program.
         later = [each for each in self._session.ends if each.fit > self._fit]
         self._set_aside([*self.candidates, *later])

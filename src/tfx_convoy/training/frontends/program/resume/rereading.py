@@ -43,6 +43,13 @@ class Rereading:
 
         return watching_reads(self._session.assignment, note)
 
+    def is_unchanged(self, state: CheckpointId, saved: dict[str, Any], now: Parts) -> bool:
+        """Tell whether the data's definition, and each file that is known of it, is as it was."""
+        then = now | saved["fingerprint"]
+        is_same = all(then.get(part) == now.get(part) for part in (SOURCE, STATISTICS))
+        is_old = self._newest_file <= saved["began_at"]
+        return is_same and is_old and not self._has_finished_since(state)
+
     def judge(
         self,
         state: CheckpointId,
