@@ -21,7 +21,7 @@ _ACTIVITY_IN_PHASE: dict[events.Phase, str] = {
     "training": "training",
     "saving": "saving",
     "evaluating": "evaluation",
-    "callbacks": "evaluation",
+    "callbacks": "callbacks",
     "exporting": "export",
     "done": "export",
 }
@@ -83,9 +83,8 @@ class StatusRecorder:
                 return
             case events.PhaseChanged(phase=phase):
                 status.workers[rank].phase = phase
-                if rank == 0:  # once it has trained, it builds and waits only to evaluate
-                    otherwise = "evaluation" if self._warm else self._activity
-                    self._turn_to(_ACTIVITY_IN_PHASE.get(phase, otherwise))
+                if rank == 0:
+                    self._turn_to(_ACTIVITY_IN_PHASE.get(phase) or self._activity_between(phase))
                 if rank == 0 and phase == "running":
                     self._program_runs()
                 elif rank == 0 and phase in _STATE_IN_PHASE:
@@ -140,6 +139,13 @@ class StatusRecorder:
         now, seconds = time.monotonic(), self.status.seconds
         seconds[self._activity] = seconds.get(self._activity, 0) + now - self._since
         self._activity, self._since = activity, now
+
+    def _activity_between(self, phase: events.Phase) -> str:
+        """Once a module has trained, it builds only to evaluate. A program may for any fit."""
+        if self._warm and phase in ("building", "compiling", "restoring"):
+            is_module = self.status.loop == "model_fn"
+            return "evaluation" if is_module or self._activity == "evaluation" else "start-up"
+        return self._activity
 
     def _program_runs(self) -> None:
         """One whose fit is driven has recovered only when it is back at its step."""

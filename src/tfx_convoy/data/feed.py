@@ -1,6 +1,7 @@
 """One lane's endless stream of parsed batches, each with the numbers of its records."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -14,10 +15,16 @@ from tfx_convoy.data.packed import PackedSplit, Records
 from tfx_convoy.data.sources import feature_lists
 from tfx_convoy.data.sources.base import FeatureSpec
 from tfx_convoy.errors import InputError
+from tfx_convoy.system import threads
 
 _HANDOVER_RECORDS = 8192  # each handover from Python to tf.data has a fixed cost
 _HANDOVER_SPANS = 1 / 4
 _PREFETCHED_BATCHES = 4
+_MOST_THREADS = 16  # Each holds a batch.
+_KEEPS_STATE = re.compile(
+    "PyFunc|Assign|ResourceScatter|Rng|Insert|Iterator"
+    "|^(?!Stateless).*(Random|Normal|Multinomial|Sample)"
+)
 _REMEMBERED_BYTES = 64 << 20
 
 Columns = list[NDArray[Any]]
@@ -95,6 +102,14 @@ def _remembering(read: Read, records: int) -> Read:
     return recall
 
 
+def _needs_order(function: Callable[..., Any], specs: list[tf.TensorSpec]) -> bool:
+    """Tell whether one batch may depend on those before it, as through noise or Python."""
+    graph = tf.function(function, autograph=False).get_concrete_function(*specs).graph
+    described = graph.as_graph_def()
+    bodies = [described.node, *(each.node_def for each in described.library.function)]
+    return any(_KEEPS_STATE.search(node.op) for body in bodies for node in body)
+
+
 class Feed:
     """Numbers of a fixed shape are parsed many steps at a time. Anything else, batch by batch."""
 
@@ -130,6 +145,10 @@ class Feed:
 
         self._fetch, self._finish = map(tf.autograph.experimental.do_not_convert, (fetch, finish))
         self._is_ready = self._is_dense and features.only_picks
+        self._threads = min(threads.of_a_worker(), _MOST_THREADS)
+        specs = [tf.TensorSpec([self.rows, *shape], dtype) for dtype, shape in kinds]
+        if self._threads > 1 and (self._is_ready or _needs_order(finish, specs)):
+            self._threads = 1
         self._first = self._dataset(0)
         element_spec = self._first.element_spec
         self.iterator_spec = tf.data.IteratorSpec(element_spec)
@@ -141,12 +160,13 @@ class Feed:
         if self._is_ready:  # nothing is left to do for each step
             dataset = dataset.map(self._finish).prefetch(2).unbatch()
         else:
-            dataset = dataset.prefetch(2).unbatch().map(self._finish)
+            calls = self._threads if self._threads > 1 else None
+            dataset = dataset.prefetch(2).unbatch().map(self._finish, num_parallel_calls=calls)
             dataset = dataset.prefetch(_PREFETCHED_BATCHES)
         options = tf.data.Options()
         options.autotune.enabled = False
         options.experimental_optimization.apply_default_optimizations = False
-        options.threading.private_threadpool_size = 1
+        options.threading.private_threadpool_size = self._threads
         return dataset.with_options(options)
 
     @staticmethod

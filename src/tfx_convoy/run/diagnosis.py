@@ -16,8 +16,18 @@ _ADVICE = {
     "between two exchanges.",
     "saving": "Save less often: raise --checkpoint-every-steps, or leave it out.",
     "evaluation": "Evaluate less often (--eval-every-steps), or on less (--eval-steps).",
+    "callbacks": "Do less in the callbacks' hooks, or do it less often.",
     "recovery": "Look at the restarts' causes.",
     "redone steps": "Save more often (--checkpoint-every-steps).",
+}
+_FOR_PROGRAMS = {
+    "input wait": "The input starves the devices. Add workers or give each more cores, and mend "
+    "any stage that the run has named as not shared out.",
+    "exchange": "Give fit larger batches or use fewer workers, so that each has more to do "
+    "between two exchanges.",
+    "evaluation": "Give fit a validation_freq or validation_steps, or evaluate on less.",
+    "outside fit": "Each worker repeats what the program does outside fit, so more workers gain "
+    "nothing there. Prepare the data beforehand, or inside a tf.data pipeline.",
 }
 
 
@@ -42,14 +52,14 @@ def breakdown(status: Status) -> dict[str, float]:
 
 def bottleneck(status: Status) -> str | None:
     """Start-up and export are left out, since they do not grow with the run."""
-    spent = breakdown(status)
-    lasting = {name: value for name, value in spent.items() if name in _ADVICE}
+    spent, known = breakdown(status), _ADVICE | (_FOR_PROGRAMS if status.loop == "fit" else {})
+    lasting = {name: value for name, value in spent.items() if name in known}
     if "compute" not in lasting:
         return None
     if sum(lasting.values()) < _SHORT_SECONDS < sum(spent.values()) / 2:
         return "none. A run this short is mostly start-up and export."
     name = next(iter(lasting))
-    advice = _ADVICE[name]
+    advice = known[name]
     waits = [rank.input for rank in status.rank_seconds]
     if name == "input wait" and max(waits) > 2 * min(waits):
         name += f", most of all on rank {waits.index(max(waits))}"

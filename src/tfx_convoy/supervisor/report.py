@@ -27,6 +27,7 @@ _ACTIVITIES = (
 )
 _COLOURS = dict(zip(_ACTIVITIES, charts.COLOURS, strict=True))
 _COLOURS |= {"training": _COLOURS["compute"], "outside fit": _COLOURS["start-up"]}
+_COLOURS["callbacks"] = "#7f7f7f"
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
 body { max-width: 62rem; margin: 1.5rem auto; padding: 0 1rem; overflow-wrap: anywhere }

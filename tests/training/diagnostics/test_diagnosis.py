@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
+from tests.safety.scripts import Script
 from tests.support.modules import write_module
 from tests.support.runs import MODELS, Run, cli
 from tfx_convoy.run.diagnosis import bottleneck
@@ -159,3 +160,41 @@ def test_the_report_has_the_curves_the_faults_and_each_rank(killed):
 
 def test_a_users_text_stays_text_in_the_report(slow_worker):
     assert "<b>auc" in Page(slow_worker).texts
+
+
+SLOW_PROGRAM = """
+    def pause(place, seconds):
+        time.sleep(seconds * (place == sys.argv[1]))
+
+    class Rows(keras.utils.PyDataset):
+        def __init__(self, place):
+            super().__init__()
+            self.place = place
+        def __len__(self):
+            return 10
+        def __getitem__(self, number):
+            pause(self.place, 0.2)
+            return np.ones((8, 4), "float32"), np.ones((8, 1), "float32")
+
+    hook = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: pause("callbacks", 1))
+    held_out = Rows("evaluation") if sys.argv[1] == "evaluation" else None
+    dense().fit(Rows("input wait"), epochs=4, callbacks=[hook], validation_data=held_out, verbose=0)
+    pause("outside fit", 4)
+"""
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "callbacks",
+        *(pytest.param(x, marks=pytest.mark.soak) for x in ("evaluation", "outside fit")),
+        "input wait",
+    ],
+)
+def test_a_program_is_told_the_true_cause_and_only_what_it_can_change(tmp_path, place):
+    run = Script(tmp_path, SLOW_PROGRAM, place, checkpoint_every_steps=100)
+    run.train()
+    assert re.search(rf"bottleneck +{place}", run.output)
+    assert not re.search("--eval|inputs_fn|--global-batch", run.output)
+    assert ("evaluation" in run.status()["seconds"]) == (place == "evaluation")
+    assert any(text.startswith(place) for text in Page(run).texts)

@@ -82,6 +82,8 @@ class Controller:
         pauses = [step + (1 if is_single else length)]
         pauses += [task.saver.next_pause(step)] if task.saver else []
         pauses += [monitor.profiler.before(step)] if monitor else []
+        if self._report_at and agent.phase in ("waiting", "evaluating"):
+            agent.enter("training")  # The first call of all counts as start-up.
         started = time.monotonic()
         result = task.run(step, min(pauses), stop=agent.stop_requested.is_set())
         seconds, steps = time.monotonic() - started, result.step - step

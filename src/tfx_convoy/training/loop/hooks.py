@@ -77,9 +77,9 @@ class Hooks:
         # A batch's hook is part of the step, for the watchdog and for the log of events.
         enter = (lambda _: None) if "batch" in hook else self.reporter.enter
         if self.is_caller:
-            enter("callbacks")
-            find_changed = state.watch() if is_shared else changed.copy
-            with self.calling_back():
+            with self.calling_back():  # It may first wait for input, which is not the hook's time.
+                enter("callbacks")
+                find_changed = state.watch() if is_shared else changed.copy
                 callbacks.call(hook, *arguments, before_first_step=before_first_step)
             changed = find_changed()
         enter("waiting")

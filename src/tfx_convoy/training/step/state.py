@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tfx_convoy.config.options import Recipe
 from tfx_convoy.run.rundir import Metrics
-from tfx_convoy.training import graphs, keras_internals
+from tfx_convoy.training import function_internals, graphs, keras_internals
 from tfx_convoy.training.collectives.reducer import Reducer
 from tfx_convoy.training.model.survey import Survey
 
@@ -86,19 +86,21 @@ class State:
             def read() -> list[Any]:
                 return [variable.value.read_value() for variable in self.variables]
 
-            def compare(before: list[Any]) -> Any:
+            def compare(*before: Any) -> Any:
                 pairs = zip(before, read(), strict=True)
                 return tf.stack([tf.reduce_any(tf.not_equal(*pair)) for pair in pairs])
 
             specs = [tf.TensorSpec(v.shape, v.dtype) for v in self.variables]
-            self._comparison = graphs.trace(read), graphs.trace(compare, specs)
-        before, changed = self._comparison[0](), self._comparison[1]
-        return lambda: np.asarray(changed(before))
+            self._comparison = graphs.trace(read), graphs.trace(compare, *specs)
+        (reader, changed), call = self._comparison, function_internals.call_with_captures
+        before = call(reader, [], reader.captured_inputs)
+        return lambda: np.asarray(call(changed, before, changed.captured_inputs))
 
     def blocks(self) -> Iterator[Block]:
         """What this worker saves. The values may be the variables' own memory."""
         for index, variable in enumerate(self.variables):
-            tensor = variable.value.read_value()
+            own = variable.value  # Its read_value would take ten times as long.
+            tensor = tf.raw_ops.ReadVariableOp(resource=own.handle, dtype=own.dtype)
             is_plain = (
                 "CPU" in tensor.device and np.dtype(tensor.dtype.as_numpy_dtype).kind in "fiu"
             )

@@ -21,15 +21,14 @@ from typing import Any
 
 import numpy as np
 
-import tfx_convoy
 from tfx_convoy.run.events import Assignment
+from tfx_convoy.training import patching
 from tfx_convoy.training.collectives.reducer import Reducer, broadcast_bytes
 from tfx_convoy.training.frontends.program.files import drafts
 from tfx_convoy.training.frontends.program.state.coding import LostError
-from tfx_convoy.training.patching import wrapping
 
 MOST_KEPT_BYTES = 64 << 20
-_OURS, _PATCHING = os.path.dirname(tfx_convoy.__file__), sys.modules[wrapping.__module__].__file__
+_OURS = os.path.dirname(os.path.dirname(patching.__file__))
 _open, _remove = open, os.remove
 
 
@@ -53,9 +52,9 @@ class OwnFiles:
     def managing(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for owner in (builtins, io):
-                stack.enter_context(wrapping(owner, "open", self._open))
+                stack.enter_context(patching.wrapping(owner, "open", self._open))
             for name in ("replace", "rename", "remove", "unlink") if self._given.rank else ():
-                stack.enter_context(wrapping(os, name, self._move))
+                stack.enter_context(patching.wrapping(os, name, self._move))
             yield
 
     def _is_the_programs(self) -> bool:
@@ -64,7 +63,7 @@ class OwnFiles:
             for frame, _ in traceback.walk_stack(sys._getframe(2)):
                 if (file := frame.f_code.co_filename) in self._given.job.module.paths:
                     return not self._is_reading()
-                if file.startswith(_OURS) and file != _PATCHING:
+                if file.startswith(_OURS) and file != patching.__file__:
                     break
         return False
 
