@@ -65,12 +65,12 @@ class Convoy:
 
 
 class Script(Convoy):
-    """fit_script.py under `launch`, or with no workers under plain Python on one core."""
+    """A script under `launch`, or with no workers under plain Python on one core."""
 
-    def __init__(self, data, folder, steps, workers=2):
-        folder.mkdir()
-        self.folder = folder / "run"
-        script, arguments = Path(__file__).with_name("fit_script.py"), [data, folder, str(steps)]
+    def __init__(self, data, folder, steps, workers=2, script="fit_script.py", batch=None, core=0):
+        folder.mkdir(parents=True)
+        self.folder, script = folder / "run", Path(__file__).with_name(script)
+        arguments = [data, folder, str(steps), *[str(batch)] * bool(batch)]
         launch = [
             "-m",
             "tfx_convoy.cli",
@@ -82,11 +82,11 @@ class Script(Convoy):
         command = [sys.executable, *(launch if workers else []), script, *["--"] * bool(workers)]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         if not workers:  # It gets a worker's core and settings, with which it runs faster.
-            command, quiet["env"] = [*pinning(0, 2), *command], os.environ | worker_defaults(2)
+            command, quiet["env"] = [*pinning(core, 2), *command], os.environ | worker_defaults(2)
         self._process = subprocess.Popen([*command, *arguments], **quiet)
 
     def steps(self):
-        """By the script's own notes, of which each worker makes one."""
+        """By the script's own notes, which cover the same steps with and without workers."""
         pairs = (line.split() for line in _whole_lines(self.folder.with_name("steps")))
         return [(float(moment), int(step)) for moment, step in pairs]
 

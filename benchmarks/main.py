@@ -20,7 +20,7 @@ RECORDS = 100_000
 GOODPUT_SECONDS = {60: 175, 10: 90}  # of training, by the seconds between kills
 MODELS = ("mlp", "deep", "cnn", "taxi", "transformer", "ranker")
 SCRIPT_MODELS = ("resnet", "positioned", "deep", "mlp")
-SPEEDS = (*MODELS, "scripts", "mesh", "steps", "shards", "slices")
+SPEEDS = (*MODELS, "scripts", "images", "mesh", "steps", "shards", "slices")
 PARTS = (
     *SPEEDS,
     "default",
@@ -35,6 +35,8 @@ PARTS = (
     "keep",
     "memory",
     "kill",
+    "resume",
+    "run_fn",
     "goodput",
     "nodes",
 )
@@ -239,6 +241,16 @@ def kill_rows(folder, data, *, goodput):
     row(f"Resume at step {late:,}", f"{last:.1f} s", other, f"{last / first:.2f}", "about 1")
 
 
+def resume_row(folder, data):
+    from benchmarks import recovery
+
+    (early, first), (late, last) = recovery.script_resume_times(
+        data, folder / "resume", (100, 100_000)
+    )
+    figures = f"{last:.1f} s", f"at step {early:,}: {first:.1f} s", f"{last / first:.2f}"
+    row(f"A script's resume at step {late:,}", *figures, "")
+
+
 def node_rows(folder):
     from tests.support import fleet
     from tests.support.servers import object_store
@@ -279,6 +291,7 @@ def main():
         enter_private_network()
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     from benchmarks import (
+        programs,
         speed,
         workload,
     )  # imports TensorFlow, whose threads would bar the namespace
@@ -296,8 +309,10 @@ def main():
             if model not in arguments.without:
                 (place := folder / f"scripts-{model}").mkdir()
                 timings = speed.measure(model, place, arguments.rounds, speed.SCRIPTS)
-                for cells in speed.rows(model, timings, next(iter(speed.SCRIPTS))):
+                for cells in speed.rows(model, timings, speed.ALONE):
                     row(*cells)
+        for cells in programs.image_rows(folder, arguments.rounds) if "images" in parts else ():
+            row(*cells)
         for model in ("mlp", "deep") if "mesh" in parts else ():
             (place := folder / f"mesh-{model}").mkdir()
             timings = speed.measure(model, place, arguments.rounds, speed.ON_THE_MESH)
@@ -344,6 +359,12 @@ def main():
             save_rows(folder)
         if "memory" in parts:
             memory_row(folder, data)
+        if "resume" in parts:
+            resume_row(folder, data)
+        if "run_fn" in parts:
+            ours, stock = programs.taxi_seconds(folder, arguments.rounds)
+            figures = spread(ours), f"TFX's Trainer: {spread(stock)}", speed.ratio(stock, ours)
+            row(f"TFX's taxi module, {programs.TAXI_STEPS:,} steps", *figures, "")
         if "nodes" in parts:
             node_rows(folder)
         if "kill" in parts or "goodput" in parts:

@@ -8,7 +8,7 @@ import statistics
 import time
 from pathlib import Path
 
-from benchmarks.contenders import Convoy
+from benchmarks.contenders import Convoy, Script
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.run.status import newest_status
 
@@ -68,6 +68,19 @@ def resume_time(data, folder):
         _wait(job, lambda: job.steps() and job.steps()[-1][0] > began, 0.2)
         seconds = [_kill_to_next_step(job, rank=1) for _ in range(3)]
         return job.events("restored")[-1]["step"], statistics.median(seconds)
+
+
+def script_resume_times(data, folder, steps):
+    """For each of these steps of one script, return the same as `resume_time`."""
+
+    class Reporting(Script):
+        steps = Convoy.steps
+
+    with contextlib.closing(Reporting(data, folder, 10**7)) as job:
+        for step in steps:
+            _wait(job, lambda step=step: job.steps() and job.steps()[-1][1] >= step, 0.2)
+            seconds = [_kill_to_next_step(job, rank=1) for _ in range(5)]
+            yield job.events("restored")[-1]["step"], statistics.median(seconds)
 
 
 def peak_worker_megabytes(data, folder, steps):

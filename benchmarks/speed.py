@@ -36,9 +36,10 @@ OTHER_STEPS = {
     "with a loss function": functools.partial(Convoy, flags=["--custom-config", '{"own_loss": 1}']),
     "with a batch hook": functools.partial(Convoy, flags=["--custom-config", '{"batch_hook": 1}']),
 }
+ALONE, ON_TWO = "the script alone, on one core", "the script on 2 workers"
 SCRIPTS = {
-    "the script alone, on one core": functools.partial(Script, workers=0),
-    "the script on 2 workers": Script,
+    ALONE: functools.partial(Script, workers=0),
+    ON_TWO: Script,
     "multi-worker": Convoy,
     "limit": CONTENDERS["limit"],
 }
@@ -69,6 +70,12 @@ def peak_megabytes(pids):
     return 0
 
 
+def steady_ms(reports, steps):
+    steady = [report for report in reports if report[1] >= steps / 4]
+    (early, first), (late, last) = steady[0], steady[-1]
+    return 1000 * (late - early) / (last - first)
+
+
 def time_run(contender, name, data, folder, steps=None):
     os.environ["WORKLOAD"], steps = name, steps or workload.WORKLOADS[name].steps
     started, peak = time.time(), 0
@@ -77,8 +84,6 @@ def time_run(contender, name, data, folder, steps=None):
             time.sleep(0.25)  # seldom, so as to leave the cores to the workers
             peak = max(peak, peak_megabytes(job.pids()))
         reports = job.steps()
-    steady = [report for report in reports if report[1] >= steps / 4]
-    (early, first), (late, last) = steady[0], steady[-1]
     if (folder / "model.keras").exists():
         model = keras.models.load_model(
             folder / "model.keras", {"Positions": workload.positions_layer(keras)}, compile=False
@@ -86,7 +91,7 @@ def time_run(contender, name, data, folder, steps=None):
         loss = peer_worker.final_loss(model, data)
     else:
         loss = job.loss()
-    return Timing(1000 * (late - early) / (last - first), reports[0][0] - started, peak, loss)
+    return Timing(steady_ms(reports, steps), reports[0][0] - started, peak, loss)
 
 
 def measure(name, folder, rounds, chosen=CONTENDERS):
@@ -125,7 +130,7 @@ def rows(name, timings, usual_peer="tuned fit"):
         if loss and theirs and abs(loss / theirs - 1) > LOSS_TOLERANCE:
             raise RuntimeError(f"{title} ends at a loss of {loss}, {peer} at {theirs}")
         others = [peer, *["PyTorch DDP", "limit"] * (title in IN_SLICES)]
-        others += ["limit", "multi-worker"] if title == "the script on 2 workers" else []
+        others += ["limit", "multi-worker"] if title == ON_TWO else []
         ratios = [
             f"{ratio(times[n], times[title])}" + f" of {n}" * (n != peer)
             for n in others

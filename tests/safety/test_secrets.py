@@ -146,6 +146,17 @@ def test_a_packed_copy_is_no_more_readable_than_its_source(data, tmp_path, cache
     assert [stat.S_IMODE(each.stat().st_mode) for each in copies] == [0o600, 0o600]
 
 
+def test_records_in_a_programs_shuffle_buffer_are_for_its_owner_alone(tmp_path):
+    text = """
+    words = tf.data.Dataset.range(500).map(lambda n: "PATIENT".lower() + tf.as_string(n))
+    rows = words.filter(lambda _: True).shuffle(100).map(lambda _: (tf.ones(4), tf.ones(1)))
+    dense().fit(rows.batch(4), epochs=4, steps_per_epoch=10, callbacks=[watcher()], verbose=0)
+    """
+    (run := Script(tmp_path, text, workers=1)).train()
+    holders = [x for x in run.dir.rglob("*") if x.is_file() and b"patient" in x.read_bytes()]
+    assert {stat.S_IMODE(each.stat().st_mode) for each in holders} == {0o600}
+
+
 @pytest.mark.parametrize(
     ("folder", "file", "expected"),
     [(0o755, 0o644, 0o666), (0o755, 0o640, 0o660), (0o700, 0o644, 0o600), (0o755, 0o604, 0o600)],

@@ -9,7 +9,10 @@ _CHECKPOINT = rf"step-\d+-term-\d+-attempt-\d+/({IN_CHECKPOINT})"
 _FIT_END = rf"\d{{6,}}/{rundir.CHECKPOINTS}/{_CHECKPOINT}"
 _PATTERNS = {
     rundir.CHECKPOINTS: _CHECKPOINT,
-    rundir.FITS: rf"{_FIT_END}|\d{{6,}}/reading\.json|files/[0-9a-f]{{32}}|start\.json",
+    rundir.FITS: (
+        rf"{_FIT_END}|\d{{6,}}/(reading\.json|data-has-state)|(files|made)/[0-9a-f]{{32}}"
+        r"|(start|machine)\.json"
+    ),
     rundir.SET_ASIDE: f"{rundir.CHECKPOINTS}/{_CHECKPOINT}|{rundir.FITS}/{_FIT_END}",
     rundir.DATA: (
         rf"preview\.json|(train|eval)/\d{{5,}}/({IN_PACK})|beam-[0-9a-f]{{8}}/[0-9a-f]{{40}}"

@@ -1,5 +1,8 @@
 """Pipelines that workers make in turns, against plain iteration."""
 
+import os
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -239,3 +242,31 @@ def test_a_shuffle_goes_on_from_the_programs_own_passes_and_they_from_the_feeds(
     worker = Worker(build)
     got = plainly(worker.dataset, 1) + worker.epochs(2, 12) + plainly(worker.dataset, 1)
     assert as_bytes(got) == as_bytes(plainly(build(), 4))
+
+
+@pytest.mark.parametrize("calls", [None, 1, 5, tf.data.AUTOTUNE])
+def test_an_interleave_has_the_plain_order_on_a_worker_with_one_core(calls):
+    def build():
+        each = Dataset.range(6).interleave(lambda n: Dataset.range(n, 60, 6), None, None, calls)
+        return each.batch(5)
+
+    expected, cores = plainly(build(), 1), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        got = Worker(build).epochs(1, 12)
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert as_bytes(got) == as_bytes(expected)
+
+
+def test_a_pass_starts_no_tuner_whose_end_it_would_have_to_wait_for():
+    def tuners():
+        names = Path("/proc/self/task").glob("*/comm")
+        return {each for each in names if each.read_text().startswith("tf_data_model")}
+
+    def build():
+        return Dataset.range(99).map(lambda n: n + 1, tf.data.AUTOTUNE).filter(lambda n: n > 1)
+
+    before, worker = tuners(), Worker(lambda: build().batch(2))
+    worker.epochs(1, 3)
+    assert tuners() <= before

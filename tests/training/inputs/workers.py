@@ -1,6 +1,7 @@
 """Feeds on threads, which exchange through shared memory as workers do."""
 
 import contextlib
+import os
 import tempfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -18,11 +19,13 @@ from tfx_convoy.training.inputs.feed import Feed
 from tfx_convoy.training.inputs.tf_data.source import DatasetSource
 from tfx_convoy.training.inputs.tf_data.stages import Recorder
 
+CORES = len(os.sched_getaffinity(0))
+
 
 class Worker:
     def __init__(self, build, reducer=None, threads=1):
         self.reducer, self.notices, self.made = reducer or Alone(), [], []
-        self.recorder = Recorder(0)
+        self.recorder = Recorder(0, CORES)
         with self.recorder.recording():
             self.dataset = build()
         agent = SimpleNamespace(

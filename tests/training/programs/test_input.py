@@ -5,6 +5,8 @@ import collections
 import pytest
 
 from tests.safety.scripts import Script
+from tfx_convoy.run.deletion import training_files
+from tfx_convoy.run.rundir import RunDirectory
 
 START = """
     library = __import__(%r)
@@ -131,3 +133,18 @@ def test_augmentation_has_the_same_bits_after_a_kill_on_another_worker_count(tmp
         assert "cannot be repeated" not in run.train()
         results.append(run.result().tobytes())
     assert (results[0], run.status()["restarts"]) == (results[1], 1)
+
+
+def test_an_interleave_keeps_its_order_on_fewer_cores_and_clean_knows_each_note(tmp_path):
+    text = """
+    os.makedirs(f"out-{time.time_ns()}")
+    x = tf.constant(np.random.normal(size=(64, 4)), tf.float32)
+    numbers = tf.data.Dataset.range(4).interleave(lambda n: tf.data.Dataset.range(n, 64, 4))
+    data = numbers.map(lambda n: (x[n], x[n, :1])).batch(8)
+    (model := dense()).fit(data, epochs=3, callbacks=[watcher(1)], verbose=0)
+    save(*model.get_weights())
+    """
+    (run := Script(tmp_path, text)).train()
+    run.assert_as_in_plain_keras()
+    notes = {str(x.relative_to(run.dir)) for x in run.dir.glob("fits/**/*") if x.is_file()}
+    assert notes <= training_files(RunDirectory(str(run.dir)))

@@ -7,6 +7,7 @@ import numpy as np
 
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.run.rundir import CheckpointId, RunDirectory
+from tfx_convoy.storage.permissions import PUBLIC
 from tfx_convoy.training.checkpoint.checkpointer import Checkpointer
 from tfx_convoy.training.checkpoint.keeper import Keeper
 from tfx_convoy.training.checkpoint.memory import Memory
@@ -27,6 +28,7 @@ class Saver:
         workers: Reducer,
         agent: AgentClient,
         restored: CheckpointId | None,
+        mode: int = PUBLIC,
     ) -> None:
         self._options, self._state = given.job.checkpoints, state
         self._workers, self._agent = workers, agent
@@ -37,7 +39,7 @@ class Saver:
         if workers.rank == 0 or state.is_spread:
             self.checkpointer = Checkpointer(
                 state,
-                RunDirectory(given.job.run_dir, given.term),
+                RunDirectory(given.job.run_dir, given.term).with_mode(mode),
                 self._options,
                 agent.send,
                 attempt=given.attempt,

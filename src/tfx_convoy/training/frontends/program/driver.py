@@ -110,7 +110,8 @@ class _Driver:
     def __init__(self, assignment: Assignment, agent: AgentClient, module: ModuleType) -> None:
         agent.enter("joining")
         world = mpi.join(assignment) if assignment.job.distribution.strategy == "mpi" else None
-        self._session = Session(assignment, agent, module, *join(assignment, agent, world))
+        cores = len(os.sched_getaffinity(0))
+        self._session = Session(assignment, agent, module, *join(assignment, agent, world), cores)
         self._patches = contextlib.ExitStack()
         self._is_in_fit = self._has_own_loop = False
 

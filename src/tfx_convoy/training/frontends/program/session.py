@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import tensorflow as tf
 from pydantic import TypeAdapter
 
+from tfx_convoy.documents import Document
 from tfx_convoy.errors import StorageError
 from tfx_convoy.run import events, rundir
 from tfx_convoy.run.events import Assignment
@@ -32,6 +33,12 @@ from tfx_convoy.training.process import failures
 from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.step.devices import Devices
 
+_MACHINE = f"{rundir.FITS}/machine.json"
+
+
+class _Machine(Document):
+    cores: int
+
 
 class Session:
     def __init__(
@@ -41,7 +48,9 @@ class Session:
         module: ModuleType,
         devices: Devices,
         workers: Reducer,
+        cores: int,
     ) -> None:
+        """`cores` are those that the worker had before it was pinned to its share."""
         self.assignment, self.job = assignment, assignment.job
         self.agent = agent
         self.module = module
@@ -58,7 +67,8 @@ class Session:
         self.saved_files = SavedFiles(self.run, self.saves, is_chief=self.is_chief)
         self.files = OwnFiles(assignment, lambda: agent.is_reading)
         self.folders = Folders(assignment, self.run)
-        self.datasets = Recorder(self.job.program.seed, self.folders.cache_name)
+        cores = self._first_cores(cores)
+        self.datasets = Recorder(self.job.program.seed, cores, self.folders.cache_name)
         self.tracing: Callable[[str], AbstractContextManager[Any]] = nullcontext
         """A step is traced inside this, given a name for the trace."""
         self.kept: list[CheckpointId] = []
@@ -92,6 +102,16 @@ class Session:
         current = [each for each in stored if each.age > newest]
         candidates = with_memory(current, self.memory, self.workers)
         return ends, [each for each in candidates if each.age > newest]
+
+    def _first_cores(self, cores: int) -> int:
+        """They shape the order of an `interleave`, so the chief's first count holds for the run."""
+        if self.is_chief and (stored := self.run.read_document(_MACHINE, _Machine)):
+            cores = stored.cores
+        elif self.is_chief:
+            # Format version 2 has not stored them, and its order came from the worker's share.
+            cores = len(os.sched_getaffinity(0)) if self.ends or self.candidates else cores
+            self.run.write(_MACHINE, _Machine(cores=cores).to_bytes())
+        return int(broadcast_bytes(self.workers, str(cores).encode()))
 
     def start_over(self) -> NoReturn:
         """Have the agent run the program from its top, since a replay cannot be undone."""

@@ -48,7 +48,7 @@ class DatasetSource(Source):
         with tf.device("CPU:0"):
             part = rewriter.part(self._variant, specs)
             self._specs = part.specs or specs
-            self._skeleton = _in_order(part.skeleton, self._specs)
+            self._skeleton = _with_options(part.skeleton, self._specs, self._most_threads)
             self._finish = self._finisher(part, specs)
         self.is_lazy, self.unshared = bool(part.finish), rewriter.unshared
         self.threads = self._most_threads if skeleton.is_thread_safe(part) else 1
@@ -174,11 +174,14 @@ class DatasetSource(Source):
             self.seek(self._place | start, index)
 
 
-def _in_order(variant: Any, specs: list[tf.TensorSpec]) -> Any:
+def _with_options(variant: Any, specs: list[tf.TensorSpec], threads: int) -> Any:
     """Any order is one that the program has allowed, and all workers need the same."""
     options = tf.data.Options()
     options.deterministic = True
     options.experimental_optimization.inject_prefetch = False
+    options.threading.private_threadpool_size = threads
+    # On one core the tuner's thread may miss its cancellation, and a pass then ends a minute late.
+    options.autotune.enabled = False
     given = tf.data.experimental.from_variant(variant, tuple(specs)).with_options(options)
     return tf.data.experimental.to_variant(given)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import threading
 import weakref
@@ -96,8 +97,9 @@ def stages_in(variant: Any) -> list[Stage]:
 
 
 class Recorder:
-    def __init__(self, seed: int, cache_file: Callable[[str], str] = str) -> None:
-        """`cache_file` gives the name under which this worker keeps a cache."""
+    def __init__(self, seed: int, cores: int, cache_file: Callable[[str], str] = str) -> None:
+        """`cores` are a plain run's, and `cache_file` names this worker's copy of a cache."""
+        self._cores = cores
         self.is_in_fit = False
         """What is made inside a fit is not made again after a restart, and so gets no number."""
         self._seed, self._cache_file, self._numbers = seed, cache_file, itertools.count(1)
@@ -126,9 +128,22 @@ class Recorder:
             stage.counter = SeedCounter(self._seed, 1)
         elif kind == "cache" and (name := os.fsdecode(arguments["filename"].numpy())):
             arguments["filename"] = tf.constant(self._cache_file(name))
+        elif "cycle_length" in arguments:
+            arguments |= _with_fixed_cycle(arguments, self._cores)
         if stage.counter and is_main and not self.is_in_fit:
             stage.number = next(self._numbers)
             self._counters[stage.number] = stage.counter
         variant = op(**arguments)
         setattr(variant, _ATTRIBUTE, stage)
         return variant
+
+
+def _with_fixed_cycle(arguments: dict[str, Any], cores: int) -> dict[str, int]:
+    """TensorFlow would take its length from this worker's own cores, which changes the order."""
+    if arguments["cycle_length"] != tf.data.AUTOTUNE:
+        return {}
+    if "num_parallel_calls" not in arguments:
+        return {"cycle_length": cores}
+    if (calls := int(arguments["num_parallel_calls"])) == tf.data.AUTOTUNE:
+        return {"cycle_length": math.ceil(cores / 3)}
+    return dict.fromkeys(("cycle_length", "num_parallel_calls"), min(calls, cores))

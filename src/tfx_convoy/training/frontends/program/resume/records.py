@@ -6,6 +6,7 @@ from typing import Literal, TypedDict
 
 from tfx_convoy.run import events
 from tfx_convoy.run.rundir import CheckpointId, FitEnd
+from tfx_convoy.storage.permissions import PRIVATE
 from tfx_convoy.training.checkpoint.format import read_manifest
 from tfx_convoy.training.checkpoint.memory import InMemory
 from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError
@@ -134,7 +135,8 @@ class Records:
         if self.course == "repeat":
             return None
         given = session.memory, session.workers, session.agent, restored
-        self._saver = Saver(session.assignment, state, *given)
+        # A shuffle's buffer holds training records, and the rights of their source are not known.
+        self._saver = Saver(session.assignment, state, *given, mode=PRIVATE)
         if self._saver.checkpointer:
             session.kept = self._saver.checkpointer.kept or session.kept
         session.candidates = []
