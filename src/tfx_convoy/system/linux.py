@@ -138,3 +138,9 @@ def describe_exit(code: int) -> str:
         return f"exited with status {code}"
     names = {member.value: member.name for member in signal.Signals}
     return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def anonymous_bytes() -> int:
+    """Return this process's resident memory, without the files that it has mapped."""
+    _, resident, mapped, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - mapped) * os.sysconf("SC_PAGE_SIZE")

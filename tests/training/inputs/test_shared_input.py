@@ -244,7 +244,7 @@ def test_a_shuffle_goes_on_from_the_programs_own_passes_and_they_from_the_feeds(
     assert as_bytes(got) == as_bytes(plainly(build(), 4))
 
 
-@pytest.mark.parametrize("calls", [None, 1, 5, tf.data.AUTOTUNE])
+@pytest.mark.parametrize("calls", [None, 1, 2, tf.data.AUTOTUNE])
 def test_an_interleave_has_the_plain_order_on_a_worker_with_one_core(calls):
     def build():
         each = Dataset.range(6).interleave(lambda n: Dataset.range(n, 60, 6), None, None, calls)

@@ -1,12 +1,14 @@
 """A tf.data pipeline as a source. Keras makes one of arrays and of generators too."""
 
 import functools
+import math
 import time
 import zlib
 from typing import Any
 
 import tensorflow as tf
 
+from tfx_convoy.system.linux import anonymous_bytes
 from tfx_convoy.training import dataset_internals, digests, function_internals, graphs
 from tfx_convoy.training.inputs.source import (
     Element,
@@ -21,6 +23,8 @@ from tfx_convoy.training.inputs.tf_data.iterators import FlatIterator
 from tfx_convoy.training.inputs.tf_data.stages import MAPS, PYTHON, Stage, stage_of, stages_in
 
 MOST_STATE_BYTES = 256 << 20
+_MOST_TO_TRY_BYTES = 1 << 30
+"""A cache of unknown length is no larger than the process, and its first state shows the rest."""
 _LEAST_SECONDS, _SHARE = 0.02, 1 / 20  # of reading between two states, and of it spent on one
 _WRITES = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "IteratorGetNext"}
 
@@ -134,7 +138,9 @@ class DatasetSource(Source):
         """A hook may have moved a shuffle on, or changed a variable that a filter reads."""
         is_outdated = after_hooks and (self._reads_variables or bool(self._counters))
         if self._has_state and self._index and (self._seconds > self._wait or is_outdated):
-            self._has_state = _held_bytes(self._variant, self._element_bytes) < MOST_STATE_BYTES
+            held = _held_bytes(self._variant, self._element_bytes)
+            is_bounded = math.isinf(held) and anonymous_bytes() < _MOST_TO_TRY_BYTES
+            self._has_state = held < MOST_STATE_BYTES or is_bounded
             if self._has_state:
                 self._note_state()
         return self._place
@@ -147,8 +153,9 @@ class DatasetSource(Source):
         except tf.errors.OpError:
             self._has_state = False
             return
+        self._has_state = state.nbytes < MOST_STATE_BYTES
         # A thread of the pipeline may have begun a new shuffle in between.
-        if [*map(bytes, counts)] == [*map(bytes, self._counts())]:
+        if self._has_state and [*map(bytes, counts)] == [*map(bytes, self._counts())]:
             self._place = self._place | {"index": self._index, "counts": counts, "iterator": state}
             self._seconds, self._wait = (
                 0,
@@ -195,7 +202,12 @@ def _has_state_outside(stage: Stage) -> bool:
 
 
 def _is_restored_right(stage: Stage) -> bool:
-    """A restored `sample_from_datasets` forgets which inputs have ended, and then never ends."""
+    """A restored `sample_from_datasets` forgets which inputs have ended, and then never ends.
+
+    A cache's file may be incomplete after a restart, or on another machine.
+    """
+    if stage.kind == "cache":
+        return bool(stage.arguments["filename"] == "")
     if stage.kind != "directed_interleave" or stage.arguments.get("stop_on_empty_dataset"):
         return True
     lengths = (tf.raw_ops.DatasetCardinality(input_dataset=each) for each in stage.inputs[1:])
@@ -210,7 +222,6 @@ def _held_bytes(variant: Any, element_bytes: float) -> float:
     if stage.kind.startswith(("shuffle", "cache")):
         counts = [tf.raw_ops.DatasetCardinality(input_dataset=stage.inputs[0])]
         counts += [stage.arguments.get("buffer_size", -1)]
-        is_on_disk = stage.kind == "cache" and stage.arguments["filename"] != ""
-        most = min((int(n) for n in counts if n >= 0 and not is_on_disk), default=float("inf"))
+        most = min((int(n) for n in counts if n >= 0), default=math.inf)
         held = most * max(1, element_bytes)
     return held + sum(_held_bytes(each, element_bytes) for each in stage.inputs)
