@@ -21,7 +21,6 @@ _ACTIVITY_IN_PHASE: dict[events.Phase, str] = {
     "training": "training",
     "saving": "saving",
     "evaluating": "evaluation",
-    "callbacks": "callbacks",
     "exporting": "export",
     "done": "export",
 }
@@ -142,10 +141,13 @@ class StatusRecorder:
 
     def _activity_between(self, phase: events.Phase) -> str:
         """Once a module has trained, it builds only to evaluate. A program may for any fit."""
-        if self._warm and phase in ("building", "compiling", "restoring"):
+        is_building = phase in ("building", "compiling", "restoring")
+        if not self._warm:
+            return "start-up" if is_building and self._activity == "outside fit" else self._activity
+        if is_building:
             is_module = self.status.loop == "model_fn"
             return "evaluation" if is_module or self._activity == "evaluation" else "start-up"
-        return self._activity
+        return "callbacks" if phase == "callbacks" else self._activity
 
     def _program_runs(self) -> None:
         """One whose fit is driven has recovered only when it is back at its step."""

@@ -31,7 +31,7 @@ UNREPEATABLE = (
     "rank 0's batches, and a resume gets the weights and the optimizer back, but other batches."
 )
 # A round is long enough to make up for its exchanges, and short enough to wait for.
-_ROUND_SECONDS, _ROUND_BYTES, _ROUND_BATCHES = 0.05, 16 << 20, 1024
+_ROUND_SECONDS, _ROUND_BYTES, _ROUND_BATCHES = 0.2, 16 << 20, 1024
 _ABSENT = -1
 
 
