@@ -55,7 +55,7 @@ ON_NODES = {
 
 def kind_of(seed):
     """A module on two local workers, with shards, or on nodes that come and go; or a program."""
-    return ("plain", "shards", "nodes", "script", "run_fn")[seed % 5]
+    return ("plain", "shards", "nodes", "script", "run_fn", "script")[seed % 6]
 
 
 def new_run(folder, data, kind, faults=(), **options):

@@ -25,7 +25,7 @@ from tfx_convoy.training.inputs.tf_data.stages import MAPS, PYTHON, Stage, stage
 MOST_STATE_BYTES = 256 << 20
 _MOST_TO_TRY_BYTES = 1 << 30
 """A cache of unknown length is no larger than the process, and its first state shows the rest."""
-_LEAST_SECONDS, _SHARE = 0.02, 1 / 20  # of reading between two states, and of it spent on one
+_LEAST_SECONDS, _SHARE = 0.1, 1 / 20  # of reading between two states, and of it spent on one
 _WRITES = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "IteratorGetNext"}
 
 
