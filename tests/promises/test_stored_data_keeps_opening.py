@@ -87,7 +87,10 @@ def test_a_stopped_script_resumes_to_the_model_that_its_release_made(release, mo
     for name in READ_ON_IMPORT:  # which importing TFX or Keras sets
         monkeypatch.delenv(name, raising=False)
     then = json.loads(printed_then(release, "script-run-status.json"))
-    assert holds(json.loads(cli("status", release / "script-run", "--json")), then)
+    now = json.loads(cli("status", release / "script-run", "--json"))
+    # The advice after the cause is worded anew each time, and is not stored.
+    assert now["bottleneck"].split(".")[0] == then.pop("bottleneck").split(".")[0]
+    assert holds(now, then)
     expected = json.loads((release / "script-run-weights.json").read_text())
     for step in (then["step"], 36):
         output = cli(*launch_command(release), cwd=release)
