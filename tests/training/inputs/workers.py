@@ -65,7 +65,11 @@ def on_workers(build, count, epochs=2, most=12, threads=1):
             [SharedMemory(Path(folder), n, count) for n in range(count)] if count > 1 else [None]
         )
         workers = [Worker(build, reducer, threads) for reducer in reducers]
-        return workers, [*pool.map(lambda worker: worker.epochs(epochs, most), workers)]
+        got = [*pool.map(lambda worker: worker.epochs(epochs, most), workers)]
+    for reducer in filter(None, reducers):  # A real worker has one, and closes it by ending.
+        for descriptor in (reducer._bell, *reducer._peers_bells):
+            os.close(descriptor)
+    return workers, got
 
 
 def plainly(dataset, epochs=2, most=12):
