@@ -27,8 +27,6 @@ def datasets_made_by(recorder: Recorder) -> Iterator[None]:
     """Every dataset comes from one of these ops, whichever class or library asks for it."""
 
     def make(kind: str, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not tf.executing_eagerly():
-            return op(*args, **kwargs)
         return recorder(kind, op, inspect.signature(op).bind(*args, **kwargs).arguments)
 
     with contextlib.ExitStack() as stack:

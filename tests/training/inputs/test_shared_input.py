@@ -245,10 +245,13 @@ def test_a_shuffle_goes_on_from_the_programs_own_passes_and_they_from_the_feeds(
 
 
 @pytest.mark.parametrize("calls", [None, 1, 2, tf.data.AUTOTUNE])
-def test_an_interleave_has_the_plain_order_on_a_worker_with_one_core(calls):
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_interleave_has_the_plain_order_on_a_worker_with_one_core(calls, is_nested):
+    def mixed(_=None):
+        return Dataset.range(6).interleave(lambda n: Dataset.range(n, 60, 6), None, None, calls)
+
     def build():
-        each = Dataset.range(6).interleave(lambda n: Dataset.range(n, 60, 6), None, None, calls)
-        return each.batch(5)
+        return (Dataset.range(1).flat_map(mixed) if is_nested else mixed()).batch(5)
 
     expected, cores = plainly(build(), 1), os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])

@@ -1,6 +1,12 @@
 """What hooks and data have changed is there after a kill, as in the script run alone."""
 
+import tarfile
+
+import h5py
+import numpy as np
+import pandas as pd
 import pytest
+import tensorflow as tf
 
 from tests.safety.scripts import Script
 
@@ -157,6 +163,43 @@ def test_folders_caches_pools_and_files_end_up_as_under_plain_python(tmp_path):
 
     assert files(tmp_path / "out") == files(tmp_path / "plain/out")
     assert (tmp_path / "of-rank-1.txt").read_text() == "mine\n"
+
+
+LIBRARIES = """
+    import h5py, pandas as pd, tarfile
+    def lag():
+        time.sleep(0 if tfx_convoy.is_chief() else 0.4)
+    os.makedirs("out", exist_ok=True)
+    x = np.arange(32 * 4, dtype="float32").reshape(32, 4) + 100 * (not tfx_convoy.is_chief())
+    lag()
+    np.savetxt("out/draft.txt", x)
+    os.replace("out/draft.txt", "out/rows.txt")
+    with tf.io.TFRecordWriter("out/rows.tfrecord") as records:
+        [records.write(row.tobytes()) for row in x]
+    with h5py.File("out/rows.h5", "w") as file:
+        file["x"] = x
+    pd.DataFrame(x, columns=[*"abcd"]).to_parquet("out/rows.parquet")
+    tf.io.write_file("out/rows.bin", x.tobytes())
+    with tf.io.gfile.GFile("out/rows.gfile", "wb") as file:
+        file.write(x.tobytes())
+    with tarfile.open("out/rows.tar", "w") as archive:
+        archive.addfile(tarfile.TarInfo(str(x[0, 0])))
+    dense().fit(np.ones((8, 4)), np.ones((8, 1)), verbose=0)
+"""
+
+
+def test_what_a_library_writes_by_itself_is_the_chiefs_though_another_worker_comes_later(tmp_path):
+    Script(tmp_path, LIBRARIES).train()
+    out, x = tmp_path / "out", np.arange(32 * 4, dtype="float32").reshape(32, 4)
+    assert {each.stem for each in out.iterdir()} == {"rows"}
+    records = tf.data.TFRecordDataset(out / "rows.tfrecord").as_numpy_iterator()
+    with h5py.File(out / "rows.h5") as file, tarfile.open(out / "rows.tar") as archive:
+        tables = [np.loadtxt(out / "rows.txt"), file["x"][:], pd.read_parquet(out / "rows.parquet")]
+        assert archive.getnames() == ["0.0"]
+    for table in tables:
+        np.testing.assert_array_equal(table, x)
+    written = {(out / f"rows.{end}").read_bytes() for end in ("bin", "gfile")}
+    assert written | {b"".join(records)} == {x.tobytes()}
 
 
 def test_a_folder_from_before_the_run_is_still_an_error(tmp_path):

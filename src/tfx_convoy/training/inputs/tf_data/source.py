@@ -52,7 +52,7 @@ class DatasetSource(Source):
         with tf.device("CPU:0"):
             part = rewriter.part(self._variant, specs)
             self._specs = part.specs or specs
-            self._skeleton = _with_options(part.skeleton, self._specs, self._most_threads)
+            self._skeleton = _with_options(part.skeleton, self._specs, self._options())
             self._finish = self._finisher(part, specs)
         self.is_lazy, self.unshared = bool(part.finish), rewriter.unshared
         self.threads = self._most_threads if skeleton.is_thread_safe(part) else 1
@@ -64,6 +64,17 @@ class DatasetSource(Source):
         self.can_seek = not any(map(_has_state_outside, rest))
         self._reads_variables = any(map(skeleton.reads_variables, rest))
         self._has_state = self.can_seek and all(map(_is_restored_right, rest))
+
+    def _options(self) -> tf.data.Options:
+        """Any order is one that the program has allowed, and all workers need the same."""
+        asked, options = self._dataset.options(), tf.data.Options()
+        options.deterministic = True
+        options.experimental_optimization.inject_prefetch = False
+        threads = asked.threading.private_threadpool_size
+        options.threading.private_threadpool_size = threads or self._most_threads
+        # On one core the tuner's thread may miss its cancellation, and a pass ends a minute late.
+        options.autotune.enabled = bool(asked.autotune.enabled)
+        return options
 
     def _finisher(self, part: skeleton.Part, specs: list[tf.TensorSpec]) -> Any:
         def finish(*tensors: Any) -> list[Any]:
@@ -181,14 +192,7 @@ class DatasetSource(Source):
             self.seek(self._place | start, index)
 
 
-def _with_options(variant: Any, specs: list[tf.TensorSpec], threads: int) -> Any:
-    """Any order is one that the program has allowed, and all workers need the same."""
-    options = tf.data.Options()
-    options.deterministic = True
-    options.experimental_optimization.inject_prefetch = False
-    options.threading.private_threadpool_size = threads
-    # On one core the tuner's thread may miss its cancellation, and a pass then ends a minute late.
-    options.autotune.enabled = False
+def _with_options(variant: Any, specs: list[tf.TensorSpec], options: tf.data.Options) -> Any:
     given = tf.data.experimental.from_variant(variant, tuple(specs)).with_options(options)
     return tf.data.experimental.to_variant(given)
 

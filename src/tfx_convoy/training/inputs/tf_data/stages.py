@@ -118,6 +118,10 @@ class Recorder:
             self._counters[number].set(counts[number])
 
     def _record(self, kind: str, op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        if "cycle_length" in arguments:
+            arguments |= _with_fixed_cycle(arguments, self._cores)
+        if not tf.executing_eagerly():
+            return op(**arguments)
         stage = Stage(kind, op, arguments, is_the_programs=not self.is_in_fit)
         draws_again = ("reshuffle_each_iteration", "rerandomize_each_iteration")
         is_main = threading.current_thread() is threading.main_thread()
@@ -128,8 +132,6 @@ class Recorder:
             stage.counter = SeedCounter(self._seed, 1)
         elif kind == "cache" and (name := os.fsdecode(arguments["filename"].numpy())):
             arguments["filename"] = tf.constant(self._cache_file(name))
-        elif "cycle_length" in arguments:
-            arguments |= _with_fixed_cycle(arguments, self._cores)
         if stage.counter and is_main and not self.is_in_fit:
             stage.number = next(self._numbers)
             self._counters[stage.number] = stage.counter
@@ -140,10 +142,10 @@ class Recorder:
 
 def _with_fixed_cycle(arguments: dict[str, Any], cores: int) -> dict[str, int]:
     """TensorFlow would take its length from this worker's own cores, which changes the order."""
-    if arguments["cycle_length"] != tf.data.AUTOTUNE:
+    if tf.get_static_value(arguments["cycle_length"]) != tf.data.AUTOTUNE:
         return {}
     if "num_parallel_calls" not in arguments:
         return {"cycle_length": cores}
-    if (calls := int(arguments["num_parallel_calls"])) == tf.data.AUTOTUNE:
+    if (calls := tf.get_static_value(arguments["num_parallel_calls"])) in (None, tf.data.AUTOTUNE):
         return {"cycle_length": math.ceil(cores / 3)}
-    return dict.fromkeys(("cycle_length", "num_parallel_calls"), min(calls, cores))
+    return dict.fromkeys(("cycle_length", "num_parallel_calls"), min(int(calls), cores))

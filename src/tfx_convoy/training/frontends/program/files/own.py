@@ -4,12 +4,12 @@ A file that is written anew appears whole, and the chief's version wins. What th
 held back until all have come to the same point, and counts only where no lower rank has written.
 """
 
-import builtins
 import contextlib
 import filecmp
 import io
 import os
 import shutil
+import stat
 import sys
 import tempfile
 import threading
@@ -24,7 +24,7 @@ import numpy as np
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.training import patching
 from tfx_convoy.training.collectives.reducer import Reducer, broadcast_bytes
-from tfx_convoy.training.frontends.program.files import drafts
+from tfx_convoy.training.frontends.program.files import drafts, writers
 from tfx_convoy.training.frontends.program.state.coding import LostError
 
 MOST_KEPT_BYTES = 64 << 20
@@ -51,9 +51,9 @@ class OwnFiles:
     @contextlib.contextmanager
     def managing(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for owner in (builtins, io):
-                stack.enter_context(patching.wrapping(owner, "open", self._open))
-            for name in ("replace", "rename", "remove", "unlink") if self._given.rank else ():
+            stack.enter_context(writers.opening(self._open))
+            stack.enter_context(writers.drafting(self._draft_for_a_library))
+            for name in () if self._is_alone else ("replace", "rename", "remove", "unlink"):
                 stack.enter_context(patching.wrapping(os, name, self._move))
             yield
 
@@ -63,7 +63,7 @@ class OwnFiles:
             for frame, _ in traceback.walk_stack(sys._getframe(2)):
                 if (file := frame.f_code.co_filename) in self._given.job.module.paths:
                     return not self._is_reading()
-                if file.startswith(_OURS) and file != patching.__file__:
+                if file.startswith(_OURS) and file not in (patching.__file__, writers.__file__):
                     break
         return False
 
@@ -92,12 +92,29 @@ class OwnFiles:
             self._finish_on_close(opened, path)
         return opened
 
+    def _draft_for_a_library(self, file: str) -> writers.Draft | None:
+        path = os.path.realpath(file)
+        is_direct = self._is_alone or path in self._owned or "://" in file
+        if is_direct or not (self._is_the_programs() and self._is_plain(path)):
+            return None
+        self._written.add(path)
+        descriptor = self._draft(path)
+
+        def finish() -> None:
+            if self._drafts.get(path) == descriptor:
+                self._finish(path, self._drafts.pop(path))
+            os.close(descriptor)
+
+        return writers.Draft(drafts.name_of(descriptor), finish)
+
     def _is_plain(self, path: str) -> bool:
         """Anything else is left to `open`, with its errors."""
-        is_file = os.path.isfile(path) and os.access(path, os.W_OK)
-        is_free = (is_file or not os.path.lexists(path)) and os.access(
-            os.path.dirname(path), os.W_OK
-        )
+        try:  # One look only, since another worker may publish the file at any time.
+            mode = os.lstat(path).st_mode
+            is_free = stat.S_ISREG(mode) and bool(mode & stat.S_IWUSR)
+        except OSError:
+            is_free = True
+        is_free = is_free and os.access(os.path.dirname(path), os.W_OK)
         return is_free and not path.startswith((self._given.scratch_folder, "/proc/", "/sys/"))
 
     def _draft(self, path: str) -> int:
@@ -130,15 +147,13 @@ class OwnFiles:
 
     def _finish(self, path: str, descriptor: int) -> None:
         """Another worker's version stays, unless it is from before this attempt."""
+        draft = drafts.name_of(descriptor)
         with drafts.locked(path):
             if not self._given.rank or self._may_replace(path):
                 drafts.publish(descriptor, path)
                 self._published[path] = _identity(path)
-                return
-        if not filecmp.cmp(drafts.name_of(descriptor), path, shallow=False):
-            self._copies[path] = shutil.copyfile(
-                drafts.name_of(descriptor), f"{tempfile.mkdtemp()}/copy"
-            )
+            elif not filecmp.cmp(draft, path, shallow=False):
+                self._copies[path] = shutil.copyfile(draft, f"{tempfile.mkdtemp()}/copy")
 
     def _may_replace(self, path: str) -> bool:
         is_old = not os.path.exists(path) or os.path.getmtime(path) < self._began
@@ -150,6 +165,10 @@ class OwnFiles:
         if more or not whole or whole[0] not in self._written - self._owned:
             return own(*paths, **more)
         source, *target = whole
+        if not self._given.rank:
+            self._written.update(target)
+            with drafts.locked(source):
+                return own(*paths)
         with contextlib.suppress(FileNotFoundError):
             descriptor = os.open(self._copies.pop(source, source), os.O_RDONLY)
             for path in target:
