@@ -24,6 +24,8 @@ SPEEDS = (*MODELS, "scripts", "images", "mesh", "steps", "shards", "slices")
 PARTS = (
     *SPEEDS,
     "default",
+    "nights",
+    "year",
     "network",
     "encryption",
     "input",
@@ -72,6 +74,18 @@ def encryption_rows(rounds):
     header("A sum of", "ms in the clear", "ms under TLS", "Ratio")
     for cells in encryption.rows(rounds):
         row(*cells)
+
+
+def gate_rows(folder, parts):
+    from benchmarks.nights import report
+
+    if "nights" in parts:
+        header("Table", *report.TITLES)
+        for cells in report.simulated_rows(folder):
+            row(*cells)
+    if "year" in parts:
+        header("Nights", "Pushed", "Held for data", "Refused", "A night", "The gates add")
+        row(*report.year_cells(folder))
 
 
 def input_rows(folder, rounds):
@@ -334,11 +348,13 @@ def main():
             header("Table", "Kind", "init's model", "Boosted trees", "Ratio", "Pushed", "Time")
             for cells in default_model.rows(folder):
                 row(*cells)
+        if {"nights", "year"} & {*parts}:
+            gate_rows(folder, parts)
         if "network" in parts:
             network_rows(folder, arguments.rounds)
         if "encryption" in parts:
             encryption_rows(arguments.rounds)
-        if set(parts) <= {*SPEEDS, "network", "encryption", "default"}:
+        if set(parts) <= {*SPEEDS, "network", "encryption", "default", "nights", "year"}:
             return
         header("Measure", "tfx-convoy", "Compared with", "Ratio", "Target")
         if "input" in parts:

@@ -53,7 +53,7 @@ spec:
             tcpSocket:
               port: grpc
             periodSeconds: 10
-          # Leave room for three versions: stable, canary and one that is loading.
+          # Leave room for four versions: stable, its copy, a canary and one that is loading.
           resources:
             requests:
               cpu: "2"

@@ -81,6 +81,14 @@ def test_an_example_prints_what_its_page_says(root, capsys, name, printed):
     assert printed in example(name).with_name("README.md").read_text()
 
 
+def test_the_data_gate_holds_shuffled_labels_until_they_are_accepted(root, capsys):
+    with pytest.raises(InputError, match=r"span 3 is held.*\n  in all rows, the served model's"):
+        run_here("data_gate")
+    cli("accept", "runs/data-gate-example", "3")
+    run_here("data_gate")
+    assert "The pipeline has finished." in capsys.readouterr().out
+
+
 def test_each_public_component_has_a_page_and_an_example():
     public = [getattr(components, name) for name in components.__all__]
     folders = {each.__module__.split(".")[2] for each in public if hasattr(each, "SPEC_CLASS")}

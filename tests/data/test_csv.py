@@ -6,12 +6,14 @@ import pytest
 
 from tests.support.data import customers
 from tfx_convoy.data.tables.dates import format_of
-from tfx_convoy.data.tables.drift import check_drift
 from tfx_convoy.data.tables.options import CsvFormat, Spans
 from tfx_convoy.data.tables.profile import profile
 from tfx_convoy.data.tables.spans import find_window
+from tfx_convoy.data.tables.splits import row_hash
 from tfx_convoy.data.tables.survey import columns_of, open_table, sample_of, survey_file
 from tfx_convoy.errors import InputError
+from tfx_convoy.gate.spans.drift import Past, changes
+from tfx_convoy.gate.spans.summary import summarize
 from tfx_convoy.serving.requests import values_in
 
 CLEAN = customers()
@@ -27,10 +29,12 @@ def read(folder, *texts, spans=None, **settings):
         )
         surveys.append(survey_file(str(file), layout))
     columns = columns_of(surveys, layout)
-    samples = {
-        str(number): sample_of([survey], columns) for number, survey in enumerate(surveys, 1)
-    }
-    check_drift(samples, columns, Spans(pattern="{SPAN}.csv", **spans or {}), layout.decimal)
+    history, options = [], Spans(pattern="{SPAN}.csv", **spans or {})
+    for name, survey in zip("12345678", surveys, strict=False):
+        summary = summarize([survey], columns, layout.decimal)
+        if found := changes(name, summary, history, options):
+            raise InputError(f"span {name}: {found}")
+        history.append(Past(name, summary))
     return columns, sample_of(surveys[-1:], columns)
 
 
@@ -58,7 +62,8 @@ def with_column(name, change, text=CLEAN):
     ids=range(12),
 )
 def test_what_gives_the_clean_files_result(tmp_path, text):
-    assert read(tmp_path, CLEAN, text) == read(tmp_path, CLEAN, CLEAN)
+    other = customers(seed=1)
+    assert read(tmp_path, other, text) == read(tmp_path, other, CLEAN)
 
 
 @pytest.mark.parametrize(
@@ -77,16 +82,16 @@ def test_what_gives_the_clean_files_result(tmp_path, text):
         (CLEAN.replace("plan", "FEE"), "names the column fee twice"),
         (f"{CLEAN}Total,,,99.5,", r"2\.csv, line 602, looks like a row of totals"),
         ("", r"2\.csv is empty"),
-        (HEADER, "span 2 has no rows"),
+        (HEADER, "span 2: .*it has no rows"),
         (
             with_column("fee", lambda cell: str(float(cell) * 100)),
-            r"fee: at most 8\.\d+ in 100% of the rows, now 0%",
+            r"fee: a typical value is 5\d\d.*, which is 100 times",
         ),
         (
             with_column("plan", str.upper),
-            "span 2 has drifted from span 1:\n  plan: a usual value in 6",
+            "plan: 'free' was in 3.% of the rows and is gone",
         ),
-        (with_column("fee", lambda cell: ""), "fee: empty in 0% of the rows, now 100%"),
+        (with_column("fee", lambda cell: ""), "fee: it is empty in 100% of the rows, and in 0%"),
     ],
     ids=range(14),
 )
@@ -101,10 +106,14 @@ def test_each_remedy_works(tmp_path):
     german = f"{CLEAN}c,old,pro,1,no".replace(",", ";").replace(".", ",")
     columns, _ = read(tmp_path, german, separator=";", decimal=",", missing=["old"])
     assert {key: column.kind for key, column in columns.items()} == kinds
-    columns, _ = read(tmp_path, CLEAN, CLEAN.replace("plan", "tariff"), columns={"FEE": "text"})
+    columns, _ = read(tmp_path, CLEAN, columns={"FEE": "text"})
     assert [(column.name, column.kind) for column in columns.values()] == [("FEE", "text")]
-    for spans in ({"accepted": ["2"]}, {"may_drift": ["Plan"]}, {"max_drift": 0.9}):
+    for spans in ({"may_drift": ["Plan"]}, {"max_drift": 0.9}):
         assert read(tmp_path, CLEAN, with_column("plan", str.upper), spans=spans)
+    dearer = with_column("fee", lambda cell: str(float(cell) + 1.5))
+    assert read(tmp_path, CLEAN, dearer)
+    with pytest.raises(InputError, match=r"fee: it is at most [\d.]+ in"):
+        read(tmp_path, CLEAN, dearer, spans={"max_drift": 0.15})
 
 
 @pytest.mark.parametrize("rows", [10, 40, 5000])
@@ -116,7 +125,7 @@ def test_chance_and_a_few_new_values_are_no_drift(tmp_path, rows):
 def examples_in(folder, text, **settings):
     columns, _ = read(folder, text, **settings)
     table = open_table(str(folder / "1.csv"), CsvFormat(**settings))
-    return [(digest, values_in(record)) for digest, record in table.examples(columns)]
+    return [(row_hash(row, "."), values_in(record)) for row, record in table.examples(columns)]
 
 
 @pytest.mark.parametrize(
@@ -175,17 +184,17 @@ def test_a_gzipped_file(tmp_path):
         (
             "span-2/a span-10/a span-10/b span-9/a other/a",
             {"pattern": "span-{SPAN}/*"},
-            ["2", "9", "10"],
+            ["9", "10"],
         ),
-        ("s1/a s2/a s2/.a s3/_SUCCESS", {"pattern": "s{SPAN}"}, [None, "1", "2"]),
-        ("1/c=x/a 1/done 2/c=x/a", {"pattern": "{SPAN}", "marker": "done"}, [None, "1"]),
-        ("day=1/c=x/a day=2/c=x/a", {"pattern": "day={SPAN}"}, [None, "1", "2"]),
-        ("1/a 1/done 2/a", {"pattern": "{SPAN}/*", "marker": "done"}, [None, "1"]),
-        ("1/a 2/a 3/a", {"pattern": "{SPAN}/a", "skipped": ["3"]}, [None, "1", "2"]),
+        ("s1/a s2/a s2/.a s3/_SUCCESS", {"pattern": "s{SPAN}"}, ["1", "2"]),
+        ("1/c=x/a 1/done 2/c=x/a", {"pattern": "{SPAN}", "marker": "done"}, ["1"]),
+        ("day=1/c=x/a day=2/c=x/a", {"pattern": "day={SPAN}"}, ["1", "2"]),
+        ("1/a 1/done 2/a", {"pattern": "{SPAN}/*", "marker": "done"}, ["1"]),
+        ("1/a 2/a 3/a", {"pattern": "{SPAN}/a", "skipped": ["3"]}, ["1", "2"]),
         (
             "31.12.2025.csv 01.01.2026.csv",
             {"pattern": "{DD}.{MM}.{YYYY}.csv"},
-            [None, "2025-12-31", "2026-01-01"],
+            ["2025-12-31", "2026-01-01"],
         ),
     ],
 )
@@ -195,7 +204,7 @@ def test_the_newest_spans_are_found(tmp_path, files, settings, expected):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
     window = find_window(str(folder), Spans(newest=2, **settings))
-    assert [window.before and window.before.name, *(span.name for span in window.spans)] == expected
+    assert [span.name for span in window] == expected
 
 
 def test_a_pattern_that_finds_nothing_is_named(tmp_path):

@@ -24,7 +24,7 @@ from sklearn.metrics import roc_auc_score, root_mean_squared_error
 from tests.support.data import customers
 from tests.support.pipelines import artifacts
 from tests.support.runs import CLI, MODELS, cli, is_gone, wait_for
-from tfx_convoy.data.tables.cells import row_hash
+from tfx_convoy.data.tables.splits import row_hash
 from tfx_convoy.serving.session import SessionModel
 
 
@@ -83,7 +83,7 @@ def test_the_threshold_asks_for_a_linear_models_score_on_the_eval_split(tmp_path
     output = init(tmp_path, label)
     table = pd.read_csv(tmp_path / "my data/customers.csv", dtype=str).iloc[:, 1:]
     cells = (row.dropna().rename(str.casefold).to_dict() for _, row in table.iterrows())
-    for_eval = np.array([row_hash(row) % 5 == 4 for row in cells])
+    for_eval = np.array([row_hash(row, ".") % 5 == 4 for row in cells])
     table = table.astype({"Age (years)": float, "fee": float}).fillna("none")
     truth = table.pop(label) if label == "fee" else table.pop(label) == "yes"
     inputs = pd.get_dummies(table)
@@ -153,7 +153,7 @@ def test_init_tells_codes_from_numbers_and_makes_features_of_dates(tmp_path):
         (day - datetime.date(1970, 1, 1)).days for day in days
     ]
     assert list(map(int, parts["day: weekday"][:-1])) == [day.weekday() for day in days]
-    assert parts["day: hour"][-2:].tolist() == [b"18", b"0"]
+    assert parts["day: hour"][-2:].tolist() == [18, 0]
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"1\.2\.26 is no date of the form"):
         module["date_parts"]({"day": tf.constant(["1.2.26"])})
 
@@ -173,9 +173,7 @@ def test_from_parquet_to_a_second_night_with_a_columns_first_gap(tmp_path):
 
     table["counter"] = [None if n % 10 == 0 else value for n, value in enumerate(table["counter"])]
     pq.write_to_dataset(pa.table(table), tmp_path / "data", ["zip"])
-    output = cli("run", "churn/pipeline.py", cwd=tmp_path)
-    assert "so the two models are compared on those" in output
-    assert "The model is blessed." in output
+    assert "The model is blessed." in cli("run", "churn/pipeline.py", cwd=tmp_path)
 
 
 def test_init_names_its_own_flags_and_loses_no_file(tmp_path):
@@ -241,7 +239,7 @@ def test_data_that_breaks_a_schema_file_stops_the_run(tmp_path):
     (tmp_path / "schema.pbtxt").write_text(
         'feature { name: "fee" type: FLOAT float_domain { max: 5 } }'
     )
-    edit(tmp_path / "churn/pipeline.py", "spans=SPANS,", 'schema_file="schema.pbtxt",')
+    edit(tmp_path / "churn/pipeline.py", "allow_gaps=True,", 'schema_file="schema.pbtxt",')
     output = cli("run", "churn/pipeline.py", cwd=tmp_path, expect=2)
     assert "\n  fee: Unexpectedly high value" in output
     assert "Transform" not in output

@@ -54,9 +54,7 @@ def test_models_are_pushed_replaced_and_refused_as_spans_arrive(tmp_path):
     broken = root / "data/span-3/trips.csv"
     broken.write_text(broken.read_text().replace(",Cash,", ",CSH,"))
     output = run(expect=2)
-    assert re.search(
-        r"span 3 has drifted from span 2:\n  payment_type: .* of the rows, now", output
-    )
+    assert re.search(r"span 3 is held.*\n  payment_type: 'Cash' was in .* is gone", output)
     assert "Training" not in output
     assert Registry(str(root / "serving")).versions() == [first, second]
     assert serving() == second

@@ -6,13 +6,14 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
-from tfx import v1 as tfx
 
 from tests.support.data import example, write_records
 from tests.support.pipelines import channel, new_artifact
 from tests.support.serving import X, save_model
+from tfx_convoy.components import Evaluator, Gate
 from tfx_convoy.components.evaluator.executor import Executor
 from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines import Threshold, eval_config, refusal
@@ -42,7 +43,14 @@ def evaluate(tmp_path, data):
         return [artifact]
 
     def run(
-        compute, *thresholds, label="label", baseline=None, baseline_spec=X, file=None, **options
+        compute,
+        *thresholds,
+        label="label",
+        baseline=None,
+        baseline_spec=X,
+        file=None,
+        gate=None,
+        **options,
     ):
         """Whether the model is blessed, its metrics, and the table of failures."""
         examples = new("Examples")
@@ -53,9 +61,8 @@ def evaluate(tmp_path, data):
         inputs |= {"baseline_model": model(baseline, baseline_spec)} if baseline else {}
         evaluation, blessing = new("ModelEvaluation"), new("ModelBlessing")
         config = eval_config(label, thresholds=thresholds, transform=False, **options)
-        component = tfx.components.Evaluator(
-            channel("Examples"), channel("Model"), eval_config=config
-        )
+        gating = {"gate": gate, "task": options["task"]} if gate else {}
+        component = Evaluator(channel("Examples"), channel("Model"), eval_config=config, **gating)
         beam = ["--runner=FnApiRunner", "--sdk_container_image=unused"]
         executor = Executor(
             Executor.Context(beam_pipeline_args=beam, tmp_dir=str(tmp_path), unique_id="1")
@@ -63,7 +70,10 @@ def evaluate(tmp_path, data):
         outputs = {"evaluation": [evaluation], "blessing": [blessing]}
         executor.Do(inputs, outputs, component.exec_properties)
         blessed = bool(blessing.get_int_custom_property("blessed"))
-        return blessed, refusal.overall_metrics(evaluation.uri), refusal.explain(evaluation.uri)
+        assert Path(blessing.uri, "BLESSED" if blessed else "NOT_BLESSED").exists()
+        assert len(list(Path(blessing.uri).glob("*BLESSED"))) == 1
+        table = refusal.gate_lines(blessing.uri) or refusal.explain(evaluation.uri)
+        return blessed, refusal.overall_metrics(evaluation.uri), table
 
     return run
 
@@ -149,6 +159,38 @@ def test_a_first_empty_cell_leaves_the_other_rows_to_compare_on(
         baseline_spec=X | {"age": tf.io.FixedLenFeature([], tf.int64)},
     )
     assert (blessed, metrics["example_count"]) == (is_blessed, 9 if is_blessed else 8)
+
+
+def test_with_a_gate_neither_chance_refuses_a_model_nor_a_loose_threshold_passes_one(
+    evaluate, tmp_path
+):
+    chance = np.random.default_rng(0)
+    x = chance.normal(size=(400, 4))
+    better, worse = sorted([1, 2], key=lambda column: np.abs(x[:, column]).mean())
+    rows = [example(x=each, amount=each[0]) for each in x]
+    given = {
+        "label": "amount",
+        "file": write_records(tmp_path / "eval.gz", rows),
+        "task": "regression",
+    }
+
+    def off_by(column, factor=1):
+        return lambda features: (
+            features["x"][:, :1] + factor * features["x"][:, column : column + 1]
+        )
+
+    def outcome(model, max_regression, **gate):
+        threshold = Threshold(metric="MeanAbsoluteError", at_most=9, max_regression=max_regression)
+        return evaluate(model, threshold, baseline=off_by(better), **given, **gate)
+
+    assert not outcome(off_by(worse), 0)[0]
+    blessed, metrics, _ = outcome(off_by(worse), 0, gate=Gate())
+    assert (blessed, metrics["example_count"]) == (True, 400)
+    blessed, _, table = outcome(off_by(better, 1.1), 0, gate=Gate(tolerance=9))
+    assert (blessed, "<= baseline +0" in table) == (False, True)
+    blessed, _, table = outcome(off_by(better, 1.1), 5, gate=Gate())
+    assert not blessed
+    assert re.search(r"served +all rows +400 .* \+21\.0% \(\+1.* to \+2.*\) +worse", table)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import pytest
 import tensorflow_model_analysis as tfma
 
 from tests.support.runs import CHECKOUT
+from tfx_convoy.components import Gate
 from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines import Threshold, standard_pipeline
 from tfx_convoy.pipelines.runner import load_pipeline
@@ -40,6 +41,8 @@ def test_an_upper_bound_means_that_lower_is_better():
         (lambda: Threshold(metric="AUC"), "needs either at_least or at_most"),
         (lambda: Threshold(metric="auc", at_least=0.5), "has no metric auc"),
         (lambda: pipeline(thresholds=[]), "no model is ever blessed"),
+        (lambda: pipeline(thresholds=[], gate=Gate()), "the gate needs to know the task"),
+        (lambda: pipeline(allow_gaps=True, schema_file="s"), "leave allow_gaps out"),
         (lambda: pipeline(preprocessing_file="absent.py"), "absent.py does not exist"),
         (lambda: pipeline(root="gs://bucket/x"), "give a metadata_connection_config"),
     ],

@@ -15,6 +15,7 @@ from tfx_convoy.pipelines.remote.step import Step, unpacked
 RELEASES = sorted(Path(__file__).with_name("released").iterdir())
 OPTIONS = {"csv_spans": "DataOptions", "logbook": "LogbookOptions", "pusher": "PusherOptions"}
 OPTIONS |= {"serving_check": "CheckOptions", "trainer": "TrainerOptions"}
+CHANGED = {"argument Spans.max_drift: default 0.25"}  # CHANGELOG.md has the upgrade step
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
@@ -26,7 +27,7 @@ def imported(path):
 def test_no_name_argument_command_or_flag_is_lost_and_none_is_newly_required(release):
     then, now = set(json.loads((release / "surface.json").read_text())), set(surface())
     demands = {line for line in then if line.startswith("required: ")}
-    assert then - demands - now == set()
+    assert then - demands - now == CHANGED
 
     def owner_of(line):
         return line.rpartition(" --")[0] or line.rpartition(" #")[0] or line.rpartition(".")[0]

@@ -117,7 +117,10 @@ def test_canary_promote_and_roll_back(tmp_path):
     base, said = tmp_path / "base", []
     one, two, three, four = models(tmp_path, 4)
     first, second = push(one, base), push(two, base, label="canary")
-    assert (labels(base), loaded(base)) == ({"stable": first, "canary": second}, [first, second])
+    assert (labels(base), loaded(base)) == (
+        {"stable": first, "canary": second},
+        [first, second, second + 1],
+    )
     assert f"Version {second} of base is stable and canary." in cli("promote", base)
     assert "no canary other than" in cli("promote", base, expect=2)
 
@@ -139,6 +142,48 @@ def test_canary_promote_and_roll_back(tmp_path):
     assert f"{fourth} stable canary\n  pushed at" in cli("versions", base)
     with pytest.raises(InputError, match=f"no version 7, only {first}, "):
         promotion.promote(str(base), 7, "stable", None, print)
+
+
+@pytest.mark.locked
+def test_no_request_without_a_label_reaches_a_canary_and_no_canary_is_a_baseline(tmp_path):
+    from tfx_convoy.components.baseline.executor import Driver
+
+    base, answers, done = tmp_path / "base", set(), threading.Event()
+    stable = push(save_model(tmp_path / "stable"), base)
+    request = {"examples": np.array([example(x=np.ones(4))], object)}
+    with preview(base / "models.config") as running, ThreadPoolExecutor() as pool:
+        server = Server(address=running.addresses["grpc"])
+
+        def ask(**choice):
+            found = connect(server).predict(Target("base", **choice), "serving_default", request)
+            return found["outputs"].item()
+
+        def keep_asking():
+            while not done.wait(0.01):
+                answers.add(ask())
+
+        asking = pool.submit(keep_asking)
+        try:
+            for scale in (2.0, 3.0):
+                push(
+                    save_model(tmp_path / str(scale), scale=scale),
+                    base,
+                    label="canary",
+                    server=server,
+                )
+                assert ask(label="canary") == 4 * scale
+            assert Driver(None).find({"serving_dir": str(base)}).split()[0] == str(stable)
+            promotion.roll_back(str(base), "canary", server, print)
+            push(save_model(tmp_path / "4", scale=4.0), base, label="canary", server=server)
+        finally:
+            done.set()
+        asking.result()
+        assert answers == {4}
+        promotion.promote(str(base), None, "stable", server, print)
+        wait_for(lambda: ask() == 16)
+    assert [int(each.name) for each in sorted(base.glob("[0-9]*"))] == Registry(
+        str(base)
+    ).versions()
 
 
 def test_pruning_spares_labels_the_way_back_and_other_pushers_versions(tmp_path):

@@ -28,6 +28,7 @@ from tests.support.runs import CLI, wait_for
 from tests.support.servers import accepts, free_port
 from tests.support.serving import push, save_model, warmup_expecting
 from tfx_convoy.serving.options import Server
+from tfx_convoy.serving.registry import Registry
 
 ONES = example(x=np.ones(4))
 AS_JSON = {"b64": base64.b64encode(ONES).decode()}
@@ -82,9 +83,15 @@ def predict(server, inputs=None, output_filter=(), **spec):
     return server.predictions.Predict(request, timeout=30, wait_for_ready=True)
 
 
+def stand_in(server):
+    (number,) = Registry(str(server.base)).history.stand_ins
+    return number
+
+
 def test_grpc_picks_the_highest_version_or_the_one_named(server):
     for spec, version, total in (
-        ({}, server.canary, 8),
+        ({}, stand_in(server), 4),
+        ({"version_label": "canary"}, server.canary, 8),
         ({"version_label": "stable"}, server.stable, 4),
         ({"version": {"value": server.stable}}, server.stable, 4),
     ):
@@ -124,6 +131,7 @@ def test_grpc_status_and_metadata(server):
     assert {each.version for each in statuses if each.state == each.AVAILABLE} == {
         server.stable,
         server.canary,
+        stand_in(server),
     }
     request = get_model_metadata_pb2.GetModelMetadataRequest(
         model_spec={"name": "sums"}, metadata_field=["signature_def"]

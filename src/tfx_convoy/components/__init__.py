@@ -7,6 +7,7 @@ require_extra("tfx", "tfx", purpose="tfx_convoy.components")
 from tfx_convoy.components.baseline.component import Baseline  # noqa: E402
 from tfx_convoy.components.bulk_inferrer.component import BulkInferrer  # noqa: E402
 from tfx_convoy.components.csv_spans.component import CsvSpans  # noqa: E402
+from tfx_convoy.components.data_gate.component import DataGate  # noqa: E402
 from tfx_convoy.components.evaluator.component import Evaluator  # noqa: E402
 from tfx_convoy.components.pusher.component import Pusher  # noqa: E402
 from tfx_convoy.components.schema_check.component import SchemaCheck  # noqa: E402
@@ -18,6 +19,7 @@ from tfx_convoy.config.clusters import Kubernetes, Manual, Ray, Resources, Slurm
 from tfx_convoy.config.options import Checkpoints, Diagnostics, Distribution, Packing, Recovery  # noqa: E402
 from tfx_convoy.config.tuning import Tuning  # noqa: E402
 from tfx_convoy.data.tables.options import CsvFormat, Spans  # noqa: E402
+from tfx_convoy.gate.options import Gate  # noqa: E402
 from tfx_convoy.serving.options import Demands, Promotion, Server  # noqa: E402
 
 __all__ = [
@@ -26,10 +28,12 @@ __all__ = [
     "Checkpoints",
     "CsvFormat",
     "CsvSpans",
+    "DataGate",
     "Demands",
     "Diagnostics",
     "Distribution",
     "Evaluator",
+    "Gate",
     "Kubernetes",
     "Manual",
     "Packing",

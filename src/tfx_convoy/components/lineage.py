@@ -5,21 +5,25 @@ from collections.abc import Iterable
 
 from tfx import types
 
-from tfx_convoy.components.shared import Artifacts, stored_url
+from tfx_convoy.components.shared import Artifacts, stored_url, without_absent
 from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.gate.verdict import VERDICT, Verdict
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.run.status import Status
 from tfx_convoy.serving.registry import Lineage
+from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import terminal
 from tfx_convoy.tracking import tracker
 
 SPANS = "spans"
-_TRACKED_RUN = "mlflow_run_id"
+_TRACKED_RUN, _WARM_STARTED = "mlflow_run_id", "warm_started"
 
 
 def record_training(model: types.Artifact, job: JobSpec, status: Status, inputs: Artifacts) -> None:
     model.set_int_custom_property("restarts", status.restarts)
     model.set_int_custom_property("workers", job.distribution.workers)
+    if "base_model" in without_absent(inputs):
+        model.set_int_custom_property(_WARM_STARTED, 1)
     if status.counts_steps:
         model.set_int_custom_property("steps", status.step)
     if size := job.global_batch_size or status.global_batch_size:
@@ -40,6 +44,10 @@ def record_training(model: types.Artifact, job: JobSpec, status: Status, inputs:
     for name, text in texts.items():
         if text:
             model.set_string_custom_property(name, text)
+
+
+def is_warm_started(model: types.Artifact) -> bool:
+    return bool(model.has_custom_property(_WARM_STARTED))
 
 
 def _rows(job: JobSpec) -> dict[str, int]:
@@ -83,6 +91,9 @@ def of_push(model: str, inputs: Artifacts, run: str | None) -> Lineage:
         for name, value in sorted(artifact.mlmd_artifact.custom_properties.items()):
             if name.startswith("eval_") and value.HasField("double_value"):
                 lineage.metrics[name.removeprefix("eval_")] = value.double_value
+    for blessing in inputs.get("model_blessing", []):
+        if verdict := Store(blessing.uri).read_document(VERDICT, Verdict):
+            lineage.exposure, lineage.anchor = verdict.exposure, verdict.anchor
     return lineage
 
 

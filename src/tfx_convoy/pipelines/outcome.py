@@ -36,8 +36,12 @@ def report_outcome(pipeline: tfx.dsl.Pipeline) -> None:
     is_blessed = outputs["ModelBlessing"] and not refused
     title = "The model is blessed." if is_blessed else "The pipeline has finished."
     terminal.console().print(f"{title}\n{wording.aligned(rows)}".rstrip())
-    for evaluation in filter(None, map(outputs["ModelEvaluation"].get, refused)):
-        table = refusal.explain(evaluation.uri)
+    for key, blessing in outputs["ModelBlessing"].items():
+        if key not in refused and (table := refusal.gate_lines(blessing.uri)):
+            terminal.console().print(f"The gate found it no worse:\n{table}")
+    for key in (key for key in refused if key in outputs["ModelEvaluation"]):
+        blessing, evaluation = outputs["ModelBlessing"][key], outputs["ModelEvaluation"][key]
+        table = refusal.gate_lines(blessing.uri) or refusal.explain(evaluation.uri)
         raise NotBlessedError(f"Evaluator refused the model, so it was not pushed:\n{table}")
 
 

@@ -4,8 +4,10 @@ from typing import Any
 
 import tensorflow_model_analysis as tfma
 
+from tfx_convoy.gate.verdict import VERDICT, Verdict
 from tfx_convoy.pipelines import guards
 from tfx_convoy.run.rundir import Metrics
+from tfx_convoy.storage import Store
 
 _WHOLE = "all rows"
 _ROWS_SHOWN = 30
@@ -18,6 +20,11 @@ def overall_metrics(uri: str) -> Metrics:
         if where == _WHOLE and not is_baseline and name not in guards.ADVICE
     }
     return dict(sorted(found.items(), key=lambda item: (item[0] == "example_count", item[0])))
+
+
+def gate_lines(blessing_uri: str) -> str:
+    verdict = Store(blessing_uri).read_document(VERDICT, Verdict)
+    return "\n".join(f"  {line}" for line in verdict.lines()) if verdict else ""
 
 
 def explain(uri: str) -> str:

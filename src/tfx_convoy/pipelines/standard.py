@@ -14,9 +14,11 @@ from tfx_convoy.components import (
     Baseline,
     CsvFormat,
     CsvSpans,
+    DataGate,
     Demands,
     Distribution,
     Evaluator,
+    Gate,
     Promotion,
     Pusher,
     SchemaCheck,
@@ -33,13 +35,14 @@ from tfx_convoy.components.trainer.options import listing_keywords
 from tfx_convoy.config.deployment import being_compiled
 from tfx_convoy.config.module_sources import read_module_file
 from tfx_convoy.config.options import Problem
-from tfx_convoy.data.tables.cells import EVAL_ONE_IN
+from tfx_convoy.data.tables.splits import EVAL_ONE_IN
 from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines.parameters import RuntimeParameter
-from tfx_convoy.pipelines.thresholds import Threshold, eval_config
+from tfx_convoy.pipelines.thresholds import Threshold, eval_config, implied_task
 
 # Beam's own default downloads a runner, and its image look-up costs seconds in every component.
 _IN_PROCESS = ["--runner=FnApiRunner", "--sdk_container_image=unused"]
+_WITHOUT_TEST = tfx.proto.SplitsConfig(analyze=["train"], transform=["train", "eval"])
 
 
 @listing_keywords(but=("legacy_keras",))
@@ -52,12 +55,15 @@ def standard_pipeline(
     label_key: str,
     steps: int | None = None,
     global_batch_size: int,
-    thresholds: Sequence[Threshold],
+    thresholds: Sequence[Threshold] = (),
+    gate: Gate | None = None,
     task: Problem | None = None,
     slices: Sequence[str] = (),
     spans: Spans | None = None,
     csv_format: CsvFormat | None = None,
     eval_one_in: int = EVAL_ONE_IN,
+    split_key: str | None = None,
+    allow_gaps: bool = False,
     schema_file: str | Path | None = None,
     preprocessing_file: str | Path | None = None,
     serving_dir: str | Path | None = None,
@@ -83,6 +89,14 @@ def standard_pipeline(
         raise InputError(f"steps is {steps!r}; give a whole number above 0")
     if tuning and hyperparameters:
         raise InputError("tuning would replace the given hyperparameters; leave one of them out")
+    if allow_gaps and schema_file:
+        raise InputError("the schema_file says which columns may have gaps; leave allow_gaps out")
+    judged_as = task or implied_task(thresholds)
+    if gate and not judged_as:
+        raise InputError("the gate needs to know the task; give binary, multiclass or regression")
+    if judged_as and not gate:
+        is_off = thresholds and all(each.max_regression is None for each in thresholds)
+        gate = Gate(tolerance=None) if is_off else Gate()
     module_file = storage.absolute(module_file)
     preprocessing_file = storage.absolute(preprocessing_file or module_file)
     if storage.is_local(preprocessing_file):
@@ -95,20 +109,45 @@ def standard_pipeline(
     )
     length = steps and RuntimeParameter("steps", int, steps, "The step to train to.")
 
-    example_gen = CsvSpans(input_base, spans=spans, csv_format=csv_format, eval_one_in=eval_one_in)
-    examples = example_gen.outputs["examples"]
-    schema, data_steps = _schema_steps(examples, schema_file, may_have_gaps=bool(spans))
+    example_gen = CsvSpans(
+        input_base,
+        spans=spans,
+        csv_format=csv_format,
+        eval_one_in=eval_one_in,
+        split_key=split_key,
+        test_split=bool(spans),
+        root=root if spans else None,
+        serving_dir=serving_dir if spans else None,
+    )
+    examples, baseline = example_gen.outputs["examples"], Baseline(serving_dir)
+    schema, data_steps = _schema_steps(
+        examples, schema_file, may_have_gaps=allow_gaps or bool(spans)
+    )
+    base_model = None
+    if spans:
+        data_gate = DataGate(
+            examples,
+            baseline.outputs["model"],
+            task=judged_as,
+            label_key=label_key,
+            sample_weight_key=sample_weight_key,
+        )
+        data_steps.append(data_gate)
+        base_model = data_gate.outputs["base_model"] if spans.warm_start else None
     transform = tfx.components.Transform(
-        examples=examples, schema=schema, module_file=preprocessing_file, disable_statistics=True
+        examples=examples,
+        schema=schema,
+        module_file=preprocessing_file,
+        disable_statistics=True,
+        splits_config=_WITHOUT_TEST if spans else None,
     )
     package_only_imports(transform)
     transform.add_upstream_nodes(data_steps)
-    baseline = Baseline(serving_dir)
     training: dict[str, Any] = {
         "examples": transform.outputs["transformed_examples"],
         "transform_graph": transform.outputs["transform_graph"],
         "module_file": module_file,
-        "base_model": baseline.outputs["model"] if spans and spans.warm_start else None,
+        "base_model": base_model,
         "steps": length,
         "workers": RuntimeParameter("workers", int, distribution.workers, "Worker processes."),
         "label_key": label_key,
@@ -134,6 +173,9 @@ def standard_pipeline(
         model=trainer.outputs["model"],
         baseline_model=baseline.outputs["model"],
         eval_config=eval_config(label_key, sample_weight_key, thresholds, task=task, slices=slices),
+        example_splits=["test"] if spans else None,
+        gate=gate,
+        task=judged_as,
     )
     evaluator.add_upstream_node(check)  # whose reason is clearer than a crash of Evaluator's
     promotion = promotion or Promotion()

@@ -32,7 +32,7 @@ class Threshold(Settings):
     at_least: float | None = None
     at_most: float | None = None
     max_regression: Annotated[float, Field(ge=0)] | None = 0.0
-    """How much worse than the last blessed model it may be. None skips that comparison."""
+    """How much worse than the stable model it may be. None skips that comparison."""
     slice: Name | None = None
     """A feature. The threshold then holds for each of its values, and not for the whole."""
 
@@ -124,17 +124,23 @@ def _task_of(metric: str) -> Problem | None:
     return "multiclass" if _MULTICLASS.fullmatch(metric) else None
 
 
-def _guard(thresholds: Sequence[Threshold], task: Problem | None) -> type:
+def implied_task(thresholds: Sequence[Threshold]) -> Problem | None:
+    """The task, where the metrics leave no doubt of what a model's outputs mean."""
     # Picking the largest output works on logits too.
-    reading = (t.metric for t in thresholds if not t.metric.endswith("CategoricalAccuracy"))
-    task = task or next(filter(None, map(_task_of, reading)), None)
+    reading = [t.metric for t in thresholds if not t.metric.endswith("CategoricalAccuracy")]
+    is_regression = thresholds and all(t.metric.endswith("Error") for t in thresholds)
+    return next(filter(None, map(_task_of, reading)), "regression" if is_regression else None)
+
+
+def _guard(thresholds: Sequence[Threshold], task: Problem | None) -> type:
+    task = task or implied_task(thresholds)
     classes = {"binary": guards.NotProbabilities, "multiclass": guards.NotDistributions}
     return classes.get(task or "", guards.NotFinite)
 
 
 def _check(thresholds: Sequence[Threshold], task: Problem | None, slices: Sequence[str]) -> None:
-    if not thresholds:
-        raise InputError("without thresholds no model is ever blessed; give at least one")
+    if not (thresholds or task):
+        raise InputError("without thresholds or a task no model is ever blessed; give either")
     if task not in _REPORTED:
         raise InputError(f"the task is {task!r}; give binary, multiclass or regression")
     if isinstance(slices, str):

@@ -109,7 +109,7 @@ def _clear_unfinished(registry: Registry, but: str | None = None) -> None:
             each.finished = True
             each.was_stable |= labels.get("stable") == version
         elif not each.finished and each.key != but:
-            registry.config.write(registry.labels())
+            registry.write_config(registry.labels())
             registry.remove(version)
 
 
@@ -118,7 +118,7 @@ def _move(registry: Registry, label: Label, version: int, server: Server | None,
 
     So one config loads the version, and a second one moves the label.
     """
-    config, before = registry.config, registry.labels()
+    before = registry.labels()
     pause = 2 * registry.history.config_poll_seconds
     probe = None
     if server:
@@ -133,17 +133,20 @@ def _move(registry: Registry, label: Label, version: int, server: Server | None,
                 before[name] = number
     # Requests without a label go to the highest loaded version, so no canary outlives its stable.
     after = {"stable": version} | before | {"canary": version, label: version}
-    config.write(before, also_loaded=[version])
     try:
+        stand_ins = _stand_in(registry, before, after, server, say)
+        registry.write_config(before, [version, *stand_ins])
         if probe:
             probe.confirm()
         elif before and version not in before.values():
             time.sleep(pause)
     except BaseException:
-        config.write(before)
+        registry.write_config(before)
+        registry.drop_stand_ins()
         raise
-    config.write(after)
+    registry.write_config(after)
     registry.note_move(version, before, after)
+    registry.drop_stand_ins()
     moved = [name for name in ("stable", "canary") if after[name] == version]
     if probe:
         probe.await_label(label, pause)
@@ -152,3 +155,24 @@ def _move(registry: Registry, label: Label, version: int, server: Server | None,
         say(
             "No server was asked. One that cannot load it keeps its labels, and refuses later ones."
         )
+
+
+def _stand_in(
+    registry: Registry,
+    before: dict[str, int],
+    after: dict[str, int],
+    server: Server | None,
+    say: Say,
+) -> list[int]:
+    """Has the server load a copy of stable, before it loads a canary that is newer than stable."""
+    if after["canary"] <= after["stable"]:
+        return []
+    (number,) = registry.stand_ins_for(after) or [registry.add_stand_in(after["stable"])]
+    registry.write_config(before, [number])
+    if server:
+        from tfx_convoy.serving.probe import LoadProbe
+
+        LoadProbe(server, registry, number, say).confirm()
+    else:
+        time.sleep(2 * registry.history.config_poll_seconds)
+    return [number]

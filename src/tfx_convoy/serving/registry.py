@@ -3,15 +3,17 @@
 import os
 import posixpath
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
 from pydantic import Field, JsonValue
 
 from tfx_convoy import storage
+from tfx_convoy.data.tables.spans import place_of
 from tfx_convoy.documents import Document, Record, unchanged
 from tfx_convoy.errors import InputError
+from tfx_convoy.gate.manifest import Exposure, Suspect
 from tfx_convoy.run import rundir
 from tfx_convoy.serving.model_config import ConfigEntry
 from tfx_convoy.serving.options import Promotion
@@ -22,6 +24,7 @@ CONFIG = "models.config"
 LOCK = f"{HIDDEN}/lock"
 _HISTORY = f"{HIDDEN}/versions.json"
 _STAGING = f"{HIDDEN}/staging"
+_PRUNED_ON_RECORD = 400
 
 
 class Lineage(Record):
@@ -36,6 +39,14 @@ class Lineage(Record):
     code: str | None = None
     """A digest of the module and what it imports from its folder, without comments."""
     mlflow_run: str | None = None
+    exposure: Exposure | None = None
+    anchor: int | None = None
+    """An older version that it has not clearly beaten, and that the next must match too."""
+
+    @property
+    def trained_spans(self) -> set[str]:
+        readings = self.exposure.readings if self.exposure else {}
+        return {span for span in self.spans if span not in readings or readings[span].trained}
 
 
 class Push(Record):
@@ -49,13 +60,16 @@ class Push(Record):
     finished: bool = False
     was_stable: bool = False
     rolled_back: bool = False
+    back_to: int | None = None
+    """The version that took its labels then."""
 
 
 class History(Document):
     """Which version has which label is not here, but in the model config alone."""
 
     # 2: a lineage has spans, rows, hyperparameters and code. 3: a push lists its files.
-    migrations = (unchanged, unchanged)
+    # 4: a lineage has what the gate needs, pruned pushes stay on record, and there are stand-ins.
+    migrations = (unchanged, unchanged, unchanged)
 
     model_name: str
     config_file: str | None = None
@@ -63,6 +77,34 @@ class History(Document):
     config_poll_seconds: float = 1
     highest: int = 0
     pushes: dict[int, Push] = Field(default_factory=dict)
+    pruned: dict[int, Push] = Field(default_factory=dict)
+    stand_ins: dict[int, int] = Field(default_factory=dict)
+    """By their own numbers, the copies of a stable version that are numbered above a canary."""
+
+    def suspects(self) -> dict[str, Suspect]:
+        """The spans that a rolled-back version was the first to read, or to train on."""
+        found: dict[str, Suspect] = {}
+        last_good, pushes = 0, self.pruned | self.pushes
+        for version, push in sorted(pushes.items()):
+            if push.rolled_back:
+                own, before = push.lineage, pushes.get(push.back_to or last_good)
+                new = own.spans[-1:]
+                if before and before.lineage.spans:
+                    new = [span for span in own.spans if _is_new(span, own, before.lineage)]
+                readings = own.exposure.readings if own.exposure else {}
+                found |= {s: Suspect(version=version, reading=readings.get(s)) for s in new}
+            elif push.was_stable:
+                last_good = version
+        return found
+
+
+def _is_new(span: str, own: Lineage, before: Lineage) -> bool:
+    if own.exposure and before.exposure:
+        now, then = (each.readings.get(span) for each in (own.exposure, before.exposure))
+        if now and then and now.digest != then.digest:
+            return True
+    known = before.trained_spans if span in own.trained_spans else set(before.spans)
+    return span not in known and place_of(span) >= place_of(before.spans[0])
 
 
 def _holds_only(folder: str, names: set[str]) -> bool:
@@ -118,7 +160,8 @@ class Registry:
 
     def versions(self) -> list[int]:
         """The whole ones, oldest first."""
-        return [n for n in self._numbers() if self.store.exists(f"{n}/{rundir.SAVED_MODEL}")]
+        numbers = [number for number in self._numbers() if number not in self.history.stand_ins]
+        return [n for n in numbers if self.store.exists(f"{n}/{rundir.SAVED_MODEL}")]
 
     def check_has_versions(self) -> None:
         if not self.versions():
@@ -137,6 +180,14 @@ class Registry:
         stable = self.labels().get("stable")
         return None if stable is None else self.store.url(str(stable))
 
+    def anchor(self) -> int | None:
+        """That of the stable version, unless it is gone or has been found bad."""
+        pushes = self.history.pushes
+        push = pushes.get(self.labels().get("stable", 0))
+        anchor = push.lineage.anchor if push else None
+        is_bad = anchor in pushes and pushes[anchor].rolled_back
+        return anchor if anchor in self.versions() and not is_bad else None
+
     def rollback_target(self) -> int | None:
         """The newest version before the stable one that has been stable, and was not found bad."""
         stable, pushes = self.labels().get("stable", 0), self.history.pushes
@@ -146,13 +197,40 @@ class Registry:
                 return version
         return None
 
-    def reserve(self, push: Push) -> int:
+    def _next_number(self) -> int:
         """The time in seconds, as under the stock Pusher, unless that would not be the highest."""
-        history = self.history
-        version = max(int(time.time()), history.highest + 1, *(n + 1 for n in self._numbers()))
-        history.highest, history.pushes[version] = version, push
+        numbers = [self.history.highest, *self._numbers()]
+        self.history.highest = max(int(time.time()), max(numbers) + 1)
+        return self.history.highest
+
+    def reserve(self, push: Push) -> int:
+        self.history.pushes[version := self._next_number()] = push
         self.save()
         return version
+
+    def add_stand_in(self, stable: int) -> int:
+        """TF Serving gives a request with no label to the highest version, which this copy is."""
+        self.history.stand_ins[number := self._next_number()] = stable
+        self.save()
+        self.add(number, Store(self.store.url(str(stable))), {})
+        return number
+
+    def stand_ins_for(self, labels: Mapping[str, int]) -> list[int]:
+        """The one that these labels need loaded, if they need any."""
+        stable, canary = labels.get("stable", 0), labels.get("canary", 0)
+        copies = [n for n, of in self.history.stand_ins.items() if of == stable < canary < n]
+        return [n for n in sorted(copies) if self.store.exists(f"{n}/{rundir.SAVED_MODEL}")][:1]
+
+    def write_config(self, labels: dict[str, int], also_loaded: Iterable[int] = ()) -> None:
+        self.config.write(labels, [*also_loaded, *self.stand_ins_for(labels)])
+
+    def drop_stand_ins(self) -> None:
+        """Those that the config's labels do not need."""
+        for number in self.history.stand_ins.keys() - self.stand_ins_for(self.config.labels()):
+            self.store.delete_file(f"{number}/{rundir.SAVED_MODEL}")
+            self.store.delete_folder(str(number))
+            del self.history.stand_ins[number]
+            self.save()
 
     def add(self, version: int, model: Store, extras: Mapping[str, bytes]) -> None:
         """On a file system the folder appears whole. An object store gets saved_model.pb last."""
@@ -178,7 +256,9 @@ class Registry:
             store.delete_file(f"{folder}/{rundir.SAVED_MODEL}")
             store.delete_files(folder, ours)
         store.delete_folder(_STAGING)
-        self.history.pushes.pop(version, None)
+        if (push := self.history.pushes.pop(version)).finished:
+            self.history.pruned[version] = push.model_copy(update={"files": None})
+            self.history.pruned = dict(sorted(self.history.pruned.items())[-_PRUNED_ON_RECORD:])
         self.save()
 
     def note_move(self, version: int, before: dict[str, int], after: dict[str, int]) -> None:
@@ -188,14 +268,17 @@ class Registry:
             if number > version:
                 foreign = Push(key="", lineage=Lineage(), pushed_at=None, finished=True)
                 pushes.setdefault(number, foreign).rolled_back = True
+                pushes[number].back_to = version
         if push := pushes.get(version):
             push.finished, push.rolled_back = True, False
             push.was_stable |= after["stable"] == version
         self.save()
 
     def prune(self, keep: int) -> list[int]:
-        """Only what was pushed here is pruned; never a labelled version, or a rollback's target."""
-        spared = {*self.versions()[-keep:], *self.labels().values(), self.rollback_target()}
+        """Only what was pushed here is pruned; never a version that a label or the gate needs."""
+        labelled = self.labels().values()
+        anchors = [push.lineage.anchor for n, push in self.history.pushes.items() if n in labelled]
+        spared = {*self.versions()[-keep:], *labelled, self.rollback_target(), *anchors}
         ours = [version for version, push in self.history.pushes.items() if push.pushed_at]
         old = sorted(set(ours) - spared)
         for version in old:

@@ -51,12 +51,15 @@ def takes_examples(signature: Any, features: Sequence[str]) -> bool:
 
 def inputs_for(signature: Any, examples: Sequence[bytes]) -> Arrays:
     """The examples as they are, or a feature for each input, whichever the signature takes."""
-    rows = [values_in(record) for record in examples]
-    features = sorted({name for row in rows for name in row})
-    if takes_examples(signature, features):
+    # Parsing is slow, and a record that lacks the input's name has no feature of that name.
+    names = [name.encode() for name in signature.inputs]
+    named = (record for record in examples if names and names[0] in record)
+    if takes_examples(signature, [name for record in named for name in values_in(record)]):
         ((name, info),) = signature.inputs.items()
         records = np.array(examples, object)
         return {name: records[:, None] if shape_of(info).rank == 2 else records}
+    rows = [values_in(record) for record in examples]
+    features = sorted({name for row in rows for name in row})
     inputs = {}
     for name, info in signature.inputs.items():
         # Keras makes up the name of an input that was given none.

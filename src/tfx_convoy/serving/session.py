@@ -41,7 +41,13 @@ class SessionModel:
     def signature(self, name: str) -> Any:
         return graph.signature_named(self.meta_graph.signature_def, name)
 
-    def run(self, inputs: Mapping[str, Any], signature: str = DEFAULT_SIGNATURE) -> Arrays:
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        signature: str = DEFAULT_SIGNATURE,
+        wanted: Sequence[str] = (),
+    ) -> Arrays:
+        """Return the `wanted` outputs, or by default all."""
         definition = self.signature(signature)
         inputs = requests.defaults_of(definition) | dict(inputs)
         if inputs.keys() != definition.inputs.keys():
@@ -49,7 +55,7 @@ class SessionModel:
                 f"{signature} takes {', '.join(sorted(definition.inputs))}, "
                 f"and was given {', '.join(sorted(inputs)) or 'nothing'}"
             )
-        fetches = {name: tensor.name for name, tensor in definition.outputs.items()}
+        fetches = {name: definition.outputs[name].name for name in wanted or definition.outputs}
         feed = {tensor.name: inputs[name] for name, tensor in definition.inputs.items()}
         return dict(self._session.run(fetches, feed))
 

@@ -1,5 +1,6 @@
 """`tfx-convoy init`."""
 
+import heapq
 import re
 import shlex
 from pathlib import Path
@@ -8,20 +9,24 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tfx_convoy import storage
-from tfx_convoy.cli.commands import scaffold
+from tfx_convoy.cli import scaffold
 from tfx_convoy.cli.flags.csv import as_flags, csv_format
 from tfx_convoy.cli.flags.groups import first_from
 from tfx_convoy.config.options import Problem
 from tfx_convoy.config.tuning import MAX_TRIALS
 from tfx_convoy.data.tables import dates
-from tfx_convoy.data.tables.cells import Column, Row, is_gap, key_of
+from tfx_convoy.data.tables.cells import Column, Row, is_gap, key_of, without_gaps
+from tfx_convoy.data.tables.leaks import repeated_entity
 from tfx_convoy.data.tables.options import CsvFormat, Spans
-from tfx_convoy.data.tables.profile import IS_A_KEY, profile
+from tfx_convoy.data.tables.profile import IS_A_KEY, Profile, profile
 from tfx_convoy.data.tables.spans import find_window
-from tfx_convoy.errors import InputError
+from tfx_convoy.data.tables.splits import Splitter, row_hash
+from tfx_convoy.errors import InputError, listed
 
 _PIPELINE, _MODEL = "pipeline.py", "model.py"
 _NEWEST_SPANS = 7
+_MANY_ROWS = 30_000
+_SPLITS = "the rows are split by it"
 _SCORES = {"regression": "an RMSE", "binary": "an AUC", "multiclass": "an accuracy"}
 
 
@@ -40,6 +45,13 @@ def init(
     ] = None,
     text: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="Is text, though it looks like numbers.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="Is a feature, though it seems to tell the label or an id."),
+    ] = None,
+    split_key: Annotated[
+        str | None, Option(metavar="COLUMN", help="Keep the rows of each of its values together.")
     ] = None,
     trials: Annotated[
         int | None, Option(min=1, max=MAX_TRIALS, help="Search so many sets of hyperparameters.")
@@ -60,7 +72,7 @@ def init(
         raise InputError(f"{folder / taken[0]} exists, and would be lost; name another folder")
     layout = layout.model_copy(update={"required": [label]})
     parts = Spans(pattern=spans, newest=_NEWEST_SPANS) if spans else None
-    files = [file for span in find_window(data, parts).spans for file in span.files]
+    files = [file for span in find_window(data, parts) for file in span.files]
     surveys = [survey_file(file.url, layout) for file in files]
     columns = columns_of(surveys, layout, [*(text or []), *code_columns(surveys)])
     texts = {k: c for k, c in columns.items() if k not in map(key_of, [label, *(text or [])])}
@@ -68,15 +80,23 @@ def init(
         layout = layout.model_copy(update={"date_formats": layout.date_formats | forms})
         surveys = [survey_file(file.url, layout) for file in files]
         columns = columns_of(surveys, layout, [*(text or []), *code_columns(surveys)])
-    found = profile(sample_of(surveys, columns), columns, label, task, layout.decimal)
+    for given in (*(keep or []), *filter(None, [split_key])):
+        if key_of(given) not in columns or key_of(given) == key_of(label):
+            others = listed(c.name for key, c in columns.items() if key != key_of(label))
+            raise InputError(f"{given} is not among the columns besides the label: {others}")
+    found = profile(sample_of(surveys, columns), columns, label, task, layout.decimal, keep or [])
+    every = (row for file in files for _, row in open_table(file.url, layout).rows())
+    many = heapq.nsmallest(_MANY_ROWS, every, key=lambda row: row_hash(row, layout.decimal))
+    many = [without_gaps(row, columns) for row in many]
+    split_key, found, advice = _with_key(split_key, found, many, columns, keep or [])
     long = long_integers(surveys)
     whole = [c.name for key, c in columns.items() if c.kind == "integer" and key in long]
     name, rows = re.sub(r"[^\w.-]+", "-", folder.resolve().name), sum(s.rows for s in surveys)
-    every = (row for file in files for _, row in open_table(file.url, layout).rows())
-    linear = linear_score(every, columns, found, layout.decimal, scaffold.eval_one_in(rows))
+    splitter = Splitter(scaffold.eval_one_in(rows), split_key, layout.decimal)
+    linear = None if parts else linear_score(many, found, splitter)
 
     pipeline = scaffold.pipeline_file(
-        found, name, storage.absolute(data), layout, parts, rows, whole, linear, trials
+        found, name, storage.absolute(data), layout, parts, rows, whole, linear, trials, split_key
     )
     project = storage.Store(str(folder))
     project.write(_MODEL, scaffold.model_file(found, rows).encode())
@@ -90,10 +110,12 @@ def init(
         print(f"Dates: {', '.join(found.dates)}")
     for column, reason in found.left_out.items():
         print(f"Left out: {column}, since {reason}")
-    print(
-        f"A linear model has {_SCORES[found.task]} of {linear:.4g}, which sets the bar for a push."
-    )
-    keys = [column for column, reason in found.left_out.items() if reason == IS_A_KEY]
+    if advice:
+        print(advice)
+    if linear is not None:
+        score = f"{_SCORES[found.task]} of {linear:.4g}"
+        print(f"A linear model has {score}, which sets the bar for a push.")
+    keys = [column for column, reason in found.left_out.items() if reason in (IS_A_KEY, _SPLITS)]
     flags = as_flags(layout) + "".join(f" --key {shlex.quote(key)}" for key in keys[:1])
     suffix = "parquet" if surveys[0].has_types else "csv"
     print(
@@ -103,6 +125,30 @@ def init(
         f"tfx-convoy predict {name} ROWS.{suffix}{flags}",
         sep="\n  ",
     )
+
+
+def _with_key(
+    given: str | None, found: Profile, rows: list[Row], columns: dict[str, Column], keep: list[str]
+) -> tuple[str | None, Profile, str | None]:
+    """The column to split by, the profile without it, and what to tell of it."""
+    kept, key, advice = set(map(key_of, keep)), given and columns[key_of(given)].name, None
+    entity = None if key else repeated_entity(rows, columns, key_of(found.label.name))
+    if entity and key_of(name := entity.column.name) not in kept:
+        # A number that differs within an entity is a forecast for it, which needs to know it.
+        if entity.shares_label or found.task != "regression":
+            key = name
+            advice = (
+                f"Split by: {name}, since it has several rows for each value. If the model is to "
+                f"know each one, give --keep {shlex.quote(name)}."
+            )
+        else:
+            advice = (
+                f"{name} has several rows for each value. To judge the model on values that it "
+                f"has not seen, give --split-key {shlex.quote(name)}."
+            )
+    if key and key_of(key) not in kept and found.features != [key]:
+        found = found.without(key, _SPLITS)
+    return key, found, advice
 
 
 def _date_formats(sample: list[Row], columns: dict[str, Column]) -> dict[str, str]:

@@ -42,7 +42,7 @@ def versions(
                 "labels": sorted((n for n, at in labels.items() if at == number), reverse=True),
                 "rolled_back": bool(push and push.rolled_back),
                 "pushed_at": moment.isoformat(timespec="seconds") if moment else None,
-                **(push.lineage if push else Lineage()).model_dump(),
+                **(push.lineage if push else Lineage()).model_dump(exclude={"exposure"}),
             }
         )
     if as_json:

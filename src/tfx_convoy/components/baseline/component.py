@@ -1,4 +1,4 @@
-"""The last blessed model, found where Pusher has put it and so without ML Metadata."""
+"""The stable model, found where Pusher has put it and so without ML Metadata."""
 
 import os
 from typing import Any, ClassVar
@@ -22,7 +22,7 @@ class BaselineSpec(types.ComponentSpec):  # type: ignore[misc]
 
 
 class Baseline(base_component.BaseComponent):  # type: ignore[misc]
-    """See docs/retraining.md."""
+    """See components/baseline/README.md."""
 
     SPEC_CLASS = BaselineSpec
     EXECUTOR_SPEC = executor_spec.ExecutorClassSpec(Executor)

@@ -1,4 +1,7 @@
-"""TFX's Evaluator, told when there is no baseline, and able to use one that is out of date."""
+"""TFX's Evaluator, told when there is no baseline, and able to use one that is out of date.
+
+With a gate, chance refuses no model, and the blessing needs the gate's verdict too.
+"""
 
 import contextlib
 import copy
@@ -10,23 +13,28 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_model_analysis as tfma
 from google.protobuf import json_format
+from tfx.components.evaluator import constants
 from tfx.components.evaluator import executor as stock
 from tfx.types import artifact_utils
 from tfx.utils import path_utils
 
 from tfx_convoy import storage
 from tfx_convoy.components import lineage
-from tfx_convoy.components.shared import Artifacts, without_absent
+from tfx_convoy.components.evaluator import chance
+from tfx_convoy.components.evaluator.gating import GateOptions, exposure_of, verdict_on
+from tfx_convoy.components.scoring import readable
+from tfx_convoy.components.shared import OPTIONS_KEY, Artifacts, options_in, without_absent
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.data.sources.tfrecord import read_records
 from tfx_convoy.errors import InputError
+from tfx_convoy.gate.verdict import VERDICT, Verdict
 from tfx_convoy.serving import requests
 from tfx_convoy.serving.session import SessionModel
 from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import terminal
 
 _BATCH = 1024
-_READABLE = "readable-rows"
+_READABLE, _AGAIN = "readable-rows", "with-intervals"
 
 
 class Executor(stock.Executor):  # type: ignore[misc]
@@ -35,14 +43,71 @@ class Executor(stock.Executor):  # type: ignore[misc]
     def Do(  # noqa: N802
         self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]
     ) -> None:
-        inputs = without_absent(input_dict)
-        if not _compares(exec_properties) and _refusal(inputs, "baseline_model"):
+        inputs, splits = without_absent(input_dict), _splits(exec_properties)
+        options = exec_properties.get(OPTIONS_KEY) and options_in(exec_properties, GateOptions)
+        evaluated = dict(inputs)
+        if options and not _compares(exec_properties):
+            evaluated.pop("baseline_model", None)  # since the gate compares the two
+        self._evaluate(evaluated, output_dict, exec_properties)
+        blessing = artifact_utils.get_single_instance(output_dict["blessing"])
+        if not blessing.has_custom_property("blessed"):
+            return
+        if options and not _is_blessed(blessing):
+            self._excuse_chance(evaluated, output_dict, exec_properties)
+        verdict = Verdict()
+        if options and _is_blessed(blessing):
+            verdict = verdict_on(inputs, splits, options, has_bounds=_has_bounds(exec_properties))
+        verdict.exposure = exposure_of(inputs)
+        output = Store(blessing.uri)
+        output.write(VERDICT, verdict.to_bytes())
+        if verdict.refusals:
+            output.delete_file(constants.BLESSED_FILE_NAME)
+            output.write(constants.NOT_BLESSED_FILE_NAME, b"")
+            blessing.set_int_custom_property("blessed", 0)
+        lineage.track_verdict(inputs, verdict="blessed" if _is_blessed(blessing) else "refused")
+
+    def _excuse_chance(
+        self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]
+    ) -> None:
+        """Intervals take TFMA several times as long, so only a refused model gets them."""
+        if not (failures := chance.failed_changes(outputs["evaluation"][0].uri)):
+            return
+        again = copy.deepcopy(outputs)
+        for (artifact,) in again.values():
+            artifact.uri = f"{artifact.uri}/{_AGAIN}"
+        config = json_format.MessageToJson(chance.with_intervals(_config(properties)))
+        self._evaluate(inputs, again, properties | {"eval_config": config}, compares=True)
+        is_chance = chance.are_chance(failures, again["evaluation"][0].uri)
+        is_excused = is_chance and _is_blessed(again["blessing"][0])
+        for (artifact,) in outputs.values():
+            folder = Store(artifact.uri)
+            if is_excused:
+                for name in folder.files(""):
+                    if not name.startswith(f"{_AGAIN}/"):
+                        folder.delete_file(name)
+                for name in folder.files(_AGAIN):
+                    folder.copy_from(folder, f"{_AGAIN}/{name}", name)
+            folder.delete_folder(_AGAIN)
+        outputs["blessing"][0].set_int_custom_property("blessed", int(is_excused))
+
+    def _evaluate(
+        self,
+        inputs: Artifacts,
+        output_dict: Artifacts,
+        exec_properties: dict[str, Any],
+        *,
+        compares: bool = False,
+    ) -> None:
+        splits = _splits(exec_properties)
+        if not (compares or _compares(exec_properties)) and _refusal(
+            inputs, "baseline_model", splits
+        ):
             del inputs["baseline_model"]  # TFMA would run it all the same
         try:
             super().Do(inputs, output_dict, exec_properties)
         except Exception as error:
-            cause = _refusal(inputs, "baseline_model")
-            if not cause or _refusal(inputs, "model"):
+            cause = _refusal(inputs, "baseline_model", splits)
+            if not cause or _refusal(inputs, "model", splits):
                 raise
             if not self._compare_in_part(inputs, output_dict, exec_properties, cause):
                 raise InputError(
@@ -50,10 +115,6 @@ class Executor(stock.Executor):  # type: ignore[misc]
                     f"compared with it: {cause}\nIf the data is right, give each threshold "
                     "max_regression=None for one run."
                 ) from error
-        blessing = artifact_utils.get_single_instance(output_dict["blessing"])
-        if blessing.has_custom_property("blessed"):
-            is_blessed = blessing.get_int_custom_property("blessed")
-            lineage.track_verdict(inputs, verdict="blessed" if is_blessed else "refused")
 
     def _compare_in_part(
         self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any], cause: str
@@ -104,15 +165,6 @@ def _batches(inputs: Artifacts, split: str) -> Iterator[list[bytes]]:
         yield batch
 
 
-def _readable(model: SessionModel, records: list[bytes]) -> list[bytes]:
-    try:
-        model.predict(records)
-    except tf.errors.InvalidArgumentError:
-        half = len(records) // 2
-        return _readable(model, records[:half]) + _readable(model, records[half:]) if half else []
-    return records
-
-
 def _copy_readable(inputs: Artifacts, splits: list[str], target: Any) -> tuple[int, int]:
     """Return how many rows were copied, and how many there are."""
     kept = rows = 0
@@ -122,24 +174,41 @@ def _copy_readable(inputs: Artifacts, splits: list[str], target: Any) -> tuple[i
             with tf.io.TFRecordWriter(f"{folder}/rows.gz", "GZIP") as writer:
                 for batch in _batches(inputs, split):
                     rows += len(batch)
-                    for record in _readable(model, batch):
+                    for record in readable(model, batch):
                         writer.write(record)
                         kept += 1
     return kept, rows
 
 
+def _is_blessed(blessing: Any) -> bool:
+    return bool(blessing.get_int_custom_property("blessed"))
+
+
+def _config(exec_properties: dict[str, Any]) -> tfma.EvalConfig:
+    return json_format.Parse(exec_properties.get("eval_config") or "{}", tfma.EvalConfig())
+
+
 def _compares(exec_properties: dict[str, Any]) -> bool:
-    config = json_format.Parse(exec_properties.get("eval_config") or "{}", tfma.EvalConfig())
-    return bool(tfma.utils.has_change_threshold(config))
+    return bool(tfma.utils.has_change_threshold(_config(exec_properties)))
 
 
-def _refusal(inputs: Artifacts, key: str) -> str | None:
-    """Why a model fails on the eval split. Beam's error does not say which model it was."""
+def _has_bounds(exec_properties: dict[str, Any]) -> bool:
+    """Whether any metric of TFMA's or Keras's is bounded. Our own only check the outputs' form."""
+    return any(
+        metric.HasField("threshold") or metric.per_slice_thresholds
+        for spec in _config(exec_properties).metrics_specs
+        for metric in spec.metrics
+        if not metric.module.startswith("tfx_convoy.") and metric.class_name != "ExampleCount"
+    )
+
+
+def _refusal(inputs: Artifacts, key: str, splits: list[str]) -> str | None:
+    """Why a model fails on the examples. Beam's error does not say which model it was."""
     if key not in inputs:
         return None
     # Any other error would only hide Evaluator's own.
     with contextlib.suppress(Exception), _loaded(inputs, key) as model:
-        for batch in _batches(inputs, "eval"):
+        for batch in (each for split in splits for each in _batches(inputs, split)):
             try:
                 model.predict(batch)
             except tf.errors.InvalidArgumentError as error:

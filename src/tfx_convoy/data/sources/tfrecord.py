@@ -1,4 +1,4 @@
-"""Reads TFRecord files from any store, and says where one is damaged.
+"""Reads and writes TFRecord files in any store, and says where one is damaged.
 
 TensorFlow's own reader knows neither s3:// nor which record it failed on.
 """
@@ -56,6 +56,12 @@ class _Tapped(io.RawIOBase):
         self._tap(data := self._stream.read(len(buffer)))
         buffer[: len(data)] = data
         return len(data)
+
+
+def framed(record: bytes) -> bytes:
+    """As it stands in a file."""
+    length = len(record).to_bytes(8, "little")
+    return length + _FOOTER.pack(_checksum(length)) + record + _FOOTER.pack(_checksum(record))
 
 
 def read_records(url: str, tap: Tap = lambda _: None) -> Iterator[bytes]:

@@ -1,7 +1,5 @@
 """A table's cells as text, and what kind of value each one spells."""
 
-import hashlib
-import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Literal, Protocol
@@ -14,7 +12,6 @@ Row = dict[str, str]
 CellKind = Literal["integer", "number", "date", "text", "gap"]
 """A gap is a word for no value. In a column of text it is text, as NA is for Namibia."""
 
-EVAL_ONE_IN = 3
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _DATE = re.compile(r"\d{4}-[01]\d-[0-3]\d([T ]\d\d:\d\d[:.\d]* ?(Z|UTC|[-+][:\d]+)?)?", re.ASCII)
@@ -45,21 +42,12 @@ class Table(Protocol):
 
     def kind_in(self, key: str, cell: str) -> CellKind: ...
 
-    def examples(self, columns: Mapping[str, Column]) -> Iterator[tuple[int, bytes]]:
-        """Each row's `row_hash`, and a tf.Example of these columns."""
+    def examples(self, columns: Mapping[str, Column]) -> Iterator[tuple[Row, bytes]]:
+        """Each row with these columns alone, as cells and as a tf.Example."""
 
 
 def key_of(column: str) -> str:
     return " ".join(column.split()).casefold()
-
-
-def row_hash(row: Row) -> int:
-    """From the cells alone, so that a row stays in its split from one run to the next."""
-    return int.from_bytes(hashlib.sha256(json.dumps(sorted(row.items())).encode()).digest()[:6])
-
-
-def is_for_eval(digest: int, one_in: int) -> bool:
-    return digest % one_in == one_in - 1
 
 
 def is_gap(cell: str) -> bool:

@@ -19,7 +19,6 @@ from tfx_convoy.data.tables.cells import (
     key_of,
     kind_of,
     number_in,
-    row_hash,
     without_gaps,
 )
 from tfx_convoy.data.tables.options import CsvFormat
@@ -80,7 +79,7 @@ class CsvFile(Table):
             f"{self.url}, line {line}: {cell!r} is no date of the form {form}; mend it"
         )
 
-    def examples(self, columns: Mapping[str, Column]) -> Iterator[tuple[int, bytes]]:
+    def examples(self, columns: Mapping[str, Column]) -> Iterator[tuple[Row, bytes]]:
         decimal = self._layout.decimal
         readers: dict[str, Callable[[str], Any]] = {
             "integer": int,
@@ -92,7 +91,7 @@ class CsvFile(Table):
             for key, column in columns.items():
                 read = readers.get(column.kind, str)
                 values[key] = [read(row[key]) if key in row else None for row in batch]
-            yield from zip(map(row_hash, batch), examples_of(values, columns), strict=True)
+            yield from zip(batch, examples_of(values, columns), strict=True)
 
     def _lines(self) -> Iterator[tuple[int, list[str]]]:
         with storage.open_input(self.url) as raw:

@@ -2,49 +2,33 @@
 
 import collections
 import datetime
-import heapq
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tfx_convoy.data.tables.cells import (
-    Column,
-    Row,
-    is_for_eval,
-    key_of,
-    number_in,
-    row_hash,
-    without_gaps,
-)
+from tfx_convoy.data.tables.cells import Row, key_of, number_in
 from tfx_convoy.data.tables.profile import Profile
+from tfx_convoy.data.tables.splits import Splitter, row_hash
 from tfx_convoy.errors import InputError
 
-_MOST_ROWS = 30_000
 _MOST_CATEGORIES = 1000  # of all columns together
 _PENALTIES = (0.1, 10, 1000)
 
 Array = NDArray[np.float64]
 
 
-def linear_score(
-    rows: Iterable[Row],
-    columns: Mapping[str, Column],
-    found: Profile,
-    decimal: str,
-    eval_one_in: int,
-) -> float:
+def linear_score(rows: Sequence[Row], found: Profile, splitter: Splitter) -> float:
     """The RMSE, AUC or accuracy of ridge regression, on the pipeline's own two splits.
 
     It is scored on the rows that Evaluator will use, so the luck of the split is the same for both.
     """
-    used = {key: columns[key] for key in map(key_of, [found.label.name, *found.features])}
-    hashed = ((row_hash(row), row) for row in (without_gaps(row, used) for row in rows))
-    sample = heapq.nsmallest(_MOST_ROWS, hashed, key=lambda item: item[0])
-    for_eval = np.array([is_for_eval(digest, eval_one_in) for digest, _ in sample])
+    decimal = splitter.decimal
+    used = set(map(key_of, [found.label.name, *found.features, *filter(None, [splitter.key])]))
+    cells = [{key: row[key] for key in row.keys() & used} for row in rows]
+    for_eval = np.array([splitter.part_of(row, row_hash(row, decimal)) == "eval" for row in cells])
     if for_eval.all() or not for_eval.any():
         raise InputError("there are too few different rows to set some aside; add more")
-    cells = [row for _, row in sample]
     inputs = np.column_stack([np.ones(len(cells)), *_features(cells, found, decimal)])
     truth = _truth(cells, found, decimal)
     known, mean = inputs[~for_eval], truth[~for_eval].mean(0)

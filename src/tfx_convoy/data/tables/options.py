@@ -1,6 +1,6 @@
 """How the data is laid out, and what may differ from one span to the next."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -44,12 +44,14 @@ class Spans(Settings):
     marker: Name | None = None
     """A file beside a span's data, without which the span does not count yet."""
     warm_start: bool = True
-    max_drift: Annotated[float, Field(gt=0, le=1)] = 0.25
-    """The largest change in a share of the rows that a column may show."""
+    max_drift: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The largest change in a share of the rows. By default each column's history decides."""
     may_drift: list[Name] = Field(default_factory=list)
-    """Columns that always do, such as a timestamp."""
+    """Columns whose values are not compared."""
+    max_wait_hours: Annotated[float, Field(gt=0)] | None = None
+    """How long no new data may arrive. By default the usual time between spans decides."""
     accepted: list[Name] = Field(default_factory=list)
-    """Spans that may differ from the one before them."""
+    """Spans that may differ from those before them."""
     skipped: list[Name] = Field(default_factory=list)
 
     @model_validator(mode="after")
@@ -61,3 +63,10 @@ class Spans(Settings):
                 "{YYYY}, {MM} and {DD}, once"
             )
         return self
+
+
+def without_default_drift(fields: dict[str, Any]) -> dict[str, Any]:
+    """The migration for a document with `spans`, whose `max_drift` was 0.25 unless given."""
+    spans = fields["spans"]
+    is_default = spans and spans["max_drift"] == 0.25
+    return fields | {"spans": spans | {"max_drift": None}} if is_default else fields

@@ -12,7 +12,7 @@ from tfx_convoy.data.parquet.columns import Leaf
 from tfx_convoy.data.parquet.examples import encode
 from tfx_convoy.data.parquet.file import Batch, ParquetFile, open_parquet
 from tfx_convoy.data.sources.base import ValueType
-from tfx_convoy.data.tables.cells import CellKind, Column, Row, Table, key_of, kind_of, row_hash
+from tfx_convoy.data.tables.cells import CellKind, Column, Row, Table, key_of, kind_of
 from tfx_convoy.data.tables.options import CsvFormat, Kind
 from tfx_convoy.errors import InputError
 
@@ -60,7 +60,7 @@ class ParquetTable(Table):
             batches = map(_without_nans, file.batches(names))
             yield from enumerate((row for batch in batches for row in _rows(batch)), 1)
 
-    def examples(self, columns: Mapping[str, Column]) -> Iterator[tuple[int, bytes]]:
+    def examples(self, columns: Mapping[str, Column]) -> Iterator[tuple[Row, bytes]]:
         with open_parquet(self.url) as file:
             names = self._open(file)
             wanted = {names[key]: _TYPES.get(c.kind, "string") for key, c in columns.items()}
@@ -68,7 +68,7 @@ class ParquetTable(Table):
                 found = file.converted(batch, wanted).items()
                 leaves = {columns[key_of(name)].name: leaf for name, leaf in found}
                 records = encode(leaves, batch.rows, with_empty=True)
-                yield from zip(map(row_hash, _rows(batch)), records, strict=True)
+                yield from zip(_rows(batch), records, strict=True)
 
     def _open(self, file: ParquetFile) -> dict[str, str]:
         """The columns' names, by their keys."""

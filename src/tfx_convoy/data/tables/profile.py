@@ -2,15 +2,20 @@
 
 import collections
 import re
+import shlex
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from tfx_convoy.config.options import Problem
 from tfx_convoy.data.tables.cells import Column, Row, key_of, number_in
+from tfx_convoy.data.tables.leaks import gives_label_away
 from tfx_convoy.errors import InputError
 
 IS_A_KEY = "nearly every row has its own value"
+_LEAKS = "it gives the label away; if it is known before the label is, give --keep {}"
 _MOST_CLASSES = 200
 _MOST_NUMBERED_CLASSES = 20
 _AMOUNT = re.compile(r"[-+]?[^\w\s]? ?\d[\d.,'\s]*\D{0,4}")  # with a currency, groups or a unit
@@ -34,6 +39,13 @@ class Profile(NamedTuple):
     def features(self) -> list[str]:
         return [*self.numeric, *self.categorical, *self.dates]
 
+    def without(self, column: str, reason: str) -> "Profile":
+        numeric, categorical = (
+            [n for n in names if n != column] for names in (self.numeric, self.categorical)
+        )
+        left_out = self.left_out | {column: reason}
+        return self._replace(numeric=numeric, categorical=categorical, left_out=left_out)
+
     @property
     def meaning(self) -> str:
         """Of the model's output."""
@@ -50,7 +62,9 @@ def profile(
     label: str,
     task: Problem | None,
     decimal: str,
+    keep: Collection[str] = (),
 ) -> Profile:
+    """The columns to `keep` are features even if they seem to give the label away."""
     key = key_of(label)
     column, cells = columns[key], [row[key] for row in rows if key in row]
     if column.is_list or column.kind == "date":
@@ -75,6 +89,22 @@ def profile(
     kept = [each for k, each in columns.items() if k != key and each.name not in left_out]
     if not kept:
         raise InputError(f"no column but {column.name} could be learned from; add some")
+    labels = (
+        np.array(numbers)
+        if task == "regression"
+        else np.unique(numbers or cells, return_inverse=True)[1]
+    )
+    leaking = [
+        each
+        for each in kept
+        if key_of(each.name) not in map(key_of, keep)
+        and gives_label_away(
+            [row for row in rows if key in row], key_of(each.name), each, labels, decimal
+        )
+    ]
+    if len(leaking) < len(kept):  # or else they are what there is to learn from
+        kept = [each for each in kept if each not in leaking]
+        left_out |= {each.name: _LEAKS.format(shlex.quote(each.name)) for each in leaking}
     return Profile(
         label=column,
         task=task,

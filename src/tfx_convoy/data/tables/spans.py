@@ -1,8 +1,10 @@
 """Which files a run reads."""
 
 import datetime
+import hashlib
 import posixpath
 import re
+from collections.abc import Collection, Sequence
 
 from tfx_convoy import storage
 from tfx_convoy.config.data_files import DataFile, folders_around, is_note
@@ -22,38 +24,68 @@ _TOKEN = re.compile(f"({'|'.join(map(re.escape, _PARTS))})")
 
 class Span(Record):
     name: str
-    """Its number, or its date as 2026-01-31."""
+    """Its number, or its date as 2026-01-31. Data that has no spans is one span with no name."""
     files: list[DataFile]
 
+    @property
+    def stamp(self) -> str:
+        """Changes when any of its files is written again."""
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
-class Window(Record):
-    spans: list[Span]
-    """Oldest first."""
-    before: Span | None = None
-    """Read only to compare the oldest with."""
+
+def place_of(name: str) -> int:
+    """A span's place in time: its number, or its date's."""
+    return datetime.date.fromisoformat(name).toordinal() if is_dated(name) else int(name or 0)
+
+
+def is_dated(name: str) -> bool:
+    return "-" in name
+
+
+def fingerprint(spans: Sequence[Span]) -> str:
+    listed = ",".join(span.model_dump_json() for span in spans)
+    return hashlib.sha256(f'{{"spans":[{listed}]}}'.encode()).hexdigest()
+
+
+class Arrivals:
+    """The spans that a data folder holds."""
+
+    def __init__(self, data_dir: str, spans: Spans) -> None:
+        data_dir = storage.absolute(data_dir)
+        self._urls = _all_spans(data_dir, spans)
+        self._skipped = spans.skipped
+        self.names = list(self._urls)
+        """Oldest first, with the skipped ones."""
+        if not self.kept():
+            condition = f" and has its {spans.marker}" if spans.marker else ""
+            raise InputError(
+                f"no span in {data_dir} matches {spans.pattern}{condition}; check both"
+            )
 
     @property
-    def compared(self) -> list[Span]:
-        return [self.before, *self.spans] if self.before else self.spans
+    def urls(self) -> list[str]:
+        return [url for urls in self._urls.values() for url in urls]
+
+    def kept(self, without: Collection[str] = ()) -> list[str]:
+        return [name for name in self.names if name not in self._skipped and name not in without]
+
+    def span(self, name: str) -> Span:
+        files = [file for url in self._urls[name] for file in DataFile.matching(url)]
+        return Span(name=name, files=files)
 
 
-def find_window(data_dir: str, spans: Spans | None) -> Window:
+def find_window(data_dir: str, spans: Spans | None, without: Collection[str] = ()) -> list[Span]:
+    """The newest spans, oldest first."""
+    if spans:
+        arrivals = Arrivals(data_dir, spans)
+        return [*map(arrivals.span, arrivals.kept(without)[-spans.newest :])]
     data_dir = storage.absolute(data_dir)
-    if spans is None:
-        if not (files := [file for file in DataFile.matching(data_dir) if not is_note(file.url)]):
-            raise InputError(
-                f"{data_dir} is not a folder with files in it; give the tables' folder"
-            )
-        return Window(spans=[Span(name="", files=files)])
-    found = _all_spans(data_dir, spans)
-    if not found:
-        condition = f" and has its {spans.marker}" if spans.marker else ""
-        raise InputError(f"no span in {data_dir} matches {spans.pattern}{condition}; check both")
-    earlier = found[: -spans.newest]
-    return Window(spans=found[-spans.newest :], before=earlier[-1] if earlier else None)
+    if not (files := [file for file in DataFile.matching(data_dir) if not is_note(file.url)]):
+        raise InputError(f"{data_dir} is not a folder with files in it; give the tables' folder")
+    return [Span(name="", files=files)]
 
 
-def _all_spans(data_dir: str, spans: Spans) -> list[Span]:
+def _all_spans(data_dir: str, spans: Spans) -> dict[str, list[str]]:
     pieces = _TOKEN.split(spans.pattern.strip("/"))
     # A pattern that names folders stands for the files in them, and in their partitions.
     shape = re.compile(
@@ -68,11 +100,7 @@ def _all_spans(data_dir: str, spans: Spans) -> list[Span]:
         is_marker = posixpath.basename(name) == spans.marker
         if (match := shape.fullmatch(name)) and is_whole and not is_note(name) and not is_marker:
             by_span.setdefault(_order(match, store.url(name)), []).append(store.url(name))
-    kept = [key for key in sorted(by_span) if str(key) not in spans.skipped][-spans.newest - 1 :]
-    return [
-        Span(name=str(key), files=[file for url in by_span[key] for file in DataFile.matching(url)])
-        for key in kept
-    ]
+    return {str(key): by_span[key] for key in sorted(by_span)}
 
 
 def _order(match: re.Match[str], url: str) -> int | datetime.date:

@@ -1,10 +1,12 @@
 """What one pass over a table's files shows: their columns, the kinds of cells, and a sample."""
 
+import array
 import heapq
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 from pydantic import Field
 
 from tfx_convoy.config.data_files import is_parquet
@@ -14,16 +16,17 @@ from tfx_convoy.data.tables.cells import (
     Row,
     Table,
     key_of,
-    row_hash,
     without_gaps,
 )
 from tfx_convoy.data.tables.csv_file import CsvFile
 from tfx_convoy.data.tables.options import CsvFormat, Kind
 from tfx_convoy.data.tables.parquet_file import ParquetTable
+from tfx_convoy.data.tables.splits import row_hash
 from tfx_convoy.documents import Record
 from tfx_convoy.errors import InputError, listed
 
 SAMPLE_ROWS = 3000
+KEPT_HASHES = 50_000
 _FLOAT_DIGITS = 7
 _CODE = re.compile("0[0-9]+|[-+]?[0-9]{16,}")  # no quantity is written so
 _PROBLEMS_SHOWN = 12
@@ -66,6 +69,10 @@ class Survey(Record):
     rows: int
     sample: list[tuple[int, Row]]
     """The rows with the least hashes, so that the samples of several files merge."""
+    least_hashes: list[int]
+    """More than the sample has, in order. Equal rows have equal ones."""
+    sum_of_hashes: int
+    """Stays the same when the rows are spelled or sorted anew."""
 
 
 def open_table(url: str, layout: CsvFormat) -> Table:
@@ -73,16 +80,17 @@ def open_table(url: str, layout: CsvFormat) -> Table:
 
 
 def survey_file(url: str, layout: CsvFormat) -> Survey:
-    file, cells, rows = open_table(url, layout), dict[str, Cells](), 0
+    file, cells, hashes = open_table(url, layout), dict[str, Cells](), array.array("Q")
+    stated = set(map(key_of, layout.columns or ()))
 
     def counted() -> Iterator[tuple[int, Row]]:
-        nonlocal rows
         for line, row in file.rows():
-            rows += 1
             for key, cell in row.items():
                 column = cells.get(key) or cells.setdefault(key, Cells())
                 column.note(file.kind_in(key, cell), line, cell)
-            yield row_hash(row), row
+            read = {key: row[key] for key in row.keys() & stated} if stated else row
+            hashes.append(row_hash(read, layout.decimal))
+            yield hashes[-1], row
 
     sample = heapq.nsmallest(SAMPLE_ROWS, counted(), key=lambda item: item[0])
     return Survey(
@@ -92,8 +100,10 @@ def survey_file(url: str, layout: CsvFormat) -> Survey:
         lists=sorted(file.lists),
         has_types=file.has_types,
         place_name=file.place_name,
-        rows=rows,
+        rows=len(hashes),
         sample=sample,
+        least_hashes=np.sort(hashes)[:KEPT_HASHES].tolist(),
+        sum_of_hashes=sum(hashes),
     )
 
 
@@ -101,6 +111,11 @@ def sample_of(surveys: Sequence[Survey], columns: Mapping[str, Column]) -> list[
     items = (item for survey in surveys for item in survey.sample)
     least = heapq.nsmallest(SAMPLE_ROWS, items, key=lambda item: item[0])
     return [without_gaps(row, columns) for _, row in least]
+
+
+def digest_of(surveys: Sequence[Survey]) -> str:
+    """Of the rows' values alone."""
+    return f"{sum(survey.sum_of_hashes for survey in surveys):x}"
 
 
 def code_columns(surveys: Sequence[Survey]) -> list[str]:

@@ -24,7 +24,7 @@ from tfx_convoy.pipelines.remote.step import Step, packed
 from tfx_convoy.pipelines.remote.views import views_of
 
 _LOCAL_RUNNERS = ("fnapirunner", "directrunner", "bundlebaseddirectrunner", "prismrunner")
-_PLACES = ("input_base", "data", "schema_file", "serving_dir", "base_directory")
+_PLACES = ("input_base", "data", "schema_file", "serving_dir", "base_directory", "pipeline_root")
 _ALTERNATIVES = {
     tfx.components.InfraValidator: "use ServingCheck",
     tfx.dsl.Importer: "use ImportSchemaGen for a schema, or Baseline for a model",

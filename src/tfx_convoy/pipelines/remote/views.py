@@ -40,11 +40,12 @@ def _evaluation_metrics(outputs: Artifacts) -> dict[str, float]:
 def _verdict(outputs: Artifacts) -> bytes:
     if not outputs["blessing"][0].has_custom_property("blessed"):
         return b"Evaluator has no thresholds, and so gives no verdict.\n"
-    if _is_blessed(outputs):
-        return b"The model is blessed.\n"
-    lines = refusal.explain(outputs["evaluation"][0].uri).splitlines()
-    table = "".join(f"    {line}\n" for line in lines)  # indented, so that it stays text
-    return f"Evaluator refused the model, so it is not pushed:\n\n{table}".encode()
+    text, title = refusal.gate_lines(outputs["blessing"][0].uri), "The model is blessed."
+    if not _is_blessed(outputs):
+        title = "Evaluator refused the model, so it is not pushed:"
+        text = text or refusal.explain(outputs["evaluation"][0].uri)
+    table = "".join(f"    {line}\n" for line in text.splitlines())  # indented, so it stays text
+    return (f"{title}\n\n{table}" if table else f"{title}\n").encode()
 
 
 VIEWS = {

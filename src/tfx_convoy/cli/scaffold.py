@@ -16,6 +16,15 @@ _EVALUATIONS = 40
 _MANY_ROWS = 5000
 # A network that is as good as a linear model would otherwise be refused every other time.
 _SLACK_OF_ERROR, _SLACK_OF_SHARE = 1.03, 0.01
+_BAR = """\
+# A linear model scores {:.4g} on this data. Ask for more once you know what the model can do.
+THRESHOLD = {}"""
+_NO_BAR = """# Each model is compared with the served one. Add any bar that it must clear besides.
+THRESHOLDS: list[Threshold] = []"""
+_CALENDAR_INPUT = """\
+    inputs["calendar"] = keras.Input((len(DATES) * sum(CYCLES.values()),), name="calendar")
+    parts.append(inputs["calendar"])
+"""
 
 
 def eval_one_in(rows: int) -> int:
@@ -39,14 +48,19 @@ def pipeline_file(
     spans: Spans | None,
     rows: int,
     whole: list[str],
-    linear: float,
+    linear: float | None,
     trials: int | None,
+    split_key: str | None,
 ) -> str:
-    """`whole` are the columns of integers that a float32 would round."""
+    """`whole` are the columns of integers that a float32 would round.
+
+    Spans get no `linear` bar, since a score that suits one season would refuse the next.
+    """
     kinds = dict.fromkeys(found.numeric, "number") | dict.fromkeys(found.categorical, "text")
     kinds |= dict.fromkeys(found.dates, "date")
     kinds[found.label.name] = found.label.kind if found.classes else "number"
     kinds |= {column: "integer" for column in whole if column in kinds}
+    kinds |= {split_key: "text"} if split_key and split_key not in kinds else {}
     settings = layout.model_dump(exclude_defaults=True) | {"columns": kinds}
     arguments = [f"\n    {key}={_python(value, 1)}," for key, value in settings.items()]
     steps = min(max(_STEPS[0], _PASSES * rows // _BATCH), _STEPS[1])
@@ -61,10 +75,11 @@ def pipeline_file(
         eval_one_in=eval_one_in(rows),
         objective=_objective(found),
         tuning=trials and f'Tuning(trials={trials}, objective="{_objective(found)}")',
-        linear=f"{linear:.4g}",
+        split_key=split_key and _python(split_key),
         batch=_BATCH,
         task=_python(found.task),
-        threshold=_threshold(found, linear),
+        thresholds=_NO_BAR if linear is None else _BAR.format(linear, _threshold(found, linear)),
+        threshold_list="THRESHOLDS" if linear is None else "[THRESHOLD]",
     )
 
 
@@ -73,6 +88,8 @@ def model_file(found: Profile, rows: int) -> str:
         ["model", *(["dates"] if found.dates else []), found.task],
         dates=_python(found.dates),
         prepare="    columns = columns | date_parts(columns)\n" if found.dates else "",
+        calendar='    features["calendar"] = calendar(columns)\n' if found.dates else "",
+        calendar_input=_CALENDAR_INPUT if found.dates else "",
         objective=_objective(found),
         dropout=0.0 if found.task == "regression" else 0.05,  # its noise would shift a value
         rate=_learning_rate(rows),

@@ -1,0 +1,72 @@
+"""The difference between two models' losses on the same rows, with an interval.
+
+Both meet the same easy and hard rows, so most of each one's noise cancels.
+"""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+from tfx_convoy.gate.models.scores import Floats, Mask
+
+
+class Difference(NamedTuple):
+    rows: int
+    old: float
+    new: float
+    error: float
+    """The standard error of `new - old`."""
+    freedom: int
+    """Its degrees of freedom."""
+
+    def bound(self, chance: float) -> float:
+        """The true difference lies below this with that chance."""
+        if self.freedom < 1:
+            return math.copysign(math.inf, chance - 0.5)
+        return self.new - self.old + self.error * float(stats.t.ppf(chance, self.freedom))
+
+
+class Pairs(NamedTuple):
+    old: Floats
+    new: Floats
+    weights: Floats
+    entities: NDArray[np.int64]
+    """The rows of one entity, such as a customer, count as one piece of evidence."""
+    spans: NDArray[np.int64]
+
+    @classmethod
+    def independent(cls, old: Floats, new: Floats, weights: Floats) -> Self:
+        return cls(old, new, weights, np.arange(len(old)), np.zeros(len(old), np.int64))
+
+    def where(self, rows: Mask) -> Self:
+        return type(self)(*(each[rows] for each in self))  # type: ignore[arg-type]
+
+    def difference(self) -> Difference:
+        """Where spans disagree by more than chance, each counts more alike, and the error grows."""
+        gaps, spans = self.new - self.old, np.unique(self.spans, return_inverse=True)[1]
+        totals = np.bincount(spans, self.weights)
+        within = self.weights / totals[spans]
+        means = np.bincount(spans, within * gaps)
+        noise = np.average((gaps - means[spans]) ** 2, weights=self.weights) or 1e-30
+        variances = noise * np.bincount(spans, within**2)
+        between = _between(means, variances)
+        by_span = 1 / (variances + between) if between else totals
+        by_span /= by_span.sum()
+        shares = within * by_span[spans]
+        old, new = float(shares @ self.old), float(shares @ self.new)
+        entities = np.unique(self.entities, return_inverse=True)[1]
+        sums = np.bincount(entities, shares * (gaps - (new - old)))
+        variance = sums @ sums * len(sums) / max(1, len(sums) - 1) + between * by_span @ by_span
+        return Difference(len(shares), old, new, math.sqrt(variance), len(sums) - 1)
+
+
+def _between(means: NDArray[Any], variances: NDArray[Any]) -> float:
+    """DerSimonian and Laird's estimate of how much the spans' true means vary."""
+    if len(means) < 2:
+        return 0.0
+    weights = 1 / variances
+    excess = weights @ (means - np.average(means, weights=weights)) ** 2 - (len(means) - 1)
+    return max(0.0, float(excess / (weights.sum() - weights @ weights / weights.sum())))

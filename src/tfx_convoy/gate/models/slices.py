@@ -1,0 +1,38 @@
+"""The groups of rows that are looked at apart, found in the rows themselves."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfx_convoy.gate.models.scores import Mask
+
+FEWEST_ROWS = 30
+_MOST_VALUES = 24
+_EDGES = (0.25, 0.5, 0.75)
+
+
+def slices_of(features: Mapping[str, NDArray[Any]]) -> Iterator[tuple[str, Mask]]:
+    """A feature's common values, or else the quarters of its range, and its gaps."""
+    for name, values in sorted(features.items()):
+        for title, rows in _of_feature(name, values):
+            if FEWEST_ROWS <= rows.sum() < len(rows):
+                yield title, rows
+
+
+def _of_feature(name: str, values: NDArray[Any]) -> Iterator[tuple[str, Mask]]:
+    is_numeric = values.dtype.kind == "f"
+    is_empty = np.isnan(values) if is_numeric else values == ""
+    yield f"{name} is empty", is_empty
+    distinct, counts = np.unique(values[~is_empty], return_counts=True)
+    if not is_numeric or len(distinct) <= _MOST_VALUES:
+        for value in distinct[np.argsort(-counts, kind="stable")[:_MOST_VALUES]]:
+            yield f"{name}={value:g}" if is_numeric else f"{name}={value}", values == value
+        return
+    edges = np.unique(np.quantile(values[~is_empty], _EDGES, method="lower"))
+    yield f"{name} up to {edges[0]:g}", values <= edges[0]
+    for low, high in itertools.pairwise(edges):
+        yield f"{name} over {low:g} up to {high:g}", (values > low) & (values <= high)
+    yield f"{name} over {edges[-1]:g}", values > edges[-1]

@@ -1,0 +1,1 @@
+"""The data gate: is a new span like the accepted ones?"""

@@ -1,0 +1,86 @@
+"""The pipeline that `init` writes, left alone through good nights and bad ones."""
+
+import json
+import re
+
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from tests.support.nights import PATTERN, Root, day, flipped_segment, name_of
+from tests.support.runs import cli
+
+pytestmark = pytest.mark.soak
+
+
+class Project(Root):
+    def __init__(self, folder):
+        super().__init__(folder, 3)
+        cli("init", "churn", "--data=data", "--label=churned", "--spans", PATTERN, cwd=folder)
+        self.runs = folder / "churn/runs"
+
+    def run(self, expect=0):
+        return cli("run", "churn/pipeline.py", cwd=self.folder, expect=expect)
+
+    def stable(self):
+        versions = json.loads(cli("versions", self.runs / "serving", "--json"))
+        return next(each for each in versions if "stable" in each["labels"])
+
+    def scores(self, rows):
+        rows.to_csv(self.folder / "rows.csv", index=False)
+        (output := self.folder / "scores.parquet").unlink(missing_ok=True)
+        cli("predict", self.runs / "serving", self.folder / "rows.csv", "--output", output)
+        return pd.read_parquet(output).iloc[:, 0]
+
+
+def test_bad_nights_push_nothing_and_a_rollback_holds(tmp_path):
+    project = Project(tmp_path)
+    reported = float(re.search(r"Evaluator +auc ([\d.]+)", project.run())[1])
+    assert reported == pytest.approx(
+        roc_auc_score(day(3).churned, project.scores(day(3))), abs=2e-3
+    )
+    first = project.stable()["version"]
+
+    for rows, message in (
+        (day(4).assign(churned=0), "churned"),
+        (flipped_segment(day(4)), "public"),
+    ):
+        project.deliver(4, rows)
+        assert re.search(f"span 2026-03-04 is held.*\n.*{message}", project.run(expect=2))
+    project.deliver(4)
+    assert "The gate found it no worse" in project.run()
+    assert project.stable()["version"] > first
+
+    cli("rollback", project.runs / "serving")
+    assert "Nothing is new" in project.run()
+    project.deliver(5)
+    assert "Span 2026-03-04 is set aside" in project.run()
+    assert project.stable()["spans"] == [*map(name_of, (1, 2, 5))]
+
+    good, module = project.stable(), tmp_path / "churn/model.py"
+    module.write_text(
+        module.read_text().replace('chosen["rate"]', "0.0").replace("(scores))", "(scores / 4))")
+    )
+    assert "It is worse than the served model" in project.run(expect=3)
+    assert project.stable() == good
+
+    entry = json.loads((project.runs / "last-run.json").read_text())
+    for days, expect, message in ((3, 0, "Nothing is new"), (5, 2, "no new data has arrived")):
+        aged = entry | {"arrivals": [each - days * 86_400 for each in entry["arrivals"]]}
+        (project.runs / "last-run.json").write_text(json.dumps(aged))
+        assert message in project.run(expect=expect)
+
+
+def test_the_model_does_not_extrapolate_and_takes_a_gap_in_any_column(tmp_path):
+    project = Project(tmp_path)
+    project.run()
+    rows = day(9, 400).drop(columns="churned")
+    dates = ["2026-03-02", "2026-03-09", "2026-03-12", "2027-08-05", None]
+    variants = [rows.assign(date=date) for date in dates]
+    variants += [rows.assign(tenure=tenure) for tenure in (69, 5000)]
+    variants += [rows.assign(**{column: None}) for column in rows]
+    last, later, *others = project.scores(pd.concat(variants)).to_numpy().reshape(-1, 400)
+    assert later == pytest.approx(last, abs=1e-6)
+    assert [each.mean() for each in others[:3]] == pytest.approx([last.mean()] * 3, abs=0.025)
+    assert others[3] == pytest.approx(others[4], abs=1e-6)
+    assert [each.mean() for each in others[5:]] == pytest.approx([last.mean()] * 5, abs=0.08)
