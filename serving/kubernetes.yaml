@@ -29,8 +29,6 @@ spec:
             - --model_config_file_poll_wait_seconds=1
             - --allow_version_labels_for_unavailable_models=true
             - --max_num_load_retries=0
-            - --enable_batching=true
-            - --batching_parameters_file=/config/batching.config
             - --monitoring_config_file=/config/monitoring.config
           ports:
             - name: grpc

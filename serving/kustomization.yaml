@@ -6,5 +6,4 @@ resources:
 configMapGenerator:
   - name: taxi-serving
     files:
-      - config/batching.config
       - config/monitoring.config

@@ -29,7 +29,7 @@ os.environ |= {
 }
 
 pytest_plugins = ["tests.support.installs", "tests.support.servers"]
-pytest.register_assert_rewrite("tests.launchers.contract")
+pytest.register_assert_rewrite("tests.launchers.contract", "tests.serving.platforms.contract")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None

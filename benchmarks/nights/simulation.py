@@ -15,7 +15,6 @@ from sklearn import ensemble, metrics
 from benchmarks.nights import faults
 from tfx_convoy.components.csv_spans.conversion import convert
 from tfx_convoy.components.csv_spans.reading import DataOptions, Reader
-from tfx_convoy.components.scoring import read_rows
 from tfx_convoy.data.tables.options import CsvFormat, Spans
 from tfx_convoy.errors import InputError
 from tfx_convoy.gate.history import SpanHistory
@@ -23,6 +22,7 @@ from tfx_convoy.gate.models.fit import check_fit
 from tfx_convoy.gate.models.judging import Model, judge
 from tfx_convoy.gate.models.scores import Scores
 from tfx_convoy.gate.options import Gate
+from tfx_convoy.serving.judging.scorer import read_rows
 
 FIRST_SPANS, WINDOW, EVAL_ONE_IN = 3, 7, 10
 HARM, HARM_IN_THE_SEGMENT = 0.05, 0.25  # more loss on later rows that have no fault

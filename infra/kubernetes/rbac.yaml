@@ -1,4 +1,4 @@
-# All that the kubernetes launcher needs, in the one namespace that you apply this to.
+# All that the kubernetes launcher and a push to KServe need, in the namespace that you apply this to.
 # It is for whoever submits. The training Pods need no rights, and get no token.
 apiVersion: v1
 kind: ServiceAccount
@@ -17,6 +17,10 @@ rules:
   - apiGroups: [kubeflow.org]
     resources: [tfjobs]
     verbs: [create, get, delete]
+  # Only for a push to KServe.
+  - apiGroups: [serving.kserve.io]
+    resources: [inferenceservices]
+    verbs: [create, get, patch]
   # The patch makes the job their owner, so that they are deleted with it.
   - apiGroups: [""]
     resources: [services]

@@ -71,6 +71,7 @@ def test_our_pusher_has_the_stock_outputs_and_records_the_lineage(root):
         ("baseline", "Warm start: loaded 4 of 4 weights"),
         ("csv_spans", "Spans 2026-03-02, 2026-03-03: 48 rows"),
         ("evaluator", "The model is blessed."),
+        ("judge", "promote: It is no worse than stable."),
         ("schema_check", "SchemaCheck"),
     ],
 )
@@ -87,6 +88,9 @@ def test_the_data_gate_holds_shuffled_labels_until_they_are_accepted(root, capsy
     cli("accept", "runs/data-gate-example", "3")
     run_here("data_gate")
     assert "The pipeline has finished." in capsys.readouterr().out
+    runs = json.loads(cli("status", "runs/data-gate-example", "--json"))["runs"]
+    assert [each["outcome"] for each in runs] == ["bad data", "nothing new"]
+    assert "span 3 is held" in runs[0]["reason"]
 
 
 def test_each_public_component_has_a_page_and_an_example():

@@ -2,10 +2,11 @@
 
 import json
 import re
+from pathlib import Path
 
 import pandas as pd
 import pytest
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import log_loss, roc_auc_score
 
 from tests.support.nights import PATTERN, Root, day, flipped_segment, name_of
 from tests.support.runs import cli
@@ -14,8 +15,10 @@ pytestmark = pytest.mark.soak
 
 
 class Project(Root):
-    def __init__(self, folder):
-        super().__init__(folder, 3)
+    def __init__(self, folder, change=lambda rows: rows):
+        super().__init__(folder)
+        for number in (1, 2, 3):
+            self.deliver(number, change(day(number)))
         cli("init", "churn", "--data=data", "--label=churned", "--spans", PATTERN, cwd=folder)
         self.runs = folder / "churn/runs"
 
@@ -70,6 +73,17 @@ def test_bad_nights_push_nothing_and_a_rollback_holds(tmp_path):
         (project.runs / "last-run.json").write_text(json.dumps(aged))
         assert message in project.run(expect=expect)
 
+    assert "may need a post-mortem" in cli(
+        "clean", project.runs, "--older-than=0", "--keep=1", "--yes"
+    )
+    runs = json.loads(cli("status", project.runs, "--json"))["runs"]
+    outcomes = "pushed,bad data,bad data,pushed,nothing new,pushed,refused,nothing new,bad data"
+    assert [each["outcome"] for each in runs] == outcomes.split(",")
+    assert (runs[6]["baseline"], runs[6]["reason"][:11]) == (good["version"], "It is worse")
+    page = Path(cli("report", project.runs).strip()).read_text()
+    assert page.count("Training report</summary>") == 4
+    assert f"tested on span: {name_of(5)}" in page
+
 
 def test_the_model_does_not_extrapolate_and_takes_a_gap_in_any_column(tmp_path):
     project = Project(tmp_path)
@@ -84,3 +98,30 @@ def test_the_model_does_not_extrapolate_and_takes_a_gap_in_any_column(tmp_path):
     assert [each.mean() for each in others[:3]] == pytest.approx([last.mean()] * 3, abs=0.025)
     assert others[3] == pytest.approx(others[4], abs=1e-6)
     assert [each.mean() for each in others[5:]] == pytest.approx([last.mean()] * 5, abs=0.08)
+
+
+def test_a_canary_is_judged_by_labels_as_the_data_spells_them_and_skew_is_named(tmp_path):
+    def worded(rows):
+        return rows.assign(churned=rows.churned.map({0: "no", 1: "yes"}))
+
+    project = Project(tmp_path, worded)
+    file = tmp_path / "churn/pipeline.py"
+    text = file.read_text().replace("CsvFormat, ", "CsvFormat, Promotion, ")
+    file.write_text(
+        text.replace("spans=SPANS,", 'spans=SPANS, promotion=Promotion(label="canary"),')
+    )
+    project.run()
+    project.deliver(4, worded(day(4)))
+    project.run()
+    rows = day(9, 2000)
+    worded(rows).to_csv(tmp_path / "log.csv", index=False)
+    judge = "judge", project.runs / "serving", "--rows", tmp_path / "log.csv", "--json"
+    found = json.loads(cli(*judge, "--label-key", "churned"))
+    assert (found["verdict"] != "rollback", found["skew"]) == (True, {})
+    assert found["findings"][0]["old"] == pytest.approx(
+        log_loss(rows.churned, project.scores(rows))
+    )
+    rows.assign(refund=rows.refund * 100).to_csv(tmp_path / "log.csv", index=False)
+    assert [*json.loads(cli(*judge))["skew"]] == ["refund"]
+    version = project.runs / f"serving/{found['canary']}"
+    assert "TF Serving can run" in cli("verify", version, "--examples", tmp_path / "log.csv")

@@ -89,7 +89,11 @@ def test_the_standard_pipeline_pushes_after_its_trainer_is_killed(bucket, target
     flags = ["--param", f"data_dir={base}/data", "--env", f"FAULT_PLAN={tmp_path}/faults"]
     flags += ["--retries", "1", "--env", "AWS_ENDPOINT_URL=http://127.0.0.1:1"]  # FSSPEC_S3 wins
     (temporary := tmp_path / "tmp").mkdir()
-    flags += ["--env", f"TMPDIR={temporary}"]
+    flags += ["--env", f"TMPDIR={temporary}", "--fail-on-refusal"]
+    flags += [
+        "--env",
+        f"TFX_CONVOY_ALERT_COMMAND=sh -c 'cat >> {tmp_path}/told; echo >> {tmp_path}/told'",
+    ]
     file = compiled(tmp_path, target, f"{base}/root".replace("s3:", "minio:"), *flags)
     shutil.rmtree(tmp_path / "project")
 
@@ -108,11 +112,26 @@ def test_the_standard_pipeline_pushes_after_its_trainer_is_killed(bucket, target
     assert b"blessed" in Store(readable(shown["verdict"]["uri"])).read("")
 
     backend.run(steps=150)
-    assert list(backend.logs) == ["check-news"]
+    assert list(backend.logs) == ["check-news", "end-of-run"]
     Store(base).write("data/2026-02-01.csv", f"Export of today\n{customers(seed=1)}".encode())
     with pytest.raises(TaskFailedError, match=r"2026-02-01\.csv.* is a title"):
         backend.run(steps=150)
-    assert Registry(f"{base}/root/serving").versions() == [version]
+    outcomes = ["pushed", "nothing new", "bad data"]
+    if (target, forks) == ("kubeflow", True):
+        Store(base).write("data/2026-02-01.csv", customers(seed=1).encode())
+        backend.run(steps=150)
+        assert (
+            "served"
+            in Store(readable(backend.outputs["evaluator"]["verdict"]["uri"])).read("").decode()
+        )
+        outcomes.append("pushed")
+    else:
+        assert Registry(f"{base}/root/serving").versions() == [version]
+    runs = json.loads(cli("status", f"{base}/root", "--json"))["runs"]
+    assert [each["outcome"] for each in runs] == outcomes
+    assert (runs[0]["version"], runs[0]["spans"]) == (version, ["2026-01-31"])
+    (told,) = map(json.loads, (tmp_path / "told").read_text().splitlines())
+    assert (told["event"], "is a title" in told["text"]) == ("bad data", True)
 
 
 @pytest.mark.parametrize("bucket", ["s3"], indirect=True)

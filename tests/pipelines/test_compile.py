@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import kfp
@@ -8,9 +9,12 @@ from tfx import v1 as tfx
 from tfx.dsl.experimental.node_execution_options.utils import NodeExecutionOptions
 
 from tests.support.pipelines import DATA, channel, compiled_example, deployment
-from tfx_convoy.errors import InputError
+from tfx_convoy.components import Pusher
+from tfx_convoy.errors import InputError, NotBlessedError
 from tfx_convoy.pipelines.parameters import RuntimeParameter
 from tfx_convoy.pipelines.remote.compiler import compile_pipeline
+from tfx_convoy.pipelines.remote.step import Step
+from tfx_convoy.pipelines.remote.task import TaskRunner
 
 
 def around_example_gen(make, target="kubeflow", **options):
@@ -183,3 +187,61 @@ def test_code_that_is_too_long_for_an_old_kubeflow_is_pointed_out(capsys):
     trainer = tfx.components.Trainer(examples=examples, run_fn="a.b", custom_config=note)
     compile_pipeline(tfx.dsl.Pipeline("long", "root", components=[source, trainer]), deployment())
     assert "Kubeflow up to 2.5 has room for 50,000" in capsys.readouterr().err
+
+
+def step_named(name, text):
+    executors = next(yaml.safe_load_all(text))["deploymentSpec"]["executors"]
+    return Step.from_bytes(executors[f"exec-{name}"]["container"]["args"][1].encode(), name)
+
+
+def with_a_pusher(make, target="vertex", **changes):
+    source = tfx.components.CsvExampleGen("gs://bucket/data")
+    trainer = tfx.components.Trainer(
+        examples=source.outputs["examples"], module_file="gs://bucket/model.py"
+    )
+    evaluator = tfx.components.Evaluator(source.outputs["examples"], trainer.outputs["model"])
+    pusher = make(model=trainer.outputs["model"], model_blessing=evaluator.outputs["blessing"])
+    pipeline = tfx.dsl.Pipeline("p", "root", components=[source, trainer, evaluator, pusher])
+    return step_named("pusher", compile_pipeline(pipeline, deployment(target, **changes)))
+
+
+@pytest.mark.parametrize("extension", ["google_cloud_ai_platform", "google_cloud_big_query"])
+def test_tfxs_pushers_for_google_cloud_get_urls(extension):
+    def make(**inputs):
+        return getattr(tfx.extensions, extension).Pusher(**inputs, custom_config={})
+
+    assert with_a_pusher(make).uses_urls
+    with pytest.raises(InputError, match="reads models only from gs://"):
+        with_a_pusher(make, "kubeflow", root="s3://bucket/r")
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_refused_model_can_fail_the_run(tmp_path, fails):
+    def make(**inputs):
+        place = tfx.proto.PushDestination(filesystem={"base_directory": "gs://bucket/models"})
+        return Pusher(**inputs, push_destination=place)
+
+    def side(*keys):
+        refused = {"tfx_properties": '{"customProperties": {"blessed": {"intValue": 0}}}'}
+        return {"artifacts": {k: {"artifacts": [{"uri": k, "metadata": refused}]} for k in keys}}
+
+    given = {"inputs": side("model", "model_blessing"), "outputs": side("pushed_model")}
+    paths = {key: str(tmp_path / key) for key in ("model", "model_blessing", "pushed_model")}
+    with pytest.raises(NotBlessedError) if fails else contextlib.nullcontext():
+        TaskRunner(with_a_pusher(make, fails_on_refusal=fails), given, paths).run()
+
+
+def test_an_alert_gives_any_pipeline_an_exit_handler_as_the_kfp_sdk_writes_one():
+    @kfp.dsl.container_component
+    def nothing():
+        return kfp.dsl.ContainerSpec(image="i")
+
+    @kfp.dsl.pipeline
+    def theirs():
+        with kfp.dsl.ExitHandler(nothing()):
+            nothing()
+
+    expected = theirs.pipeline_spec.root.dag.tasks["nothing"]
+    text = compiled_example("taxi", "vertex", env={"TFX_CONVOY_ALERT_COMMAND": "true"})
+    ours = kfp.components.load_component_from_text(text).pipeline_spec.root.dag.tasks["end-of-run"]
+    assert (ours.trigger_policy, len(ours.dependent_tasks)) == (expected.trigger_policy, 1)

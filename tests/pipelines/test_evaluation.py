@@ -15,6 +15,7 @@ from tests.support.pipelines import channel, new_artifact
 from tests.support.serving import X, save_model
 from tfx_convoy.components import Evaluator, Gate
 from tfx_convoy.components.evaluator.executor import Executor
+from tfx_convoy.components.evaluator.results import overall_metrics
 from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines import Threshold, eval_config, refusal
 
@@ -73,7 +74,7 @@ def evaluate(tmp_path, data):
         assert Path(blessing.uri, "BLESSED" if blessed else "NOT_BLESSED").exists()
         assert len(list(Path(blessing.uri).glob("*BLESSED"))) == 1
         table = refusal.gate_lines(blessing.uri) or refusal.explain(evaluation.uri)
-        return blessed, refusal.overall_metrics(evaluation.uri), table
+        return blessed, overall_metrics(evaluation.uri), table
 
     return run
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla_ops
+from tensorflow.core.protobuf import saved_model_pb2
 
 from tests.support.data import example, write_records
 from tests.support.modules import Stepper, make_job
@@ -132,7 +133,7 @@ def test_a_model_that_takes_tensors_gets_features_by_name(tmp_path, verdict_on):
     [
         ("saved_model.pb", None, "holds no saved_model.pb"),
         ("saved_model.pb", b"not a graph", "is damaged"),
-        ("variables/variables.data-00000-of-00001", b"", "the session loader cannot load it"),
+        ("variables/variables.data-00000-of-00001", b"", "TF Serving's loader cannot load it"),
         (WARMUP, b"not records", "its warm-up file would make TF Serving's load fail"),
     ],
 )
@@ -245,3 +246,39 @@ def test_a_loader_that_crashes_or_hangs_is_a_refusal(tmp_path, monkeypatch, scri
     monkeypatch.setattr(check.sys, "executable", str(tmp_path / "python"))
     options = {"label_keys": [], "served": None, "demands": Demands(timeout_seconds=1)}
     assert_refused(check.check_model("model", [], **options), reason)
+
+
+def test_a_model_that_only_pythons_loader_takes_is_refused(tmp_path, verdict_on):
+    file = save_model(tmp_path / "m") / "saved_model.pb"
+    saved = saved_model_pb2.SavedModel.FromString(file.read_bytes())
+    function = saved.meta_graphs[0].graph_def.library.function.add(signature={"name": "again"})
+    function.node_def.add(name="call", op="again")
+    file.write_bytes(saved.SerializeToString())
+    with tf.compat.v1.Session(graph=tf.Graph()) as session:
+        tf.compat.v1.saved_model.load(session, ["serve"], str(file.parent))
+    assert_refused(verdict_on(file.parent), "TF Serving's loader cannot load it")
+
+
+def test_an_op_that_is_newer_than_the_server_is_refused(tmp_path, verdict_on):
+    def with_a_picture(total, _):
+        def decoded():
+            return total + tf.cast(tf.size(tf.raw_ops.DecodeWebP(contents="")), tf.float32)
+
+        return tf.cond(total[0, 0] > 99, decoded, lambda: total)
+
+    model = save_model(tmp_path / "m", with_a_picture)
+    assert verdict_on(model).refusals == []
+    assert_refused(
+        verdict_on(model, server_version="2.19.1"), "DecodeWebP, which came with TensorFlow 2.20"
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("rows.csv", 'label;x\n1;"[1, 2, 3, 4]"\n'), ("rows.jsonl", '{"x": [1.5, 2, 3, 4]}')],
+)
+def test_the_rows_may_be_any_that_predict_takes(tmp_path, verdict_on, name, text):
+    (tmp_path / name).write_text(text.replace("[1,", "[1.5,"))
+    verdict = verdict_on(save_model(tmp_path / "m"), examples=tmp_path / name)
+    assert (verdict.mistake, verdict.refusals) == (None, [])
+    assert "it answers 1 examples" in str(verdict)

@@ -10,7 +10,6 @@ from google.protobuf import (
     descriptor_pool,
     message_factory,
     text_format,
-    wrappers_pb2,
 )
 
 from tests.support.runs import CHECKOUT
@@ -21,22 +20,15 @@ COMPOSE = yaml.safe_load((SERVING / "compose.yaml").read_text())["services"]["se
 DEPLOYMENT, SERVICE = yaml.safe_load_all((SERVING / "kubernetes.yaml").read_text())
 POD = DEPLOYMENT["spec"]["template"]
 
-# tensorflow-serving-api ships neither message, so the fields that the files use are declared here.
-INT64 = ".google.protobuf.Int64Value"
+# tensorflow-serving-api lacks the message, so the fields that the file uses are declared here.
 MESSAGES = {
-    "BatchingParameters": dict.fromkeys(
-        ["max_batch_size", "batch_timeout_micros", "max_enqueued_batches", "num_batch_threads"],
-        INT64,
-    ),
     "PrometheusConfig": {"enable": "TYPE_BOOL", "path": "TYPE_STRING"},
     "MonitoringConfig": {"prometheus_config": ".PrometheusConfig"},
 }
 
 
 def parse(message, file):
-    declared = descriptor_pb2.FileDescriptorProto(
-        name="config", dependency=[wrappers_pb2.DESCRIPTOR.name]
-    )
+    declared = descriptor_pb2.FileDescriptorProto(name="config")
     for name, fields in MESSAGES.items():
         made = declared.message_type.add(name=name)
         for number, (field, kind) in enumerate(fields.items(), 1):
@@ -44,14 +36,12 @@ def parse(message, file):
                 name=field, number=number, **{"type_name" if "." in kind else "type": kind}
             )
     pool = descriptor_pool.DescriptorPool()
-    pool.AddSerializedFile(wrappers_pb2.DESCRIPTOR.serialized_pb)
     pool.Add(declared)
     empty = message_factory.GetMessageClass(pool.FindMessageTypeByName(message))()
     return text_format.Parse((SERVING / "config" / file).read_text(), empty)
 
 
 def test_the_configs_parse():
-    assert parse("BatchingParameters", "batching.config").max_batch_size.value >= 64  # predict's
     prometheus = parse("MonitoringConfig", "monitoring.config").prometheus_config
     assert prometheus.enable
     assert prometheus.path == POD["metadata"]["annotations"]["prometheus.io/path"]
@@ -63,10 +53,10 @@ def test_the_server_starts_as_serve_would_start_it(container):
     serving = launch.Serving("/m", "taxi", flags["--model_config_file"], "", 8500, 8501)
     assert container["image"] == launch.IMAGE
     assert set(launch.docker_command(serving, "")[-5:]) <= set(map("=".join, flags.items()))
-    for flag in ("--batching_parameters_file", "--monitoring_config_file"):
-        file = flags[flag].removeprefix("/")
-        assert (SERVING / file).exists()
-        assert f"- {file}" in (SERVING / "kustomization.yaml").read_text()
+    assert (SERVING / (file := flags["--monitoring_config_file"].removeprefix("/"))).exists()
+    assert f"- {file}" in (SERVING / "kustomization.yaml").read_text()
+    # In a batch, one client's bad request fails the others', and an omitted input is refused.
+    assert "--enable_batching" not in flags
 
 
 def assert_fits(value, type_name):

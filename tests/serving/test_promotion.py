@@ -301,7 +301,7 @@ def test_a_label_on_a_version_that_cannot_load_does_not_block_later_pushes(tmp_p
     with preview(base / "models.config") as running:
         server = Server(address=running.addresses["grpc"], load_timeout_seconds=10)
         broken = push(dummy_model(tmp_path / "broken"), base, said, config_poll_seconds=0.2)
-        assert "No server was asked" in said[-1]
+        assert not Registry(str(base)).history.moves[-1].is_confirmed
         wait_for(lambda: any("is refused" in line for line in running.said))
         version = push(better, base, said, server=server)
         assert connect(server).metadata(Target("base", label="stable")).version == version
@@ -323,3 +323,44 @@ def test_a_push_fails_if_the_server_does_not_move_the_label(tmp_path):
         server = Server(address=running.addresses["grpc"], deadline_seconds=1)
         with pytest.raises(ConvoyError, match="has not moved stable"):
             push(save_model(tmp_path / "other"), base, server=server)
+    assert (labels(base)["stable"], Registry(str(base)).versions()) == (held, [held])
+
+
+@pytest.mark.parametrize("has_address", [True, False])
+def test_a_rollback_right_after_a_move_does_not_stick(tmp_path, has_address):
+    """The version before is still AVAILABLE then, and goes before the next config is read."""
+    base, models = tmp_path / "base", [save_model(tmp_path / name) for name in "ab"]
+    first = push(models[0], base)
+    with preview(base / "models.config", poll_seconds=0.5) as running:
+        server = Server(address=running.addresses["grpc"], deadline_seconds=3)
+        push(models[1], base, server=server, config_poll_seconds=0.5)
+        promotion.roll_back(str(base), "stable", server if has_address else None, print)
+        time.sleep(1.5)
+        assert connect(server).metadata(Target("base", label="stable")).version == first
+    assert not any("refused" in line for line in running.said)
+
+
+@pytest.mark.parametrize("mishap", ["the server is deaf", "a kill", "the server has stuck"])
+def test_a_repeat_finishes_the_same_rollback(tmp_path, monkeypatch, mishap):
+    base = tmp_path / "base"
+    _, good, bad = (push(save_model(tmp_path / name), base) for name in "abc")
+    with preview(base / "models.config") as running:
+        server = Server(
+            address=running.addresses["grpc"], deadline_seconds=1, load_timeout_seconds=1
+        )
+        with monkeypatch.context() as patch:
+            frozen = read_config(f"{base}/models.config")
+            if mishap == "a kill":
+                patch.setattr(Registry, "note_move", lambda *_: sys.exit())
+            else:
+                patch.setattr(running.models, "_read_config", lambda: frozen)
+            if mishap == "the server has stuck":
+                promotion.roll_back(str(base), "stable", None, print)
+            else:
+                with pytest.raises((ConvoyError, SystemExit)):
+                    promotion.roll_back(str(base), "stable", server, print)
+                assert "rolled back" not in cli("versions", base)
+        promotion.roll_back(str(base), "stable", Server(address=server.address), print)
+        assert connect(server).metadata(Target("base", label="stable")).version == good
+    pushes = Registry(str(base)).history.pushes
+    assert [version for version, each in pushes.items() if each.rolled_back] == [bad]

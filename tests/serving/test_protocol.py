@@ -4,11 +4,15 @@ So they send requests without our client, and check status codes but not the wor
 """
 
 import base64
+import contextlib
+import gzip
+import http.client
 import json
 import shutil
 import subprocess
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import grpc
@@ -24,7 +28,7 @@ from tensorflow_serving.apis import (
 )
 
 from tests.support.data import example
-from tests.support.runs import CLI, wait_for
+from tests.support.runs import CLI, cli, wait_for
 from tests.support.servers import accepts, free_port
 from tests.support.serving import push, save_model, warmup_expecting
 from tfx_convoy.serving.options import Server
@@ -66,6 +70,7 @@ def server(tmp_path_factory):
                 stable=stable,
                 canary=canary,
                 rest=rest,
+                rest_port=rest_port,
                 predictions=prediction_service_pb2_grpc.PredictionServiceStub(channel),
                 models=model_service_pb2_grpc.ModelServiceStub(channel),
             )
@@ -117,6 +122,8 @@ def test_grpc_output_filter(server):
         ({"inputs": {"examples": [1.5]}}, "INVALID_ARGUMENT"),
         ({"inputs": {"examples": [example(y=1)]}}, "INVALID_ARGUMENT"),
         ({"output_filter": ["absent"]}, "INVALID_ARGUMENT"),
+        ({"output_filter": ["outputs", "outputs"]}, "INVALID_ARGUMENT"),
+        ({"name": ""}, "INVALID_ARGUMENT"),
     ],
 )
 def test_grpc_errors(server, arguments, code):
@@ -219,3 +226,39 @@ def test_a_pushed_canary_is_picked_up_and_the_one_before_is_unloaded(server, tmp
     server.canary = push(model, server.base, label="canary", server=address, config_poll_seconds=1)
     assert predict(server, version_label="canary").model_spec.version.value == server.canary
     wait_for(lambda: "END" in str(server.rest(f"/v1/models/sums/versions/{before}")), 30)
+
+
+def test_grpc_lists_an_outputs_values_and_runs_an_input_of_another_width(server):
+    inputs = {"x": np.ones((2, 5), np.float32), "city": ["oslo", "rome"]}
+    output = predict(server, inputs, signature_name="named").outputs["total"]
+    assert (list(output.float_val), output.tensor_content) == ([5, 5], b"")
+
+
+def post(server, body, headers=()):
+    connection = http.client.HTTPConnection("127.0.0.1", server.rest_port, timeout=60)
+    with contextlib.closing(connection):
+        connection.request("POST", "/v1/models/sums:predict", body, dict(headers))
+        answer = connection.getresponse()
+        return answer.status, answer.read()
+
+
+def test_rest_takes_gzip_chunks_and_base64_without_padding(server):
+    body = json.dumps({"instances": [AS_JSON]}).encode()
+    assert post(server, gzip.compress(body), {"Content-Encoding": "gzip"}) == post(server, body)
+    assert post(server, iter([body[:9], body[9:]])) == post(server, body)
+    row = ROW | {"city": {"b64": "/w"}}
+    status, text = post(server, json.dumps({"signature_name": "named", "instances": [row]}))
+    assert (status, b'"\xff"' in text) == (200, True)
+    assert server.rest("/")[0] == 404
+
+
+def test_fifty_clients_at_once_all_get_their_answers(server):
+    body = json.dumps({"instances": [AS_JSON]})
+    with ThreadPoolExecutor(50) as pool:
+        assert set(pool.map(lambda _: post(server, body)[0], range(500))) == {200}
+
+
+@pytest.mark.parametrize("kind", ["native", "docker", "preview"])
+def test_a_second_server_on_a_port_in_use_fails(server, kind):
+    ports = f"--port={server.address.partition(':')[2]}", f"--rest-port={free_port()}"
+    assert "cannot listen on" in cli("serve", server.base, "--server", kind, *ports, expect=2)

@@ -124,3 +124,10 @@ def test_a_config_that_moves_a_label_to_an_unloaded_version_is_refused_whole(tmp
         spec = model_pb2.ModelSpec(name="m", version_label="stable")
         assert running.models.find(spec).spec.version.value == 1
         assert len(running.models.status(spec).model_version_status) == 1
+
+
+def test_the_preview_does_not_start_with_a_version_that_cannot_load(tmp_path):
+    push(save_model(tmp_path / "good"), tmp_path / "base")
+    push(dummy_model(tmp_path / "bad"), tmp_path / "base", label="canary")
+    flags = "--server=preview", "--port=0", "--rest-port=0"
+    assert "cannot load" in cli("serve", tmp_path / "base", *flags, expect=255)

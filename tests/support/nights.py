@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from tfx_convoy.components.csv_spans.reading import DataOptions, Reader
-from tfx_convoy.components.scoring import read_rows
 from tfx_convoy.data.tables.options import CsvFormat, Spans
 from tfx_convoy.gate.models.scores import Scores
+from tfx_convoy.serving.judging.scorer import read_rows
 
 PATTERN = "{YYYY}-{MM}-{DD}.csv"
 

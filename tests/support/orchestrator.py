@@ -49,31 +49,40 @@ class Orchestrator:
         order = graphlib.TopologicalSorter(
             {n: t.get("dependentTasks", []) for n, t in tasks.items()}
         )
+        failure = None
         for name in order.static_order():
-            task = tasks[name]
-            inner, inputs = (
-                self.spec["components"][task["componentRef"]["name"]],
-                task.get("inputs", {}),
-            )
-            values = {
-                key: self._value(source, given)
-                for key, source in inputs.get("parameters", {}).items()
+            strategy = tasks[name].get("triggerPolicy", {}).get("strategy")
+            if not failure or strategy == "ALL_UPSTREAM_TASKS_COMPLETED":
+                try:
+                    self._start(name, tasks[name], given)
+                except TaskFailedError as error:
+                    failure = failure or error
+        if failure:
+            raise failure
+
+    def _start(self, name, task, given):
+        inner, inputs = (
+            self.spec["components"][task["componentRef"]["name"]],
+            task.get("inputs", {}),
+        )
+        values = {
+            key: self._value(source, given) for key, source in inputs.get("parameters", {}).items()
+        }
+        assert values.keys() == inner.get("inputDefinitions", {}).get("parameters", {}).keys()
+        if condition := task.get("triggerPolicy", {}).get("condition"):
+            key, wanted = re.fullmatch(
+                r"inputs.parameter_values\['(.+)'\] == '(.+)'", condition
+            ).groups()
+            if values[key] != wanted:
+                return
+        if "dag" in inner:
+            self._dag(inner, values)
+        else:
+            artifacts = {
+                key: self._artifact(**source["taskOutputArtifact"])
+                for key, source in inputs.get("artifacts", {}).items()
             }
-            assert values.keys() == inner.get("inputDefinitions", {}).get("parameters", {}).keys()
-            if condition := task.get("triggerPolicy", {}).get("condition"):
-                key, wanted = re.fullmatch(
-                    r"inputs.parameter_values\['(.+)'\] == '(.+)'", condition
-                ).groups()
-                if values[key] != wanted:
-                    continue
-            if "dag" in inner:
-                self._dag(inner, values)
-            else:
-                artifacts = {
-                    key: self._artifact(**source["taskOutputArtifact"])
-                    for key, source in inputs.get("artifacts", {}).items()
-                }
-                self._task(name, task, inner, values, artifacts)
+            self._task(name, task, inner, values, artifacts)
 
     def _value(self, source, given):
         if "componentInputParameter" in source:

@@ -162,3 +162,24 @@ def proxy(bucket):
     found.reset()
     yield found
     found.reset()
+
+
+@contextlib.contextmanager
+def mlflow_server(folder):
+    port = free_port()
+    command = [sys.executable, "-m", "mlflow", "server", "--port", str(port), "--workers", "1"]
+    command += [
+        "--backend-store-uri",
+        f"sqlite:///{folder}/db",
+        "--artifacts-destination",
+        folder / "files",
+    ]
+    settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    process = subprocess.Popen(command, cwd=folder, env=os.environ | settings)
+    try:
+        wait_for(lambda: accepts(port) or process.poll() is not None)
+        assert process.poll() is None
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        kill_tree(process.pid)
+        process.wait()

@@ -67,13 +67,13 @@ def dummy_model(folder, content=b"weights"):
 
 
 @contextlib.contextmanager
-def preview(config_file):
+def preview(config_file, poll_seconds=0.05):
     said, stop = [], threading.Event()
     loaded = models.Models(lambda: read_config(str(config_file)), said.append)
     grpc, rest = grpc_server(loaded, 1 << 20), rest_server(loaded, "127.0.0.1", 0, 1 << 20)
     port = grpc.add_insecure_port("127.0.0.1:0")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(models, "_POLL_SECONDS", 0.05)
+        patch.setattr(models, "_POLL_SECONDS", poll_seconds)
         loaded.poll()
         grpc.start()
         threading.Thread(target=rest.serve_forever, daemon=True).start()

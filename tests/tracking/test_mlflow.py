@@ -1,35 +1,17 @@
 import contextlib
-import os
 import socket
-import subprocess
-import sys
 import time
 
 import pytest
 
-from tests.support.runs import STEPS, STOPPED, Run, wait_for
-from tests.support.servers import accepts, free_port, kill_tree
+from tests.support.runs import STEPS, STOPPED, Run
+from tests.support.servers import free_port, mlflow_server
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("mlflow"), free_port()
-    command = [sys.executable, "-m", "mlflow", "server", "--port", str(port), "--workers", "1"]
-    command += [
-        "--backend-store-uri",
-        f"sqlite:///{folder}/db",
-        "--artifacts-destination",
-        folder / "files",
-    ]
-    settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    process = subprocess.Popen(command, cwd=folder, env=os.environ | settings)
-    try:
-        wait_for(lambda: accepts(port) or process.poll() is not None)
-        assert process.poll() is None
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        kill_tree(process.pid)
-        process.wait()
+    with mlflow_server(tmp_path_factory.mktemp("mlflow")) as address:
+        yield address
 
 
 def runs_in(server, experiment):

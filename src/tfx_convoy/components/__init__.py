@@ -9,6 +9,7 @@ from tfx_convoy.components.bulk_inferrer.component import BulkInferrer  # noqa: 
 from tfx_convoy.components.csv_spans.component import CsvSpans  # noqa: E402
 from tfx_convoy.components.data_gate.component import DataGate  # noqa: E402
 from tfx_convoy.components.evaluator.component import Evaluator  # noqa: E402
+from tfx_convoy.components.judge.component import Judge  # noqa: E402
 from tfx_convoy.components.pusher.component import Pusher  # noqa: E402
 from tfx_convoy.components.schema_check.component import SchemaCheck  # noqa: E402
 from tfx_convoy.components.serving_check.component import ServingCheck  # noqa: E402
@@ -21,6 +22,7 @@ from tfx_convoy.config.tuning import Tuning  # noqa: E402
 from tfx_convoy.data.tables.options import CsvFormat, Spans  # noqa: E402
 from tfx_convoy.gate.options import Gate  # noqa: E402
 from tfx_convoy.serving.options import Demands, Promotion, Server  # noqa: E402
+from tfx_convoy.serving.platforms.options import KServe, MlflowRegistry, VertexEndpoint  # noqa: E402
 
 __all__ = [
     "Baseline",
@@ -34,8 +36,11 @@ __all__ = [
     "Distribution",
     "Evaluator",
     "Gate",
+    "Judge",
+    "KServe",
     "Kubernetes",
     "Manual",
+    "MlflowRegistry",
     "Packing",
     "Promotion",
     "Pusher",
@@ -52,4 +57,5 @@ __all__ = [
     "Tuner",
     "Tuning",
     "Vertex",
+    "VertexEndpoint",
 ]

@@ -76,6 +76,11 @@ def _text(artifact: types.Artifact, name: str) -> str:
     return str(artifact.get_string_custom_property(name))
 
 
+def verdict_in(inputs: Artifacts) -> Verdict | None:
+    blessings = inputs.get("model_blessing")
+    return Store(blessings[0].uri).read_document(VERDICT, Verdict) if blessings else None
+
+
 def of_push(model: str, inputs: Artifacts, run: str | None) -> Lineage:
     """Transform's output has no spans, so those may come from the rows that ServingCheck read."""
     lineage = Lineage(model=model, run=run or None)
@@ -91,9 +96,9 @@ def of_push(model: str, inputs: Artifacts, run: str | None) -> Lineage:
         for name, value in sorted(artifact.mlmd_artifact.custom_properties.items()):
             if name.startswith("eval_") and value.HasField("double_value"):
                 lineage.metrics[name.removeprefix("eval_")] = value.double_value
-    for blessing in inputs.get("model_blessing", []):
-        if verdict := Store(blessing.uri).read_document(VERDICT, Verdict):
-            lineage.exposure, lineage.anchor = verdict.exposure, verdict.anchor
+    if verdict := verdict_in(inputs):
+        lineage.target, lineage.exposure = verdict.target, verdict.exposure
+        lineage.anchor = verdict.anchor
     return lineage
 
 

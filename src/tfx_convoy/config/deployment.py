@@ -37,6 +37,7 @@ class Deployment(Settings):
     volume_claims: dict[Name, Name] = Field(default_factory=dict)
     resources: dict[Name, Resources] = Field(default_factory=dict)
     """By component."""
+    fails_on_refusal: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -4,6 +4,7 @@ from pydantic import ConfigDict, Field
 
 from tfx_convoy.documents import Document, Record
 from tfx_convoy.gate.manifest import Exposure
+from tfx_convoy.gate.options import Target
 
 VERDICT = "gate.json"
 _SLICES_SHOWN = 5
@@ -46,17 +47,23 @@ class Verdict(Document):
     findings: list[Finding] = Field(default_factory=list)
     refusals: list[str] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
+    metrics: dict[str, float] = Field(default_factory=dict)
+    """TFMA's, on all rows."""
+    target: Target | None = None
     exposure: Exposure | None = None
     anchor: int | None = None
     """The version that the next model must be no worse than, besides this one."""
 
-    def lines(self) -> list[str]:
-        """The reasons, and a table of all rows and of the slices that have lost most."""
+    def table(self) -> list[tuple[str, ...]]:
+        """With a line of titles: all rows, and the slices that have lost most."""
         slices = [each for each in self.findings if each.is_slice and each.low > 0]
         slices.sort(key=lambda each: (not each.is_worse, -each.low))
         shown = [each for each in self.findings if not each.is_slice] + slices[:_SLICES_SHOWN]
         titles = "against", "rows", "count", f"its {self.loss}", "new", "change (95% interval)", ""
-        table = [titles, *(each.cells() for each in shown)] if shown else []
+        return [titles, *(each.cells() for each in shown)] if shown else []
+
+    def lines(self) -> list[str]:
+        table = self.table()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         rows = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
         return [*self.refusals, *rows, *self.notes]

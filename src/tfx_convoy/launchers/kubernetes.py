@@ -23,7 +23,7 @@ class KubernetesPlatform:
     def __init__(self, settings: Kubernetes) -> None:
         self._settings = settings
         self._kind = "TFJob" if settings.tfjob else "Job"
-        self._call = Api(settings).call
+        self._call = Api(settings.context, settings.namespace).call
         self._ending_since: dict[str, float] = {}
 
     def render(self, launch: Launch) -> str:

@@ -13,7 +13,6 @@ from urllib.parse import urlencode
 
 import yaml
 
-from tfx_convoy.config.clusters import Kubernetes
 from tfx_convoy.errors import InputError, require_extra
 from tfx_convoy.launchers.kubernetes_objects import Object
 from tfx_convoy.launchers.platform import PassingError, refusal_in
@@ -23,6 +22,7 @@ _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _PATHS = {
     "Job": "/apis/batch/v1/namespaces/{}/jobs",
     "TFJob": "/apis/kubeflow.org/v1/namespaces/{}/tfjobs",
+    "InferenceService": "/apis/serving.kserve.io/v1beta1/namespaces/{}/inferenceservices",
     "NetworkPolicy": "/apis/networking.k8s.io/v1/namespaces/{}/networkpolicies",
     "Service": "/api/v1/namespaces/{}/services",
     "Pod": "/api/v1/namespaces/{}/pods",
@@ -39,30 +39,30 @@ class ConflictError(InputError):
 
 
 class Api:
-    def __init__(self, settings: Kubernetes) -> None:
-        self._settings = settings
+    def __init__(self, context: str | None, namespace: str | None) -> None:
+        self._context, self._namespace = context, namespace
 
     @functools.cached_property
     def _connection(self) -> tuple[Any, str]:
         """The client and the namespace."""
-        require_extra("kubernetes", "kubernetes", purpose="launcher kubernetes")
+        require_extra("kubernetes", "kubernetes", purpose="Kubernetes")
         from kubernetes import client, config
 
-        settings, configuration = self._settings, client.Configuration()
+        context, configuration = self._context, client.Configuration()
         file = os.environ.get("KUBECONFIG")
         try:
-            if "KUBERNETES_SERVICE_HOST" in os.environ and not (file or settings.context):
+            if "KUBERNETES_SERVICE_HOST" in os.environ and not (file or context):
                 config.load_incluster_config(configuration)
                 usual = _POD_NAMESPACE.read_text()
             else:
-                config.load_kube_config(file, settings.context, configuration)
+                config.load_kube_config(file, context, configuration)
                 contexts, current = config.list_kube_config_contexts(file)
-                chosen = next((c for c in contexts if c["name"] == settings.context), current)
+                chosen = next((c for c in contexts if c["name"] == context), current)
                 usual = chosen["context"].get("namespace", "default")
         except (config.ConfigException, OSError, yaml.YAMLError) as error:
             raise InputError(f"there is no way into Kubernetes: {error}; set KUBECONFIG") from None
         configuration.retries = 0
-        return client.ApiClient(configuration), settings.namespace or usual
+        return client.ApiClient(configuration), self._namespace or usual
 
     def call(
         self, method: str, kind: str, name: str = "", body: Object | None = None, **query: str

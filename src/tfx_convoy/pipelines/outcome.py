@@ -8,6 +8,7 @@ from ml_metadata.proto import metadata_store_pb2
 from tfx import v1 as tfx
 from tfx.orchestration import metadata
 
+from tfx_convoy.components.evaluator.results import overall_metrics
 from tfx_convoy.errors import NotBlessedError
 from tfx_convoy.pipelines import refusal
 from tfx_convoy.storage import Store
@@ -22,7 +23,7 @@ def report_outcome(pipeline: tfx.dsl.Pipeline) -> None:
     outputs = _newest_outputs(pipeline)
     _raise_if_unservable(outputs)
     rows = [
-        ("Evaluator", wording.metrics_line(refusal.overall_metrics(evaluation.uri)))
+        ("Evaluator", wording.metrics_line(overall_metrics(evaluation.uri)))
         for evaluation in outputs["ModelEvaluation"].values()
     ]
     for model_run in outputs["ModelRun"].values():
@@ -43,6 +44,13 @@ def report_outcome(pipeline: tfx.dsl.Pipeline) -> None:
         blessing, evaluation = outputs["ModelBlessing"][key], outputs["ModelEvaluation"][key]
         table = refusal.gate_lines(blessing.uri) or refusal.explain(evaluation.uri)
         raise NotBlessedError(f"Evaluator refused the model, so it was not pushed:\n{table}")
+
+
+def newest_artifacts(pipeline: tfx.dsl.Pipeline) -> list[tuple[str, Any]]:
+    """Each with its type's name, in the order of their making."""
+    outputs = _newest_outputs(pipeline)
+    made = [(number, kind, each) for kind in outputs for number, each in outputs[kind].items()]
+    return [(kind, each) for _, kind, each in sorted(made, key=lambda item: item[:2])]
 
 
 def raise_if_unservable(pipeline: tfx.dsl.Pipeline) -> None:

@@ -19,15 +19,18 @@ from tfx.orchestration.portable import runtime_parameter_utils
 from tfx_convoy import storage
 from tfx_convoy.components import ServingCheck
 from tfx_convoy.components.logbook.component import Logbook
-from tfx_convoy.components.logbook.executor import reason_to_rest
 from tfx_convoy.components.module_wheels import package_only_imports, unpacked_without_pip
 from tfx_convoy.config.module_sources import describe_user_error
 from tfx_convoy.errors import ConvoyError, InputError
-from tfx_convoy.pipelines.outcome import raise_if_unservable, report_outcome
+from tfx_convoy.nights.record import FOLDER as NIGHTS
+from tfx_convoy.nights.record import Night, Nights
+from tfx_convoy.pipelines.noting import note_artifacts, note_error, note_success, rests
+from tfx_convoy.pipelines.outcome import newest_artifacts, raise_if_unservable, report_outcome
 from tfx_convoy.pipelines.parameters import parameters_of, set_defaults, with_defaults
 from tfx_convoy.serving import check
 from tfx_convoy.storage import lock, permissions
 from tfx_convoy.supervisor import terminal, wording
+from tfx_convoy.system.linux import ProcessIdentity
 
 
 def load_pipeline(file: Path, parameters: Mapping[str, str] | None = None) -> tfx.dsl.Pipeline:
@@ -59,8 +62,10 @@ def log_path(pipeline: tfx.dsl.Pipeline) -> Path:
 class _AnnouncingRunner(tfx.orchestration.LocalDagRunner):  # type: ignore[misc]
     """The stock runner has no hooks, so it is handed one node at a time."""
 
-    current = "the pipeline's set-up"
-    has_finished_a_node = False
+    def __init__(self, seconds: dict[str, float]) -> None:
+        """`seconds` gets the time of each component that finishes."""
+        super().__init__()
+        self.seconds, self.current = seconds, "the pipeline's set-up"
 
     def run_with_ir(self, pipeline: Any, run_options: Any = None) -> None:
         run_id = {constants.PIPELINE_RUN_ID_PARAMETER_NAME: datetime.now().isoformat()}
@@ -71,8 +76,7 @@ class _AnnouncingRunner(tfx.orchestration.LocalDagRunner):  # type: ignore[misc]
             alone.nodes.append(node)
             self.current, started = node.pipeline_node.node_info.id, time.monotonic()
             super().run_with_ir(alone, run_options)
-            self.has_finished_a_node = True
-            seconds = time.monotonic() - started
+            seconds = self.seconds[self.current] = time.monotonic() - started
             terminal.console().print(f"{self.current:<19} done in {wording.duration(seconds)}")
 
 
@@ -84,22 +88,47 @@ def run_locally(pipeline: tfx.dsl.Pipeline, file: Path, log: Path) -> None:
     root = storage.absolute(pipeline.pipeline_info.pipeline_root)
     busy = InputError(f"another run of this pipeline is under way in {root}; wait for its end")
     with lock.locked(f"{root}/{storage.HIDDEN}/lock", root, busy):
-        for node in pipeline.components:
-            if isinstance(node, Logbook) and (
-                reason := reason_to_rest(with_defaults(node.exec_properties))
-            ):
-                terminal.console().print(reason)
-                return
-        _run(pipeline, file, log)
+        _keep_artifacts_private(pipeline)
+        nights, name = Nights(root), pipeline.pipeline_info.pipeline_name
+        night = nights.begin(Night(pipeline=name, owner=ProcessIdentity.own()))
+        try:
+            if not _rests(pipeline, night):
+                _run_and_note(pipeline, file, log, night, nights)
+        finally:
+            nights.end(night)
 
 
-def _run(pipeline: tfx.dsl.Pipeline, file: Path, log: Path) -> None:
+def _rests(pipeline: tfx.dsl.Pipeline, night: Night) -> bool:
+    for node in (node for node in pipeline.components if isinstance(node, Logbook)):
+        if rests(with_defaults(node.exec_properties), night):
+            terminal.console().print(night.reason)
+            return True
+    return False
+
+
+def _run_and_note(
+    pipeline: tfx.dsl.Pipeline, file: Path, log: Path, night: Night, nights: Nights
+) -> None:
+    runner, problem = _AnnouncingRunner(night.seconds), None
+    try:
+        _run(runner, pipeline, file, log)
+    except BaseException as error:
+        problem = error
+    if night.seconds:
+        note_artifacts(night, nights, newest_artifacts(pipeline))
+    if problem:
+        node = next((node for node in pipeline.components if node.id == runner.current), None)
+        executor = getattr(getattr(node, "executor_spec", None), "executor_class", None)
+        note_error(night, problem, executor)
+        raise problem
+    note_success(night)
+
+
+def _run(runner: _AnnouncingRunner, pipeline: tfx.dsl.Pipeline, file: Path, log: Path) -> None:
     terminal.console().print(f"Running {pipeline.pipeline_info.pipeline_name}; the log is {log}")
-    runner = _AnnouncingRunner()
     for component in pipeline.components:
         package_only_imports(component)
     will_check = any(isinstance(component, ServingCheck) for component in pipeline.components)
-    _keep_artifacts_private(pipeline)
     try:
         with unpacked_without_pip(), check.warmed_up() if will_check else contextlib.nullcontext():
             runner.run(pipeline)
@@ -107,7 +136,7 @@ def _run(pipeline: tfx.dsl.Pipeline, file: Path, log: Path) -> None:
         raise
     except Exception as error:
         traceback.print_exc()
-        if runner.has_finished_a_node:
+        if runner.seconds:
             raise_if_unservable(pipeline)
         if details := describe_user_error(error, _user_files(error, file)):
             raise InputError(f"{runner.current} failed in your code:\n{details}") from error
@@ -126,8 +155,8 @@ def _keep_artifacts_private(pipeline: tfx.dsl.Pipeline) -> None:
         each.url(name) for each in folders if each.is_local for name in each.files("") or [""]
     ]
     mode = storage.mode_for_copy(sources, root)
-    for node in pipeline.components:
-        with storage.reporting("write", folder := f"{root}/{node.id}"):
+    for name in (NIGHTS, *(node.id for node in pipeline.components)):
+        with storage.reporting("write", folder := f"{root}/{name}"):
             permissions.restrict_folder(folder, mode)
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from tfx_convoy.data.tables.options import CsvFormat
 from tfx_convoy.documents import Document
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import rundir
@@ -32,6 +33,7 @@ class Order(Document):
     served: str | None
     demands: Demands
     warmup_file: str | None
+    layout: CsvFormat = Field(default_factory=CsvFormat)
 
 
 class Verdict(Document):
@@ -102,6 +104,7 @@ def check_model(
     served: str | None,
     demands: Demands,
     warmup_file: str | None = None,
+    layout: CsvFormat | None = None,
 ) -> Verdict:
     """`served` is a model's folder, or one of versions. `warmup_file` is written if all is well."""
     if served and not Store(served).exists(rundir.SAVED_MODEL):
@@ -113,6 +116,7 @@ def check_model(
         served=served,
         demands=demands,
         warmup_file=warmup_file,
+        layout=layout or CsvFormat(),
     )
     with contextlib.closing(_warm.pop() if _warm else _Inspector()) as inspector:
         verdict = inspector.judge(order)

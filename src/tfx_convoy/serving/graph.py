@@ -15,6 +15,9 @@ _INIT = "__saved_model_init_op"
 _NOT_FOR_CLIENTS = (training_record.TRANSFORM_SIGNATURE, training_record.TRANSFORMED_SIGNATURE)
 _PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 _FILE_INPUT = {"InitializeTableFromTextFile": 1, "InitializeTableFromTextFileV2": 1, "ReadFile": 0}
+# By TensorFlow's minor version, from 2.19 on. A default value is not stored, so an attribute
+# counts only where a model sets it. The ops of TPUs are left out.
+_ADDED_IN = {"DecodeWebP": 20, "XlaCallModule.use_shardy_partitioner": 20, "DecodeJxl": 21}
 _HALF_TYPES = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
 
 
@@ -76,6 +79,18 @@ def unservable_parts(meta_graph: Any, signatures: Iterable[str], *, allow_xla: b
                 path = b"".join(source.attr["value"].tensor.string_val).decode(errors="replace")
                 found.add(f"it reads {path} from outside its folder; use a tf.saved_model.Asset")
     return sorted(found)
+
+
+def newer_ops(meta_graph: Any, server_version: str) -> list[str]:
+    """Those that the server does not know."""
+    minor, graph = int(server_version.split(".")[1]), meta_graph.graph_def
+    nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
+    used = {name for node in nodes for name in (node.op, *(f"{node.op}.{a}" for a in node.attr))}
+    return [
+        f"it uses {name}, which came with TensorFlow 2.{added}, and the server is {server_version}"
+        for name, added in _ADDED_IN.items()
+        if name in used and added > minor
+    ]
 
 
 def _producer(tensor_name: str) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -12,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from tfx_convoy import storage
+from tfx_convoy.config.data_files import is_parquet
 from tfx_convoy.data.sources import made_up
 from tfx_convoy.data.sources.tf_example import keeping
-from tfx_convoy.data.sources.tfrecord import read_records
+from tfx_convoy.data.sources.tfrecord import is_tfrecord, read_records
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.run import rundir
 from tfx_convoy.run.training_record import (
@@ -27,11 +29,14 @@ from tfx_convoy.serving import graph, requests
 from tfx_convoy.serving.check import Order, Verdict
 from tfx_convoy.serving.registry import WARMUP
 from tfx_convoy.serving.requests import Arrays
+from tfx_convoy.serving.rows import rows_in
+from tfx_convoy.serving.scoring import encoder
 from tfx_convoy.serving.session import SessionModel
 from tfx_convoy.storage import Store
 from tfx_convoy.system import linux
 
 _EXAMPLES = 256
+_TABLE = re.compile(r"\.(csv|tsv|txt|jsonl?)(\.gz)?$", re.IGNORECASE)
 _BATCH = 32
 _WARMUP_BATCH = 8
 _TIMED_REQUESTS = 100
@@ -74,9 +79,9 @@ class _Inspection:
         self._check_files(meta_graph)
         if self.verdict.refusals:
             return
-        with _refusing("the session loader cannot load it"):
+        with _refusing("TF Serving's loader cannot load it"):
             model = SessionModel(self._folder.root)
-        self.verdict.passed.append("it loads into a session, as in TF Serving")
+        self.verdict.passed.append("TF Serving's loader loads it")
         with model:
             self._check_answers(model, unlabelled)
             self._check_named(model, unlabelled or self._examples)
@@ -96,7 +101,7 @@ class _Inspection:
         labels = set(self._order.label_keys)
         if self._record:  # it also knows the raw features that Transform makes the label from
             labels |= present - set(self._record.features)
-        elif absent := labels - present:
+        elif (absent := labels - present) and all(map(is_tfrecord, self._order.examples)):
             raise InputError(
                 f"the label {min(absent)} is not in the examples, which have "
                 f"{', '.join(sorted(present))}; check the name"
@@ -118,7 +123,8 @@ class _Inspection:
         self._judge(problems, "its assets are all there")
         signatures = [self._signature, NAMED_SIGNATURE]
         parts = graph.unservable_parts(meta_graph, signatures, allow_xla=self._demands.allow_xla)
-        self._judge(parts, "TF Serving has its ops")
+        parts += graph.newer_ops(meta_graph, self._demands.server_version)
+        self._judge(parts, f"TF Serving {self._demands.server_version} has its ops")
         size, limit = sum(self._folder.files("").values()) / 1e6, self._demands.max_size_mb
         text = f"its size is {size:.3g} MB"
         self._judge(
@@ -245,15 +251,27 @@ class _Inspection:
         self._judge([f"{text}, over the limit of {limit:g}"] if over else [], text)
 
 
+def _examples_in(url: str, count: int, order: Order) -> list[bytes]:
+    if is_tfrecord(url) or not (is_parquet(url) or _TABLE.search(url)):
+        return [*itertools.islice(read_records(url), count)]
+    rows = [*itertools.islice(rows_in(url, order.layout, ()), count)]
+    signatures = graph.read_meta_graph(Store(order.model)).signature_def
+    return (
+        [*map(encoder(signatures, order.demands.signature, rows, lambda _: None), rows)]
+        if rows
+        else []
+    )
+
+
 def inspect(order: Order) -> Verdict:
     try:
+        if not Store(order.model).exists(rundir.SAVED_MODEL):
+            return Verdict(refusals=[f"{order.model} holds no {rundir.SAVED_MODEL}"])
         each = -(-_EXAMPLES // max(1, len(order.examples)))
-        samples = (itertools.islice(read_records(url), each) for url in order.examples)
+        samples = (_examples_in(url, each, order) for url in order.examples)
         examples = list(itertools.islice(itertools.chain.from_iterable(samples), _EXAMPLES))
         if not examples:
             raise InputError(f"there are no examples in {', '.join(order.examples)}")
-        if not Store(order.model).exists(rundir.SAVED_MODEL):
-            return Verdict(refusals=[f"{order.model} holds no {rundir.SAVED_MODEL}"])
         with storage.local_copy(order.model) as folder:
             inspection = _Inspection(order, Store(folder), examples)
             try:

@@ -4,6 +4,7 @@ import csv
 import io
 import posixpath
 import shutil
+import socket
 import subprocess
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -12,13 +13,14 @@ from tfx_convoy import storage
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import rundir
 from tfx_convoy.serving.model_config import read_config
+from tfx_convoy.serving.options import SERVING_VERSION
 from tfx_convoy.serving.registry import Registry
 from tfx_convoy.storage import Store
 
 ServerKind = Literal["auto", "native", "docker", "preview"]
 
 BINARY = "tensorflow_model_server"
-IMAGE = "tensorflow/serving:2.20.0"
+IMAGE = f"tensorflow/serving:{SERVING_VERSION}"
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,20 @@ class Serving:
         entries = read_config(self.config_file).model_config_list.config if self.config_file else []
         paths = {e.base_path: self.folder if e.name == self.name else e.base_path for e in entries}
         return paths or {self.folder: self.folder}
+
+
+def check_ports(serving: Serving) -> None:
+    """A second TF Serving would share the first one's gRPC port, and take half of its requests."""
+    for port in filter(None, (serving.port, serving.rest_port)):
+        with socket.socket(socket.AF_INET6 if ":" in serving.host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind((serving.host.strip("[]"), port))
+            except OSError as error:
+                raise InputError(
+                    f"cannot listen on {serving.host}, port {port}: {error.strerror}; "
+                    "stop what has it, or choose --port and --rest-port"
+                ) from None
 
 
 def available_kind() -> ServerKind:

@@ -9,10 +9,12 @@ from tfx_convoy.config.options import Count, Name, Seconds
 from tfx_convoy.documents import Settings
 from tfx_convoy.errors import InputError
 from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
+from tfx_convoy.serving.platforms.options import PlatformSettings
 
 Label = Literal["stable", "canary"]
 ModelName = Annotated[str, Field(pattern=r"^[^/:]+$")]  # as in TF Serving's URLs
 
+SERVING_VERSION = "2.20.0"
 _ADDRESS = re.compile(r"(?:(grpcs?|https?)://)?([^/\s]+?)/?")
 
 
@@ -25,6 +27,8 @@ class Demands(Settings):
     max_size_mb: Annotated[float, Field(gt=0)] | None = None
     allow_xla: bool = False
     """For servers that run with --xla_cpu_compilation_enabled."""
+    server_version: Annotated[str, Field(pattern=r"^2\.(1[89]|[2-9]\d)(\.\d+)?$")] = SERVING_VERSION
+    """Of TF Serving, from 2.18 on. A model may have no op that came later."""
     allow_breaking_change: bool = False
     timeout_seconds: Seconds = 600
 
@@ -83,3 +87,11 @@ class Promotion(Settings):
     server: Server | None = None
     config_poll_seconds: Annotated[float, Field(ge=0)] = 1
     """The server's --model_config_file_poll_wait_seconds."""
+    platform: PlatformSettings | None = None
+    """Where the labels take effect besides the model config. By default that of earlier pushes."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.server and self.platform:
+            raise InputError("a platform confirms a push by itself; leave the server out")
+        return self

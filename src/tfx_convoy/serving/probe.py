@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from tfx_convoy.errors import ConvoyError
 from tfx_convoy.serving import graph, requests
-from tfx_convoy.serving.client import Target, connect
+from tfx_convoy.serving.client import Client, Target, connect
 from tfx_convoy.serving.options import Server
 from tfx_convoy.serving.registry import Registry
 from tfx_convoy.storage import Store
@@ -14,6 +14,15 @@ from tfx_convoy.storage import Store
 _POLL_SECONDS = 0.2
 _FLAGS = "--model_config_file_poll_wait_seconds and --max_num_load_retries=0"
 _OTHER_HARDWARE = 10  # times the usual tolerance: a server's GPU may round its products
+
+
+def served_labels(client: Client, model: str, names: Iterable[str]) -> dict[str, int]:
+    """Those that the server answers for. They differ from a config that it has refused."""
+    found = {}
+    for label in names:
+        with contextlib.suppress(ConvoyError):
+            found[label] = client.metadata(Target(model, label=label)).version
+    return found
 
 
 class LoadProbe:
@@ -45,17 +54,12 @@ class LoadProbe:
             if problem := "; ".join(wrong) or requests.difference(outputs, expected, tolerance):
                 raise ConvoyError(f"{self._server.address} answers wrongly: {problem}")
 
-    def labels(self, names: Iterable[str]) -> dict[str, int]:
-        """Those that the server answers for. They differ from a config that it has refused."""
-        found = {}
-        for label in names:
-            with contextlib.suppress(ConvoyError):
-                found[label] = self._client.metadata(Target(self._target.name, label=label)).version
-        return found
-
     def await_label(self, label: str, seconds: float) -> None:
         deadline = time.monotonic() + seconds + self._server.deadline_seconds
-        while self.labels([label]).get(label) != self._target.version:
+        while (
+            served_labels(self._client, self._target.name, [label]).get(label)
+            != self._target.version
+        ):
             if time.monotonic() > deadline:
                 raise ConvoyError(
                     f"{self._server.address} has not moved {label} to {self._target.version}. It "

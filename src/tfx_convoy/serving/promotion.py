@@ -2,16 +2,17 @@
 
 import contextlib
 import hashlib
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from tfx_convoy import storage
+from tfx_convoy import alerts, storage
 from tfx_convoy.config.spec import PinnedInput
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.run import rundir
+from tfx_convoy.serving.moving import Mover
 from tfx_convoy.serving.options import Label, Promotion, Server
-from tfx_convoy.serving.registry import LOCK, Lineage, Push, Registry
+from tfx_convoy.serving.platforms.base import platform_of
+from tfx_convoy.serving.registry import LOCK, Action, Lineage, Move, Push, Registry
 from tfx_convoy.storage import Store, lock
 
 Say = Callable[[str], None]
@@ -60,15 +61,28 @@ def push(
             registry.add(version, source, extras or {})
         assert version
         try:
-            _move(registry, promotion.label, version, promotion.server, say)
+            move = Move(action="push", label=promotion.label, version=version)
+            Mover(registry, promotion.server, say).make(move)
         except ConvoyError as error:
             if version in registry.config.labels().values():
                 raise
-            registry.remove(version)
+            registry.write_config(registry.labels())
+            _remove(registry, [version], say)
             raise ConvoyError(f"version {version} was withdrawn: {error}") from None
-        if pruned := registry.prune(promotion.keep):
+        if pruned := _remove(registry, registry.surplus(promotion.keep), say):
             say(f"Pruned: {', '.join(map(str, pruned))}.")
         return Pushed(version, registry.store.url(str(version)))
+
+
+def _remove(registry: Registry, versions: list[int], say: Say) -> list[int]:
+    for version in versions:
+        try:
+            if platform := platform_of(registry, say):
+                platform.forget(version)
+        except ConvoyError as error:
+            say(f"The platform may still have version {version}: {error}")
+        registry.remove(version)
+    return versions
 
 
 def promote(base: str, version: int | None, label: Label, server: Server | None, say: Say) -> None:
@@ -84,95 +98,69 @@ def promote(base: str, version: int | None, label: Label, server: Server | None,
             raise InputError(
                 f"{base} has no version {version}, only {', '.join(map(str, versions))}"
             )
-        _move(registry, label, version, server, say)
+        move = Move(action="promote", label=label, version=version)
+        Mover(registry, server, say).make(move)
+    if version < labels.get(label, 0):
+        _tell(registry)
 
 
 def roll_back(base: str, label: Label, server: Server | None, say: Say) -> None:
-    """Stable goes back to the stable version before it, and a canary to the stable one."""
+    """Stable goes back to the stable version before it, and a canary to the stable one.
+
+    A rollback that was cut short, or that the server has not followed, is finished instead.
+    """
     Registry(base).check_has_versions()
     with _locked(base) as registry:
+        pending, mover = registry.history.pending, Mover(registry, server, say)
+        if not (pending and (pending.action, pending.label) == ("rollback", label)):
+            _clear_unfinished(registry)
+            labels, served = registry.labels(), mover.served_labels()
+            target = registry.rollback_target() if label == "stable" else labels.get("stable")
+            if served.get(label, 0) > labels.get(label, 0):
+                target = labels[label]
+            elif target is None or labels.get(label) in (None, target):
+                raise InputError(
+                    f"{label} has nothing to go back to in {base}; to name a version, use promote"
+                )
+            pending = Move(action="rollback", label=label, version=target)
+        mover.make(pending)
+    _tell(registry)
+
+
+def end_trial(
+    base: str, versions: tuple[int, int], winner: int, server: Server | None, say: Say, reason: str
+) -> None:
+    """Give both labels to one of stable and the canary, unless a label has moved meanwhile."""
+    with _locked(base) as registry:
         _clear_unfinished(registry)
-        labels = registry.labels()
-        target = registry.rollback_target() if label == "stable" else labels.get("stable")
-        if target is None or labels.get(label) in (None, target):
-            raise InputError(
-                f"{label} has nothing to go back to in {base}; to name a version, use promote"
-            )
-        _move(registry, label, target, server, say)
+        stable, canary = versions
+        if registry.config.labels() not in ({}, {"stable": stable, "canary": canary}):
+            raise InputError(f"a label in {base} has moved during the judging; judge again")
+        action: Action = "promote" if winner == canary else "rollback"
+        label: Label = "canary" if winner == stable == registry.labels()["stable"] else "stable"
+        move = Move(action=action, label=label, version=winner, reason=reason)
+        Mover(registry, server, say).make(move)
+    if action == "rollback":
+        _tell(registry)
+
+
+def _tell(registry: Registry) -> None:
+    move, name = registry.history.moves[-1], registry.history.model_name
+    text = f"{move.by} rolled {move.label} of {name} back from {move.before.get(move.label)} to "
+    facts = {"folder": registry.store.root, "model": name} | move.model_dump()
+    alerts.tell("rollback", f"{text}{move.version}. {move.reason}".strip(), facts)
 
 
 def _clear_unfinished(registry: Registry, but: str | None = None) -> None:
-    """What killed pushes have left. One that got as far as its label counts as finished."""
-    labels = registry.config.labels()
-    for version, each in list(registry.history.pushes.items()):
+    """What killed commands have left. One that got as far as its label counts as finished."""
+    labels, history = registry.config.labels(), registry.history
+    if history.pending and labels.get(history.pending.label) == history.pending.version:
+        registry.note_move(history.pending, labels)
+    history.pending = None
+    for version, each in list(history.pushes.items()):
         if version in labels.values():
             each.finished = True
             each.was_stable |= labels.get("stable") == version
         elif not each.finished and each.key != but:
             registry.write_config(registry.labels())
             registry.remove(version)
-
-
-def _move(registry: Registry, label: Label, version: int, server: Server | None, say: Say) -> None:
-    """TF Serving refuses a whole config that moves a label to a version it has not loaded.
-
-    So one config loads the version, and a second one moves the label.
-    """
-    before = registry.labels()
-    pause = 2 * registry.history.config_poll_seconds
-    probe = None
-    if server:
-        from tfx_convoy.serving.probe import LoadProbe  # which imports TensorFlow
-
-        probe = LoadProbe(server, registry, version, say)
-        held, whole = probe.labels(before), registry.versions()
-        # A config that repeats a move which the server has refused would be refused too.
-        for name, number in held.items():
-            if number != before[name] and number in whole:
-                say(f"The server never moved {name} to {before[name]}, and has it at {number}.")
-                before[name] = number
-    # Requests without a label go to the highest loaded version, so no canary outlives its stable.
-    after = {"stable": version} | before | {"canary": version, label: version}
-    try:
-        stand_ins = _stand_in(registry, before, after, server, say)
-        registry.write_config(before, [version, *stand_ins])
-        if probe:
-            probe.confirm()
-        elif before and version not in before.values():
-            time.sleep(pause)
-    except BaseException:
-        registry.write_config(before)
-        registry.drop_stand_ins()
-        raise
-    registry.write_config(after)
-    registry.note_move(version, before, after)
-    registry.drop_stand_ins()
-    moved = [name for name in ("stable", "canary") if after[name] == version]
-    if probe:
-        probe.await_label(label, pause)
-    say(f"Version {version} of {registry.history.model_name} is {' and '.join(moved)}.")
-    if not probe:
-        say(
-            "No server was asked. One that cannot load it keeps its labels, and refuses later ones."
-        )
-
-
-def _stand_in(
-    registry: Registry,
-    before: dict[str, int],
-    after: dict[str, int],
-    server: Server | None,
-    say: Say,
-) -> list[int]:
-    """Has the server load a copy of stable, before it loads a canary that is newer than stable."""
-    if after["canary"] <= after["stable"]:
-        return []
-    (number,) = registry.stand_ins_for(after) or [registry.add_stand_in(after["stable"])]
-    registry.write_config(before, [number])
-    if server:
-        from tfx_convoy.serving.probe import LoadProbe
-
-        LoadProbe(server, registry, number, say).confirm()
-    else:
-        time.sleep(2 * registry.history.config_poll_seconds)
-    return [number]

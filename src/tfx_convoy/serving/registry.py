@@ -1,11 +1,13 @@
 """A folder of numbered versions, as TF Serving reads it, and what is known about each."""
 
+import getpass
 import os
 import posixpath
+import socket
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, JsonValue
 
@@ -14,17 +16,24 @@ from tfx_convoy.data.tables.spans import place_of
 from tfx_convoy.documents import Document, Record, unchanged
 from tfx_convoy.errors import InputError
 from tfx_convoy.gate.manifest import Exposure, Suspect
+from tfx_convoy.gate.options import Target
 from tfx_convoy.run import rundir
 from tfx_convoy.serving.model_config import ConfigEntry
-from tfx_convoy.serving.options import Promotion
+from tfx_convoy.serving.options import Label, Promotion
+from tfx_convoy.serving.platforms.options import PlatformSettings
 from tfx_convoy.storage import HIDDEN, Store
 
 WARMUP = "assets.extra/tf_serving_warmup_requests"
+MODEL_CARD = "assets.extra/model_card.md"
 CONFIG = "models.config"
 LOCK = f"{HIDDEN}/lock"
 _HISTORY = f"{HIDDEN}/versions.json"
 _STAGING = f"{HIDDEN}/staging"
-_PRUNED_ON_RECORD = 400
+_ALONE = f"{HIDDEN}/alone"
+_ON_RECORD = 1000  # pruned pushes, and moves
+
+
+Action = Literal["push", "promote", "rollback"]
 
 
 class Lineage(Record):
@@ -39,6 +48,7 @@ class Lineage(Record):
     code: str | None = None
     """A digest of the module and what it imports from its folder, without comments."""
     mlflow_run: str | None = None
+    target: Target | None = None
     exposure: Exposure | None = None
     anchor: int | None = None
     """An older version that it has not clearly beaten, and that the next must match too."""
@@ -64,18 +74,41 @@ class Push(Record):
     """The version that took its labels then."""
 
 
+class Move(Record):
+    action: Action
+    label: Label
+    version: int
+    before: dict[str, int] = Field(default_factory=dict)
+    at: float = Field(default_factory=time.time)
+    by: str = Field(default_factory=lambda: f"{_user()}@{socket.gethostname()}")
+    reason: str = ""
+    is_confirmed: bool = False
+    """Whether a server or a platform has said that it has the label there."""
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # as in a container whose user has no name
+        return str(os.getuid())
+
+
 class History(Document):
     """Which version has which label is not here, but in the model config alone."""
 
     # 2: a lineage has spans, rows, hyperparameters and code. 3: a push lists its files.
-    # 4: a lineage has what the gate needs, pruned pushes stay on record, and there are stand-ins.
+    # 4: a lineage has what the gate needs, and there are moves, stand-ins and a platform.
     migrations = (unchanged, unchanged, unchanged)
 
     model_name: str
     config_file: str | None = None
     served_from: str | None = None
     config_poll_seconds: float = 1
+    platform: PlatformSettings | None = None
     highest: int = 0
+    moves: list[Move] = Field(default_factory=list)
+    pending: Move | None = None
+    """One that has begun. It stays here if its command is killed."""
     pushes: dict[int, Push] = Field(default_factory=dict)
     pruned: dict[int, Push] = Field(default_factory=dict)
     stand_ins: dict[int, int] = Field(default_factory=dict)
@@ -138,6 +171,7 @@ class Registry:
                 "keep that name and file, take the entry out of it first, or push elsewhere"
             )
         history.model_name, history.config_file = wanted
+        history.platform = promotion.platform or history.platform
         history.served_from = promotion.served_from or history.served_from
         history.config_poll_seconds = promotion.config_poll_seconds
         return self
@@ -215,6 +249,13 @@ class Registry:
         self.add(number, Store(self.store.url(str(stable))), {})
         return number
 
+    def base_path_of(self, version: int) -> str:
+        """As the server sees it, a folder with this version alone, for one that takes no config."""
+        folder = f"{_ALONE}/{version}"
+        if not self.store.exists(f"{folder}/{version}/{rundir.SAVED_MODEL}"):
+            rundir.publish_model(self.store, str(version), self.store, f"{folder}/{version}")
+        return f"{self.base_path.rstrip('/')}/{folder}"
+
     def stand_ins_for(self, labels: Mapping[str, int]) -> list[int]:
         """The one that these labels need loaded, if they need any."""
         stable, canary = labels.get("stable", 0), labels.get("canary", 0)
@@ -256,14 +297,17 @@ class Registry:
             store.delete_file(f"{folder}/{rundir.SAVED_MODEL}")
             store.delete_files(folder, ours)
         store.delete_folder(_STAGING)
+        store.delete_folder(f"{_ALONE}/{version}")
         if (push := self.history.pushes.pop(version)).finished:
             self.history.pruned[version] = push.model_copy(update={"files": None})
-            self.history.pruned = dict(sorted(self.history.pruned.items())[-_PRUNED_ON_RECORD:])
+            self.history.pruned = dict(sorted(self.history.pruned.items())[-_ON_RECORD:])
         self.save()
 
-    def note_move(self, version: int, before: dict[str, int], after: dict[str, int]) -> None:
+    def note_move(self, move: Move, after: dict[str, int]) -> None:
         """A newer version that loses its labels to an older one counts as rolled back."""
-        pushes = self.history.pushes
+        history, version, before = self.history, move.version, move.before
+        pushes, history.pending = history.pushes, None
+        history.moves = [*history.moves, move.model_copy(update={"at": time.time()})][-_ON_RECORD:]
         for number in set(before.values()) - set(after.values()):
             if number > version:
                 foreign = Push(key="", lineage=Lineage(), pushed_at=None, finished=True)
@@ -274,13 +318,10 @@ class Registry:
             push.was_stable |= after["stable"] == version
         self.save()
 
-    def prune(self, keep: int) -> list[int]:
+    def surplus(self, keep: int) -> list[int]:
         """Only what was pushed here is pruned; never a version that a label or the gate needs."""
         labelled = self.labels().values()
         anchors = [push.lineage.anchor for n, push in self.history.pushes.items() if n in labelled]
         spared = {*self.versions()[-keep:], *labelled, self.rollback_target(), *anchors}
         ours = [version for version, push in self.history.pushes.items() if push.pushed_at]
-        old = sorted(set(ours) - spared)
-        for version in old:
-            self.remove(version)
-        return old
+        return sorted(set(ours) - spared)

@@ -23,12 +23,10 @@ def is_named(value: Any) -> bool:
     )
 
 
-def to_json(array: Any, *, as_base64: bool) -> Any:
+def to_json(array: Any, *, as_base64: bool, errors: str = "replace") -> Any:
     if isinstance(array, bytes):
         return (
-            {"b64": base64.b64encode(array).decode()}
-            if as_base64
-            else array.decode(errors="replace")
+            {"b64": base64.b64encode(array).decode()} if as_base64 else array.decode(errors=errors)
         )
     array = np.asarray(array)
     if array.dtype == np.float32:  # with the fewest digits that give the same float32
@@ -36,8 +34,8 @@ def to_json(array: Any, *, as_base64: bool) -> Any:
     if array.dtype != object:
         return array.tolist()
     if not array.ndim:
-        return to_json(array.item(), as_base64=as_base64)
-    return [to_json(item, as_base64=as_base64) for item in array]
+        return to_json(array.item(), as_base64=as_base64, errors=errors)
+    return [to_json(item, as_base64=as_base64, errors=errors) for item in array]
 
 
 def from_json(name: str, value: Any, dtype_enum: int) -> NDArray[Any]:
@@ -49,7 +47,7 @@ def from_json(name: str, value: Any, dtype_enum: int) -> NDArray[Any]:
         if dtype == tf.string and isinstance(item, str):
             return item.encode()
         if dtype == tf.string and isinstance(item, dict) and not is_named(item):
-            return base64.b64decode(item["b64"], validate=True)
+            return base64.b64decode(item["b64"] + "=" * (-len(item["b64"]) % 4), validate=True)
         if isinstance(item, list):
             raise ValueError("its lists differ in length")
         if type(item) not in allowed:

@@ -137,6 +137,8 @@ def _json_rows(url: str, *, one_on_each_line: bool) -> list[Row]:
         except json.JSONDecodeError as error:
             line = lines_before + error.lineno
             raise InputError(f"line {line} of {url} is not JSON: {error.msg}") from None
+        if isinstance(value, dict) and isinstance(value.get("instances"), list):
+            value = value["instances"]  # the body of a REST request, as a proxy logs it
         values += value if isinstance(value, list) else [value]
     rows = [Row(f"row {number} of {url}", value) for number, value in enumerate(values, 1)]
     for row in rows:

@@ -18,6 +18,8 @@ from tfx_convoy.serving import graph, requests, rest_json
 from tfx_convoy.serving.client import Predictor, Target
 from tfx_convoy.serving.rows import CsvCell, ParquetCell, Row
 
+Encoder = Callable[[Row], bytes]
+
 _BATCH = 64
 _ROWS_IN_MEMORY = 20_000
 
@@ -41,14 +43,10 @@ def score(
             yield {**row.keys, **outputs}
 
 
-def _score_some(
-    client: Predictor,
-    target: Target,
-    signatures: Mapping[str, Any],
-    signature: str,
-    rows: list[Row],
-    warn: Callable[[str], None],
-) -> Iterator[dict[str, Any]]:
+def encoder(
+    signatures: Mapping[str, Any], signature: str, rows: list[Row], warn: Callable[[str], None]
+) -> Encoder:
+    """Raises if these rows lack a column that the signature needs."""
     definition = graph.signature_named(signatures, signature)
     columns = sorted({name for row in rows for name in row.cells})
     typed = definition
@@ -72,11 +70,27 @@ def _score_some(
     # Only a named input can tell a list of lists from one list.
     stepped = {n for n, i in definition.inputs.items() if graph.shape_of(i).rank is None}
 
+    def encode(row: Row) -> bytes:
+        cells = {name: row.cells.get(column or name) for name, column in sources.items()}
+        return _example(Row(row.place, cells), kinds, stepped)
+
+    return encode
+
+
+def _score_some(
+    client: Predictor,
+    target: Target,
+    signatures: Mapping[str, Any],
+    signature: str,
+    rows: list[Row],
+    warn: Callable[[str], None],
+) -> Iterator[dict[str, Any]]:
+    definition = graph.signature_named(signatures, signature)
+
     def ask(batch: list[bytes]) -> requests.Arrays:
         return client.predict(target, signature, requests.inputs_for(definition, batch))
 
-    rows = [Row(r.place, {n: r.cells.get(c or n) for n, c in sources.items()}) for r in rows]
-    examples = [_example(row, kinds, stepped) for row in rows]
+    examples = [*map(encoder(signatures, signature, rows, warn), rows)]
     for start in range(0, len(examples), _BATCH):
         batch = examples[start : start + _BATCH]
         try:

@@ -21,7 +21,7 @@ COLOURS = (
     "#f0e442",
     "#555555",
 )
-_MARKS = {"save": COLOURS[2], "fault": COLOURS[5]}
+_MARKS = {"save": COLOURS[2], "fault": COLOURS[5], "refused": COLOURS[5]}
 
 
 def _ticks(low: float, high: float) -> list[float]:

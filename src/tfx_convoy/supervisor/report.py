@@ -1,7 +1,6 @@
 """A run or a search as one HTML page, which has no script and loads nothing."""
 
 import posixpath
-from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
@@ -10,7 +9,7 @@ from tfx_convoy.run import diagnosis, rundir
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.run.search import Search, read_search
 from tfx_convoy.run.status import Status, read_status
-from tfx_convoy.supervisor import charts, wording
+from tfx_convoy.supervisor import charts, html_page, wording
 
 REPORT = "report.html"
 
@@ -28,23 +27,6 @@ _ACTIVITIES = (
 _COLOURS = dict(zip(_ACTIVITIES, charts.COLOURS, strict=True))
 _COLOURS |= {"training": _COLOURS["compute"], "outside fit": _COLOURS["start-up"]}
 _COLOURS["callbacks"] = "#7f7f7f"
-_STYLE = """
-:root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
-body { max-width: 62rem; margin: 1.5rem auto; padding: 0 1rem; overflow-wrap: anywhere }
-h1 { font-size: 1.5rem; margin: 0 } h2 { font-size: 1.15rem; margin: 1.5rem 0 .5rem }
-h3 { font-size: .95rem; margin: 0 } p { margin: .3rem 0 } figure { margin: 0 }
-.figures { display: grid; gap: 1rem 2rem;
-  grid-template-columns: repeat(auto-fill, minmax(min(24rem, 100%), 1fr)) }
-table { border-collapse: collapse; width: 100% }
-th, td { text-align: left; vertical-align: top; padding: .25rem 1rem .25rem 0;
-  border-bottom: 1px solid #8883 }
-th, b { white-space: nowrap } td { min-width: 4rem } td .bar { min-width: 12vw }
-text { font-size: 11px; fill: currentColor; text-anchor: middle } text.y { text-anchor: end }
-.grid { stroke: #8884 } polyline { fill: none; stroke-width: 1.6; stroke-linejoin: round }
-.bar { display: flex; height: 1.3rem; gap: 1px } .legend { font-size: .85rem }
-.legend span { display: inline-block; margin-right: 1rem }
-.legend i { display: inline-block; width: .7em; height: .7em; margin-right: .3em }
-"""
 
 
 def render(run: RunDirectory) -> bytes:
@@ -61,16 +43,16 @@ def render(run: RunDirectory) -> bytes:
     facts += [row for row in wording.summary_rows(status) if row[0] not in ("", "time spent")]
     facts += [("cause", status.failure.message)] if status.failure else []
     sections = {
-        "": _table(None, ([f"<b>{escape(name)}</b>", escape(value)] for name, value in facts)),
+        "": html_page.facts(facts),
         "Where the time went": charts.bar(diagnosis.breakdown(status), _COLOURS, legend=True),
-        "Progress": _figures([*_curves(events), *_pace(events, batch_size)]),
+        "Progress": html_page.figures([*_curves(events), *_pace(events, batch_size)]),
         "Ranks": _ranks(status),
         "Faults": _faults(status),
         "Notices": "".join(
             f"<p>{escape(notice)}</p>" for notice in status.notices if notice not in status.warnings
         ),
     }
-    return _page(title, sections)
+    return html_page.page(title, sections)
 
 
 def _search_page(search: Search, folder: RunDirectory) -> bytes:
@@ -88,33 +70,11 @@ def _search_page(search: Search, folder: RunDirectory) -> bytes:
     failures = ([str(t.number), escape(t.error)] for t in search.trials if t.error)
     sections = {
         "": f"<p>{escape(wording.search_plan(search))}</p>",
-        "Trials": _table(titles, rows),
-        "The leading trials": _figures([charts.lines(objective, "step", curves)]),
-        "Failures": _table(["trial", "cause"], failures),
+        "Trials": html_page.table(titles, rows),
+        "The leading trials": html_page.figures([charts.lines(objective, "step", curves)]),
+        "Failures": html_page.table(["trial", "cause"], failures),
     }
-    return _page(f"Search {wording.search_title(search)}", sections)
-
-
-def _page(title: str, sections: dict[str, str]) -> bytes:
-    body = "".join(
-        f"<h2>{name}</h2>{html}" if name else html for name, html in sections.items() if html
-    )
-    head = (
-        '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>tfx-convoy: {title}</title><style>{_STYLE}</style>"
-    )
-    return f'<!doctype html><html lang="en">{head}<h1>{title}</h1>{body}</html>\n'.encode()
-
-
-def _figures(figures: list[str]) -> str:
-    return f'<div class="figures">{"".join(figures)}</div>' if any(figures) else ""
-
-
-def _table(titles: Sequence[str] | None, rows: Iterable[Sequence[str]]) -> str:
-    """The cells are HTML already."""
-    body = "".join(f"<tr><td>{'<td>'.join(row)}" for row in rows)
-    head = f"<tr><th>{'<th>'.join(titles)}" if titles else ""
-    return f"<table>{head}{body}</table>" if body else ""
+    return html_page.page(f"Search {wording.search_title(search)}", sections)
 
 
 def _standing(events: list[Any], kind: str) -> list[Any]:
@@ -171,7 +131,7 @@ def _ranks(status: Status) -> str:
         seconds = {"compute": spent.compute, "input wait": spent.input, "exchange": spent.exchange}
         cells = [str(worker.rank), str(worker.batch_size), *map(wording.duration, seconds.values())]
         rows.append([*cells, charts.bar(seconds, _COLOURS, legend=False)])
-    return _table(["rank", "batch", "compute", "input wait", "exchange", ""], rows)
+    return html_page.table(["rank", "batch", "compute", "input wait", "exchange", ""], rows)
 
 
 def _faults(status: Status) -> str:
@@ -184,4 +144,4 @@ def _faults(status: Status) -> str:
         ]
         for restart in status.restart_log
     )
-    return _table(["at step", "steps lost", "recovery", "cause"], rows)
+    return html_page.table(["at step", "steps lost", "recovery", "cause"], rows)

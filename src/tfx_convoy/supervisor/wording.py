@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from datetime import timedelta
+from typing import Any
 
 from tfx_convoy.run import diagnosis
-from tfx_convoy.run.rundir import Metrics
 from tfx_convoy.run.search import Search, Trial
 from tfx_convoy.run.status import WARNING, Restart, Status
 
@@ -13,7 +13,7 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
 
-def metrics_line(metrics: Metrics) -> str:
+def metrics_line(metrics: Mapping[str, Any]) -> str:
     def number(value: float | list[float | None] | None) -> str:
         if isinstance(value, list):
             return f"[{', '.join(map(number, value))}]"

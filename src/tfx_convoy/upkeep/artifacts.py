@@ -86,8 +86,14 @@ def _still_wanted(store: Any, touched: dict[int, list[Any]]) -> Iterator[tuple[i
             properties = artifact.custom_properties
             if "pushed_destination" in properties:
                 base, version = posixpath.split(properties["pushed_destination"].string_value)
-                if version in map(str, Registry(base).labels().values()):
+                registry = Registry(base)
+                pushes = registry.history.pruned | registry.history.pushes
+                if version in map(str, registry.labels().values()):
                     yield run, f"its version {version} has a label"
+                elif version in (
+                    str(number) for number, each in pushes.items() if each.rolled_back
+                ):
+                    yield run, f"its version {version} was rolled back, and may need a post-mortem"
             elif names[artifact.type_id] == "ModelBlessing" and "blessed" in properties:
                 blessed += [run] * bool(properties["blessed"].int_value)
     if blessed:

@@ -7,7 +7,7 @@ from typer import Option
 from tfx_convoy.cli.flags.groups import RunDir
 from tfx_convoy.errors import InputError
 from tfx_convoy.run.rundir import RunDirectory
-from tfx_convoy.storage import Store
+from tfx_convoy.storage import Store, mode_for_copy
 
 
 def report(
@@ -15,12 +15,20 @@ def report(
     *,
     output: Annotated[str | None, Option(metavar="FILE", help="Default: DIR/report.html.")] = None,
 ) -> None:
-    """Write one HTML page about a run: curves, speed, faults, and where the time went."""
+    """Write one HTML page about a run, a search, or all the runs of a pipeline."""
+    from tfx_convoy.nights.overview import pipeline_in
     from tfx_convoy.supervisor.report import REPORT, render
 
     run = RunDirectory(run_dir)
-    page, file = render(run), Store(output or run.url(REPORT))
-    file.write("", page)
+    file = Store(output or run.url(REPORT))
+    if overview := pipeline_in(run):
+        from tfx_convoy.nights import page
+
+        # It quotes the data, as the records do.
+        records = [overview.store.url(name) for name in overview.store.files("")]
+        file.with_mode(mode_for_copy(records[-1:], file.root)).write("", page.render(overview))
+    else:
+        file.write("", render(run))
     print(file.root)
 
 

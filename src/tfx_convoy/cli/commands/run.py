@@ -1,4 +1,4 @@
-"""`tfx-convoy run` and `tfx-convoy compile`."""
+"""The commands that run a pipeline or steer its runs: `run`, `compile`, `accept` and `skip`."""
 
 import contextlib
 import tempfile
@@ -17,6 +17,8 @@ from tfx_convoy.system import imports
 PipelineFile = Annotated[
     Path, Argument(metavar="PIPELINE_FILE", help="A Python file with create_pipeline().")
 ]
+Root = Annotated[str, Argument(metavar="ROOT", help="The pipeline's root.")]
+Names = Annotated[list[str], Argument(metavar="SPAN...", help="As in 2026-01-31, or 7.")]
 
 
 @contextlib.contextmanager
@@ -81,6 +83,9 @@ def compile_(
     volume: Annotated[
         list[str] | None, Option(metavar="CLAIM=PATH", help="Kubeflow: mount a volume claim.")
     ] = None,
+    fail_on_refusal: Annotated[
+        bool, Option("--fail-on-refusal", help="Let a refused model fail the run.")
+    ] = False,
 ) -> None:
     """Compile a pipeline for Kubeflow Pipelines or Vertex AI Pipelines."""
     from tfx_convoy.supervisor import terminal
@@ -105,6 +110,7 @@ def compile_(
         },
         volume_claims=mapping("--volume", volume),
         resources=by_component,
+        fails_on_refusal=fail_on_refusal,
     )
     token = being_compiled.set(deployment)
     try:
@@ -116,3 +122,19 @@ def compile_(
             terminal.console().print(f"Wrote {output}. Run it with tfx-convoy submit or schedule.")
     finally:
         being_compiled.reset(token)
+
+
+def accept(root: Root, spans: Names) -> None:
+    """Let the next run use spans that are held, skipped or set aside."""
+    from tfx_convoy.gate.history import SpanHistory
+
+    SpanHistory(storage.absolute(root)).decide("accept", spans)
+    print(f"Accepted: {', '.join(spans)}. Run the pipeline again.")
+
+
+def skip(root: Root, spans: Names) -> None:
+    """Leave spans out of all later runs."""
+    from tfx_convoy.gate.history import SpanHistory
+
+    SpanHistory(storage.absolute(root)).decide("skip", spans)
+    print(f"Skipped: {', '.join(spans)}. Run the pipeline again.")

@@ -43,6 +43,8 @@ def serve(
     for flag in (flag for flag, is_unfit in unfit.items() if is_unfit):
         raise InputError(f"the {kind} server has no {flag}; leave it out, or choose --server")
     serving = launch.Serving.of(folder, host or _LOOPBACK, port, rest_port, prepare=not dry_run)
+    if not dry_run:
+        launch.check_ports(serving)
     if kind == "preview" and dry_run:
         print(f"The preview server would serve {serving.config_file or serving.folder}.")
     elif kind == "preview":

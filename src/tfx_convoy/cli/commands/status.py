@@ -6,6 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from tfx_convoy.cli.flags.groups import RunDir
+from tfx_convoy.errors import InputError
+from tfx_convoy.nights.overview import pipeline_in
 from tfx_convoy.run import diagnosis
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.run.search import read_search
@@ -17,9 +19,22 @@ def status(
     run_dir: RunDir,
     *,
     as_json: Annotated[bool, Option("--json", help="Print JSON, for programs.")] = False,
+    prometheus: Annotated[
+        bool, Option("--prometheus", help="For a pipeline's root: print metrics for Prometheus.")
+    ] = False,
 ) -> None:
-    """Show where a run or a search stands, during it or afterwards."""
+    """Show where a run or a search stands, or what became of each run of a pipeline."""
     run = RunDirectory(run_dir)
+    if as_json and prometheus:
+        raise InputError("give either --json or --prometheus, not both")
+    if overview := pipeline_in(run):
+        text = json.dumps(overview.public_fields(), indent=2) if as_json else overview.summary()
+        print(overview.exposition() if prometheus else text)
+        return
+    if prometheus:
+        raise InputError(
+            f"--prometheus is for a pipeline's root, and no pipeline has run in {run_dir}"
+        )
     if search := read_search(run):
         fields = search.public_fields()
         print(json.dumps(fields, indent=2) if as_json else wording.search_summary(search))

@@ -7,18 +7,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tfx_convoy.cli.flags.groups import first_from
-from tfx_convoy.cli.flags.server import ADDRESS_HELP, connection, quietly
-from tfx_convoy.errors import InputError
+from tfx_convoy.cli.flags.server import Folder, confirming_server, quietly
 from tfx_convoy.serving.options import Label, Server
 from tfx_convoy.supervisor import wording
 
-Folder = Annotated[str, Argument(metavar="DIR", help="The folder that Pusher pushes to.")]
-Address = Annotated[
-    str | None,
-    Option(metavar="ADDRESS", help=f"Move the label only once it answers. {ADDRESS_HELP}"),
-]
 LabelFlag = Annotated[Label, Option(case_sensitive=False)]
-LoadTimeout = Annotated[float | None, Option(metavar="SECONDS", help="Default: 300.")]
 
 
 def versions(
@@ -42,7 +35,7 @@ def versions(
                 "labels": sorted((n for n, at in labels.items() if at == number), reverse=True),
                 "rolled_back": bool(push and push.rolled_back),
                 "pushed_at": moment.isoformat(timespec="seconds") if moment else None,
-                **(push.lineage if push else Lineage()).model_dump(exclude={"exposure"}),
+                **(push.lineage if push else Lineage()).model_dump(exclude={"exposure", "target"}),
             }
         )
     if as_json:
@@ -60,18 +53,7 @@ def versions(
         print(wording.aligned(rows or [("origin", "unknown: another pusher made it")]))
 
 
-@first_from(connection)
-def _server(
-    settings: dict[str, Any], *, server: Address = None, load_timeout: LoadTimeout = None
-) -> Server | None:
-    if load_timeout is not None:
-        settings["load_timeout_seconds"] = load_timeout
-    if server is None and settings:
-        raise InputError("a deadline, timeout or certificate is given, but no --server; add it")
-    return None if server is None else Server(address=server, **settings)
-
-
-@first_from(_server)
+@first_from(confirming_server)
 def promote(
     server: Server | None,
     folder: Folder,
@@ -86,7 +68,7 @@ def promote(
         promotion.promote(folder, version, label, server, say)
 
 
-@first_from(_server)
+@first_from(confirming_server)
 def rollback(server: Server | None, folder: Folder, *, label: LabelFlag = "stable") -> None:
     """Go back to the stable version before this one, or end a canary."""
     from tfx_convoy.serving import promotion

@@ -5,9 +5,19 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
+
+from tfx_convoy.cli.flags.groups import first_from
+from tfx_convoy.errors import InputError
+from tfx_convoy.serving.options import Server
 
 ADDRESS_HELP = "HOST:PORT for gRPC, http://HOST:PORT for REST; grpcs:// or https:// for TLS."
+Folder = Annotated[str, Argument(metavar="DIR", help="The folder that Pusher pushes to.")]
+Address = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help=f"Move the label only once it answers. {ADDRESS_HELP}"),
+]
+LoadTimeout = Annotated[float | None, Option(metavar="SECONDS", help="Default: 300.")]
 
 
 def connection(
@@ -27,6 +37,17 @@ def connection(
     tls = {"ca_file": ca_file, "cert_file": cert_file, "key_file": key_file}
     settings = {"deadline_seconds": deadline, **tls}
     return {name: value for name, value in settings.items() if value is not None}
+
+
+@first_from(connection)
+def confirming_server(
+    settings: dict[str, Any], *, server: Address = None, load_timeout: LoadTimeout = None
+) -> Server | None:
+    if load_timeout is not None:
+        settings["load_timeout_seconds"] = load_timeout
+    if server is None and settings:
+        raise InputError("a deadline, timeout or certificate is given, but no --server; add it")
+    return None if server is None else Server(address=server, **settings)
 
 
 @contextlib.contextmanager

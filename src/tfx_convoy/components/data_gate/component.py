@@ -7,9 +7,9 @@ from tfx.dsl.components.base import base_component, executor_spec
 from tfx.types import component_spec, standard_artifacts
 
 from tfx_convoy.components.data_gate.executor import Executor, FitOptions
-from tfx_convoy.components.scoring import Target
 from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER
 from tfx_convoy.config.options import Problem
+from tfx_convoy.gate.options import Target
 
 
 class DataGateSpec(types.ComponentSpec):  # type: ignore[misc]

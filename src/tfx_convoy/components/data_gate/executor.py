@@ -9,7 +9,6 @@ from tfx.types import artifact_utils
 from tfx.utils import path_utils
 
 from tfx_convoy.components.baseline.executor import Served
-from tfx_convoy.components.scoring import Target, read_rows, scorer_of
 from tfx_convoy.components.shared import ABSENT, Artifacts, options_in, without_absent
 from tfx_convoy.documents import Document, Settings
 from tfx_convoy.errors import InputError
@@ -17,7 +16,9 @@ from tfx_convoy.gate.history import SpanHistory
 from tfx_convoy.gate.manifest import MANIFEST, Manifest
 from tfx_convoy.gate.models.fit import check_fit, unjudged
 from tfx_convoy.gate.models.scores import UnscoredError
+from tfx_convoy.gate.options import Target
 from tfx_convoy.run import rundir
+from tfx_convoy.serving.judging.scorer import read_rows, scorer_of
 from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import terminal
 

@@ -9,11 +9,10 @@ from tfx.types import component_spec, standard_component_specs
 
 from tfx_convoy.components.evaluator.executor import Executor
 from tfx_convoy.components.evaluator.gating import GateOptions
-from tfx_convoy.components.scoring import Target
 from tfx_convoy.components.shared import OPTIONS_KEY
 from tfx_convoy.config.options import Problem
 from tfx_convoy.errors import InputError
-from tfx_convoy.gate.options import Gate
+from tfx_convoy.gate.options import Gate, Target
 
 
 class EvaluatorSpec(standard_component_specs.EvaluatorSpec):  # type: ignore[misc]

@@ -20,15 +20,16 @@ from tfx.utils import path_utils
 
 from tfx_convoy import storage
 from tfx_convoy.components import lineage
-from tfx_convoy.components.evaluator import chance
-from tfx_convoy.components.evaluator.gating import GateOptions, exposure_of, verdict_on
-from tfx_convoy.components.scoring import readable
+from tfx_convoy.components.evaluator import chance, results
+from tfx_convoy.components.evaluator.gating import GateOptions, exposure_of, profile_of, verdict_on
 from tfx_convoy.components.shared import OPTIONS_KEY, Artifacts, options_in, without_absent
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.data.sources.tfrecord import read_records
 from tfx_convoy.errors import InputError
+from tfx_convoy.gate.models.skew import PROFILE
 from tfx_convoy.gate.verdict import VERDICT, Verdict
 from tfx_convoy.serving import requests
+from tfx_convoy.serving.judging.scorer import by_row
 from tfx_convoy.serving.session import SessionModel
 from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import terminal
@@ -44,7 +45,9 @@ class Executor(stock.Executor):  # type: ignore[misc]
         self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]
     ) -> None:
         inputs, splits = without_absent(input_dict), _splits(exec_properties)
-        options = exec_properties.get(OPTIONS_KEY) and options_in(exec_properties, GateOptions)
+        options = (
+            options_in(exec_properties, GateOptions) if exec_properties.get(OPTIONS_KEY) else None
+        )
         evaluated = dict(inputs)
         if options and not _compares(exec_properties):
             evaluated.pop("baseline_model", None)  # since the gate compares the two
@@ -57,8 +60,11 @@ class Executor(stock.Executor):  # type: ignore[misc]
         verdict = Verdict()
         if options and _is_blessed(blessing):
             verdict = verdict_on(inputs, splits, options, has_bounds=_has_bounds(exec_properties))
-        verdict.exposure = exposure_of(inputs)
+        verdict.exposure, verdict.target = exposure_of(inputs), options.target if options else None
+        verdict.metrics = results.overall_metrics(output_dict["evaluation"][0].uri)
         output = Store(blessing.uri)
+        if _is_blessed(blessing) and (profile := profile_of(inputs, splits)):
+            output.write(PROFILE, profile.to_bytes())
         output.write(VERDICT, verdict.to_bytes())
         if verdict.refusals:
             output.delete_file(constants.BLESSED_FILE_NAME)
@@ -169,14 +175,20 @@ def _copy_readable(inputs: Artifacts, splits: list[str], target: Any) -> tuple[i
     """Return how many rows were copied, and how many there are."""
     kept = rows = 0
     with _loaded(inputs, "baseline_model") as model:
+
+        def tried(records: list[bytes]) -> list[int]:
+            model.predict(records)
+            return [0] * len(records)
+
         for split in splits:
             tf.io.gfile.makedirs(folder := artifact_utils.get_split_uri([target], split))
             with tf.io.TFRecordWriter(f"{folder}/rows.gz", "GZIP") as writer:
                 for batch in _batches(inputs, split):
                     rows += len(batch)
-                    for record in readable(model, batch):
-                        writer.write(record)
-                        kept += 1
+                    refused = by_row(tried, batch)[1]
+                    kept += len(batch) - len(refused)
+                    for place in (place for place in range(len(batch)) if place not in refused):
+                        writer.write(batch[place])
     return kept, rows
 
 

@@ -9,14 +9,16 @@ from tfx.utils import path_utils
 
 from tfx_convoy.components import lineage
 from tfx_convoy.components.baseline.executor import Served
-from tfx_convoy.components.scoring import Target, read_rows, scorer_of
 from tfx_convoy.components.shared import Artifacts
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.documents import Document, Settings
 from tfx_convoy.gate.manifest import MANIFEST, Exposure, Manifest, Reading, Shard
 from tfx_convoy.gate.models.judging import Model, judge, judge_alone
-from tfx_convoy.gate.options import Gate
+from tfx_convoy.gate.models.skew import Profile
+from tfx_convoy.gate.options import Gate, Target
 from tfx_convoy.gate.verdict import Verdict
+from tfx_convoy.run.training_record import TRAINING_RECORD, TrainingRecord
+from tfx_convoy.serving.judging.scorer import read_rows, scorer_of
 from tfx_convoy.storage import Store
 
 
@@ -33,6 +35,21 @@ def exposure_of(inputs: Artifacts) -> Exposure | None:
         return manifest.exposure
     served = _served(inputs)
     return manifest.exposure.on_top_of(served.exposure(manifest)) if served else None
+
+
+def profile_of(inputs: Artifacts, splits: Sequence[str]) -> Profile | None:
+    """Of the features that the model reads, by which `judge` tells skew in its requests."""
+    if "model" not in inputs:
+        return None
+    folder = Store(path_utils.serving_model_path(inputs["model"][0].uri))
+    if not (record := folder.read_document(TRAINING_RECORD, TrainingRecord, replaceable=True)):
+        return None
+    # The eval split is a sample of the rows that train.
+    rows = read_rows(
+        "", _manifest_of_splits(inputs, ["eval"] if _manifest(inputs) else splits).shards
+    )
+    features = {name: each for name, each in rows.features.items() if name in record.features}
+    return Profile.of(features, len(rows.records))
 
 
 def verdict_on(

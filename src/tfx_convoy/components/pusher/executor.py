@@ -11,20 +11,24 @@ from tfx.types import artifact_utils
 from tfx.utils import path_utils, proto_utils
 
 from tfx_convoy.components import lineage
+from tfx_convoy.components.pusher.card import model_card
 from tfx_convoy.components.shared import Artifacts, options_in, stored_url
-from tfx_convoy.documents import Document, Settings
+from tfx_convoy.documents import Document, Settings, unchanged
 from tfx_convoy.errors import InputError
+from tfx_convoy.gate.models.skew import PROFILE
 from tfx_convoy.run import rundir
 from tfx_convoy.run.training_record import TRAINING_RECORD, TrainingRecord
 from tfx_convoy.serving import promotion, requests
 from tfx_convoy.serving.options import Promotion
-from tfx_convoy.serving.registry import WARMUP
+from tfx_convoy.serving.registry import MODEL_CARD, WARMUP
 from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import terminal
 from tfx_convoy.system.scratch import scratch_folder
 
 
 class PusherOptions(Settings, Document):
+    migrations = (unchanged,)  # 2 has a platform
+
     promotion: Promotion
 
 
@@ -45,17 +49,19 @@ class Executor(stock.Executor):  # type: ignore[misc]
             raise InputError("push_destination has no filesystem base_directory; give it one")
 
         model = stored_url(self.GetModelPath(input_dict), input_dict)
-        warmup = _warmup(Store(model), input_dict)
-        pushed = promotion.push(
-            model,
+        base, run = (
             destination.filesystem.base_directory,
-            options.promotion,
-            terminal.console().print,
-            lineage=lineage.of_push(
-                model, input_dict, self._context and self._context.pipeline_run_id
-            ),
-            extras={WARMUP: warmup} if warmup else {},
+            self._context and self._context.pipeline_run_id,
         )
+        origin = lineage.of_push(model, input_dict, run)
+        name = options.promotion.model_name or posixpath.basename(base.rstrip("/"))
+        extras = {MODEL_CARD: model_card(name, origin, lineage.verdict_in(input_dict))}
+        if warmup := _warmup(Store(model), input_dict):
+            extras[WARMUP] = warmup
+        for blessing in (Store(each.uri) for each in input_dict.get("model_blessing", [])):
+            extras |= {PROFILE: blessing.read(PROFILE)} if blessing.exists(PROFILE) else {}
+        say = terminal.console().print
+        pushed = promotion.push(model, base, options.promotion, say, lineage=origin, extras=extras)
         parent, folder = posixpath.split(output.uri.rstrip("/"))
         rundir.publish_model(Store(pushed.folder), "", Store(parent), folder)
         output.set_int_custom_property("pushed", 1)

@@ -12,7 +12,7 @@ from tfx_convoy.components import lineage
 from tfx_convoy.components.shared import Artifacts, LookingDriver, options_in
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.config.options import Name
-from tfx_convoy.documents import Document, Settings
+from tfx_convoy.documents import Document, Settings, unchanged
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import rundir
 from tfx_convoy.serving.check import VERDICT, check_model
@@ -23,6 +23,8 @@ from tfx_convoy.system.scratch import scratch_folder
 
 
 class CheckOptions(Settings, Document):
+    migrations = (unchanged,)  # 2 has the server's version
+
     label_keys: list[Name]
     split: Name
     serving_dir: Name | None

@@ -3,6 +3,7 @@
 TensorFlow's own reader knows neither s3:// nor which record it failed on.
 """
 
+import contextlib
 import functools
 import gzip
 import io
@@ -56,6 +57,16 @@ class _Tapped(io.RawIOBase):
         self._tap(data := self._stream.read(len(buffer)))
         buffer[: len(data)] = data
         return len(data)
+
+
+def is_tfrecord(url: str) -> bool:
+    """By the checksum of its first record's length."""
+    with storage.open_input(url, reads_ahead=False) as raw:
+        start = raw.read(4096)
+    if start.startswith(_GZIP_MAGIC) and not _is_header(start[: _HEADER.size]):
+        with contextlib.suppress(zlib.error):
+            start = zlib.decompressobj(wbits=31).decompress(start, _HEADER.size)
+    return _is_header(start[: _HEADER.size])
 
 
 def framed(record: bytes) -> bytes:

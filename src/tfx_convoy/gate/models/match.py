@@ -42,7 +42,16 @@ def finding(against: str, rows: str, found: Difference) -> Finding:
 
 
 class Match:
-    def __init__(self, field: Field, old: Scores, new: Scores, tolerance: float) -> None:
+    def __init__(
+        self,
+        field: Field,
+        old: Scores,
+        new: Scores,
+        tolerance: float,
+        *,
+        is_sequential: bool = False,
+    ) -> None:
+        self._is_sequential = is_sequential
         self._field, self._old, self._new, self._tolerance = field, old, new, tolerance
         newest, every = field.sets[NEWEST], field.sets[ALL]
         losses = [old.losses(), new.losses()]
@@ -74,7 +83,7 @@ class Match:
         return max(0.0, float(later.mean() - earlier.mean() - 2 * error))
 
     def _on(self, rows: Mask) -> Difference:
-        return self._pairs.where(rows).difference()
+        return self._pairs.where(rows).difference(is_sequential=self._is_sequential)
 
     def findings(self, against: str) -> Iterator[Finding]:
         """For each set of rows, and then for the slices in which the new model has lost.
@@ -136,13 +145,17 @@ class Match:
         before, now = (
             self._pairs._replace(old=each.truth[:, column], new=each.outputs[:, column])
             .where(rows)
-            .difference()
+            .difference(is_sequential=self._is_sequential)
             for each in (self._old, self._new)
         )
         added = abs(now.new - now.old) - abs(before.new - before.old)
         is_certain = now.bound(0.025) > 0 or now.bound(0.975) < 0
         spread = self._new.truth[self._field.sets[ALL], column].std()
         return is_certain and bool(added > math.sqrt(self._tolerance / 3) * spread)
+
+    def tolerated(self) -> float:
+        """The loss on all rows that counts as none."""
+        return self._tolerance * max(self._on(self._field.sets[ALL]).old, self._least)
 
     def is_in_doubt(self) -> bool:
         """Whether the rows leave room for a large loss, so that only luck would pass the model."""

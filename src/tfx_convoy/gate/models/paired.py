@@ -12,6 +12,8 @@ from scipy import stats
 
 from tfx_convoy.gate.models.scores import Floats, Mask
 
+_TIGHTEST_AT = 500  # rows
+
 
 class Difference(NamedTuple):
     rows: int
@@ -21,12 +23,25 @@ class Difference(NamedTuple):
     """The standard error of `new - old`."""
     freedom: int
     """Its degrees of freedom."""
+    is_sequential: bool = False
+    """Its bounds then hold however often they are asked for while the rows grow."""
 
     def bound(self, chance: float) -> float:
         """The true difference lies below this with that chance."""
         if self.freedom < 1:
             return math.copysign(math.inf, chance - 0.5)
-        return self.new - self.old + self.error * float(stats.t.ppf(chance, self.freedom))
+        errors = float(stats.t.ppf(chance, self.freedom))
+        if self.is_sequential:
+            tail = min(chance, 1 - chance)
+            errors *= _anytime(self.freedom + 1, 2 * tail) / stats.norm.isf(tail)
+        return self.new - self.old + self.error * errors
+
+
+def _anytime(rows: int, chance: float) -> float:
+    """In standard errors, the half-width of Robbins' normal-mixture confidence sequence."""
+    logarithm = -2 * math.log(chance)
+    mixed = rows * (logarithm + math.log(logarithm + 1)) / _TIGHTEST_AT
+    return math.sqrt((1 + 1 / mixed) * (math.log(mixed + 1) + logarithm))
 
 
 class Pairs(NamedTuple):
@@ -44,7 +59,7 @@ class Pairs(NamedTuple):
     def where(self, rows: Mask) -> Self:
         return type(self)(*(each[rows] for each in self))  # type: ignore[arg-type]
 
-    def difference(self) -> Difference:
+    def difference(self, *, is_sequential: bool = False) -> Difference:
         """Where spans disagree by more than chance, each counts more alike, and the error grows."""
         gaps, spans = self.new - self.old, np.unique(self.spans, return_inverse=True)[1]
         totals = np.bincount(spans, self.weights)
@@ -60,7 +75,7 @@ class Pairs(NamedTuple):
         entities = np.unique(self.entities, return_inverse=True)[1]
         sums = np.bincount(entities, shares * (gaps - (new - old)))
         variance = sums @ sums * len(sums) / max(1, len(sums) - 1) + between * by_span @ by_span
-        return Difference(len(shares), old, new, math.sqrt(variance), len(sums) - 1)
+        return Difference(len(shares), old, new, math.sqrt(variance), len(sums) - 1, is_sequential)
 
 
 def _between(means: NDArray[Any], variances: NDArray[Any]) -> float:

@@ -14,11 +14,13 @@ _MOST_VALUES = 24
 _EDGES = (0.25, 0.5, 0.75)
 
 
-def slices_of(features: Mapping[str, NDArray[Any]]) -> Iterator[tuple[str, Mask]]:
+def slices_of(
+    features: Mapping[str, NDArray[Any]], fewest: int = FEWEST_ROWS
+) -> Iterator[tuple[str, Mask]]:
     """A feature's common values, or else the quarters of its range, and its gaps."""
     for name, values in sorted(features.items()):
         for title, rows in _of_feature(name, values):
-            if FEWEST_ROWS <= rows.sum() < len(rows):
+            if fewest <= rows.sum() < len(rows):
                 yield title, rows
 
 

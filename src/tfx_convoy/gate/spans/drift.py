@@ -61,6 +61,12 @@ def changes(
     return found
 
 
+def movement(new: Summary, old: Summary) -> dict[str, float]:
+    """By column, the largest change in a share of the rows."""
+    pairs = ((each, old.columns[key]) for key, each in new.columns.items() if key in old.columns)
+    return {now.name: max(each.change() for each in _shares(now, then)) for now, then in pairs}
+
+
 def missing_before(name: str, arrived: Collection[str]) -> list[str]:
     """Says so if far more spans are missing before this one than ever were."""
     names = sorted((each for each in arrived if place_of(each) <= place_of(name)), key=place_of)

@@ -3,11 +3,13 @@
 import importlib.metadata
 import re
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import yaml
 from tfx import v1 as tfx
 
+from tfx_convoy import alerts
 from tfx_convoy.components.logbook.component import Logbook
 from tfx_convoy.config.deployment import DESCRIPTION, Deployment
 from tfx_convoy.errors import InputError
@@ -22,7 +24,9 @@ Spec = dict[str, Any]
 COMMAND = ["python3", "-P", "-m", "tfx_convoy.pipelines.remote.task"]
 _PARAMETER_TYPES = {int: "NUMBER_INTEGER", float: "NUMBER_DOUBLE", str: "STRING", None: "STRING"}
 _SCHEMAS = {"Model": "system.Model", "PushedModel": "system.Model", "Examples": "system.Dataset"}
-_NEWS, _IF_NEWS = "check-news", "if-news"
+_NEWS, _IF_NEWS, _END = "check-news", "if-news", "end-of-run"
+_BARE = SimpleNamespace(id=_END, exec_properties={}, node_execution_options=None)
+"""Stands for the component of a task that has none."""
 _LONGEST_ON_OLD_ARGO = 50_000  # it puts two escaped copies into one variable of 131,072 bytes
 _TEXT = {"parameterType": "STRING"}
 
@@ -61,16 +65,19 @@ class _Compiler:
         self._components: Spec = {}
         self._executors: Spec = {}
         self._kubernetes: Spec = {}
+        self._logbook = next((n for n in pipeline.components if isinstance(n, Logbook)), None)
+        has_alerts = {alerts.WEBHOOK, alerts.COMMAND} & {*deployment.env, *deployment.secrets}
+        self._keeps_nights = bool(self._logbook or has_alerts)
 
     def text(self) -> str:
         pipeline, deployment = self._pipeline, self._deployment
         self._check()
         tasks: Spec = {}
         for node in pipeline.components:
-            tasks |= self._tasks(nodes.runnable(node, pipeline), node.upstream_nodes)
+            tasks |= self._tasks(nodes.runnable(node, pipeline), node)
         parameters = self._parameters()
-        for logbook in (node for node in pipeline.components if isinstance(node, Logbook)):
-            tasks = self._only_if_news(tasks, logbook, parameters)
+        if self._keeps_nights:
+            tasks = self._as_a_night(tasks, parameters)
         name = pipeline.pipeline_info.pipeline_name
         spec = {
             "pipelineInfo": {
@@ -98,6 +105,9 @@ class _Compiler:
             raise InputError(
                 "a whole pipeline's platform_config or ASYNC mode cannot be compiled; remove it"
             )
+        has_pusher = any(isinstance(node, tfx.components.Pusher) for node in pipeline.components)
+        if self._deployment.fails_on_refusal and not has_pusher:
+            raise InputError("it is the Pusher that fails on a refusal, and there is none; add one")
         if not _name(pipeline.pipeline_info.pipeline_name):
             raise InputError("the pipeline's name needs a Latin letter or a digit to be compiled")
 
@@ -112,9 +122,18 @@ class _Compiler:
                 raise InputError(f"two runtime parameters are named {parameter.name}; rename one")
         return found
 
-    def _tasks(self, node: Any, upstream: Any) -> Spec:
+    def _noting(self, step: Step, **changes: Any) -> Step:
+        if not self._keeps_nights:
+            return step
+        name = self._pipeline.pipeline_info.pipeline_name
+        return step.model_copy(
+            update={"nights_root": self._deployment.own_root, "pipeline": name} | changes
+        )
+
+    def _tasks(self, node: Any, original: Any) -> Spec:
         name, step = _name(node.id), nodes.step_of(node, self._pipeline, self._deployment)
-        after = sorted(_name(other.id) for other in upstream)
+        step = self._noting(step, is_last=not original.downstream_nodes)
+        after = sorted(_name(other.id) for other in original.upstream_nodes)
         tasks: Spec = {}
         if look := nodes.look_of(node, step):
             tasks[f"{name}-look"] = self._task(f"{name}-look", node, look, after, result=FOUND)
@@ -188,12 +207,26 @@ class _Compiler:
         # Vertex AI caches a task that says nothing about it.
         return task | {"cachingOptions": {}} | containers.retry_policy(node, self._deployment)
 
-    def _only_if_news(self, tasks: Spec, logbook: Logbook, parameters: Spec) -> Spec:
-        """As a group, since Kubeflow fails a task whose inputs come from a skipped one."""
-        step = nodes.step_of(logbook, self._pipeline, self._deployment)
-        check = self._task(
-            _NEWS, logbook, step.model_copy(update={"action": "check news"}), [], HAS_NEWS
+    def _as_a_night(self, tasks: Spec, parameters: Spec) -> Spec:
+        """The tasks run only if something is new, and an exit handler then ends the run's record.
+
+        They are a group, since Kubeflow fails a task whose inputs come from a skipped one.
+        """
+        bare = self._noting(
+            Step(component=_NEWS, action="check news", class_path="", properties={})
         )
+        step = (
+            nodes.step_of(self._logbook, self._pipeline, self._deployment)
+            if self._logbook
+            else bare
+        )
+        check = self._task(
+            _NEWS, self._logbook or _BARE, self._noting(step, action="check news"), [], HAS_NEWS
+        )
+        end = self._task(
+            _END, _BARE, self._noting(bare, action="end the night"), [_IF_NEWS], "outcome"
+        )
+        end["triggerPolicy"] = {"strategy": "ALL_UPSTREAM_TASKS_COMPLETED"}
         kinds = {
             name: {"parameterType": spec["parameterType"]} for name, spec in parameters.items()
         }
@@ -209,7 +242,7 @@ class _Compiler:
             "inputs": {"parameters": values | {HAS_NEWS: _from_task(_NEWS, HAS_NEWS)}},
             "triggerPolicy": {"condition": f"inputs.parameter_values['{HAS_NEWS}'] == 'yes'"},
         }
-        return {_NEWS: check, _IF_NEWS: group}
+        return {_NEWS: check, _IF_NEWS: group, _END: end}
 
 
 class _PlainDumper(yaml.SafeDumper):  # type: ignore[misc]

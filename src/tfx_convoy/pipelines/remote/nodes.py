@@ -7,6 +7,7 @@ from typing import Any
 
 from tfx import types
 from tfx import v1 as tfx
+from tfx.components.pusher import executor as pusher
 from tfx.dsl.components.base import base_component, base_driver, executor_spec
 from tfx.dsl.placeholder import placeholder
 from tfx.orchestration.portable import base_driver as portable
@@ -24,7 +25,16 @@ from tfx_convoy.pipelines.remote.step import Step, packed
 from tfx_convoy.pipelines.remote.views import views_of
 
 _LOCAL_RUNNERS = ("fnapirunner", "directrunner", "bundlebaseddirectrunner", "prismrunner")
-_PLACES = ("input_base", "data", "schema_file", "serving_dir", "base_directory", "pipeline_root")
+_PLACES = (
+    "input_base",
+    "data",
+    "schema_file",
+    "serving_dir",
+    "base_directory",
+    "pipeline_root",
+    "requests",
+    "labels",
+)
 _ALTERNATIVES = {
     tfx.components.InfraValidator: "use ServingCheck",
     tfx.dsl.Importer: "use ImportSchemaGen for a schema, or Baseline for a model",
@@ -70,7 +80,7 @@ def _constants(node: Any) -> dict[str, Any]:
 def _places(value: Any, name: str = "") -> list[tuple[str, str]]:
     if isinstance(value, dict):
         return [place for key, item in value.items() for place in _places(item, key)]
-    return [(name, value)] if name in _PLACES and value else []
+    return [(name, value)] if name in _PLACES and isinstance(value, str) and value else []
 
 
 def _class_path(node: Any, kind: type) -> str:
@@ -106,6 +116,12 @@ def step_of(node: Any, pipeline: tfx.dsl.Pipeline, deployment: Deployment) -> St
     if runner not in _LOCAL_RUNNERS and deployment.target == "kubeflow":
         remedy = "on Kubeflow let Beam run in the task, with --direct_num_workers for speed"
         raise refuse(node, f"the Beam runner {runner}, which would not see its artifacts", remedy)
+    # TFX's pushers for Google Cloud hand their artifacts' paths on to a service.
+    hands_urls_on = issubclass(executor, pusher.Executor) and any(
+        each.__module__.startswith("tfx.extensions.google_cloud") for each in executor.__mro__
+    )
+    if hands_urls_on and not deployment.root.startswith("gs://"):
+        raise refuse(node, "a service that reads models only from gs://", "give such a --root")
     parameters = {k: v for k, v in node.exec_properties.items() if isinstance(v, RuntimeParameter)}
     return Step(
         component=node.id,
@@ -116,8 +132,9 @@ def step_of(node: Any, pipeline: tfx.dsl.Pipeline, deployment: Deployment) -> St
         types={key: _class_path(node, channel.type) for key, channel in channels.items()},
         views=views_of(executor),
         beam_args=beam_args,
-        uses_urls=runner not in _LOCAL_RUNNERS,
+        uses_urls=hands_urls_on or runner not in _LOCAL_RUNNERS,
         module=module,
+        fails_on_refusal=deployment.fails_on_refusal and issubclass(executor, pusher.Executor),
     )
 
 

@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 
-from tfx_convoy.errors import InputError
+from tfx_convoy.errors import InputError, NotBlessedError
 from tfx_convoy.system import linux
 
 RETRIES = "TFX_CONVOY_RETRIES"
@@ -23,7 +23,7 @@ def fork_for_each_try() -> None:
             linux.die_with_parent(parent)
             return
         code, is_to_stop = _wait_for(child)
-        if is_to_stop or code in (0, InputError.exit_code):
+        if is_to_stop or code in (0, InputError.exit_code, NotBlessedError.exit_code):
             sys.exit(code if code >= 0 else 128 - code)
         pause = min(_LONGEST_PAUSE_SECONDS, 2 * 5**number)
         print(f"The task {linux.describe_exit(code)}. Trying again in {pause} s.", flush=True)

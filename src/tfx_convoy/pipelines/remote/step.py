@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import Field, JsonValue
 
 from tfx_convoy.config.module_sources import ModuleSources
-from tfx_convoy.documents import Document
+from tfx_convoy.documents import Document, unchanged
 from tfx_convoy.errors import InputError
 
 FOUND = "convoy_looked"
@@ -19,8 +19,10 @@ _LONGEST_ARGUMENT = 100_000  # Linux allows 131,072 bytes
 
 
 class Step(Document):
+    migrations = (unchanged,)  # 2 keeps a record of the run
+
     component: str
-    action: Literal["work", "look", "check news"]
+    action: Literal["work", "look", "check news", "end the night"]
     class_path: str
     """The executor's, or to look the driver's."""
     properties: dict[str, JsonValue]
@@ -32,8 +34,14 @@ class Step(Document):
     views: list[str] = Field(default_factory=list)
     beam_args: list[str] = Field(default_factory=list)
     uses_urls: bool = False
-    """A remote Beam runner cannot see the task's own copies of the artifacts."""
+    """A remote Beam runner or a service cannot see the task's own copies of the artifacts."""
     module: str | None = None
+    nights_root: str | None = None
+    """Where the run's record is, if it has one."""
+    pipeline: str = ""
+    is_last: bool = False
+    """No component waits for this one."""
+    fails_on_refusal: bool = False
 
     def as_argument(self) -> str:
         """Kubeflow and Argo replace {{…}} in arguments, and Kubernetes $(…)."""

@@ -5,11 +5,14 @@ from and to the store, so TensorFlow meets neither s3:// nor a chance to leave f
 """
 
 import argparse
+import contextlib
 import hashlib
 import json
 import os
 import posixpath
 import sys
+import time
+from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf import json_format
@@ -21,11 +24,12 @@ from tfx.orchestration.portable import data_types, outputs_utils
 from tfx.proto.orchestration import driver_output_pb2
 from tfx.utils import import_utils
 
-from tfx_convoy.components.logbook.executor import reason_to_rest
 from tfx_convoy.components.shared import STORED_AT, Artifacts, without_absent
 from tfx_convoy.components.trainer import cleanup
 from tfx_convoy.config.deployment import readable
-from tfx_convoy.errors import ConvoyError
+from tfx_convoy.errors import ConvoyError, NotBlessedError, StorageError
+from tfx_convoy.nights.record import Night, Nights
+from tfx_convoy.pipelines.noting import note_artifacts, note_error, note_success, rests
 from tfx_convoy.pipelines.remote.retries import fork_for_each_try
 from tfx_convoy.pipelines.remote.step import FOUND, HAS_NEWS, Step, unpacked
 from tfx_convoy.pipelines.remote.views import VIEWS
@@ -45,16 +49,66 @@ class TaskRunner:
         self._looked = json_format.Parse(values.pop(FOUND, "{}"), driver_output_pb2.DriverOutput())
         values |= {name: int(values[name]) for name in step.integers}
         self._properties: dict[str, Any] = step.properties | values
+        self._nights = Nights(step.nights_root) if step.nights_root else None
 
     def run(self) -> dict[str, Any]:
         """Return the ExecutorOutput."""
         if self._step.action == "check news":
-            print((reason := reason_to_rest(self._properties)) or "There is something new.")
-            return {"parameterValues": {HAS_NEWS: "no" if reason else "yes"}}
-        if self._step.action == "look":
-            return {"parameterValues": {FOUND: self._look()}}
-        with scratch_folder() as (scratch, _):
-            return {"artifacts": self._work(scratch)}
+            return {"parameterValues": {HAS_NEWS: "no" if self._rests() else "yes"}}
+        if self._step.action == "end the night":
+            night = self._nights and self._nights.under_way()
+            if self._nights and night:
+                self._nights.end(night)
+            return {"parameterValues": {"outcome": night.outcome if night else "nothing new"}}
+        with self._noting_errors():
+            if self._step.action == "look":
+                return {"parameterValues": {FOUND: self._look()}}
+            with scratch_folder() as (scratch, _):
+                return {"artifacts": self._work(scratch)}
+
+    def _rests(self) -> bool:
+        """Begins the run's record, and ends it if no other task is to run."""
+        night, goes_on = Night(pipeline=self._step.pipeline), False
+        if self._nights:
+            self._nights.begin(night)
+        try:
+            goes_on = not (self._step.class_path and rests(self._properties, night))
+        finally:
+            if self._nights and not goes_on:
+                self._nights.end(night)
+        print(night.reason or "There is something new.")
+        return not goes_on
+
+    @contextlib.contextmanager
+    def _night(self) -> Iterator[Night]:
+        """The run's record, to change. Without one, the changes go nowhere."""
+        night = self._nights and self._nights.under_way()
+        yield night or Night()
+        if self._nights and night:
+            self._nights.write(night)
+
+    @contextlib.contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # A driver's error counts as its executor's, which has the same module.
+            module = sys.modules.get(self._step.class_path.rpartition(".")[0])
+            kind = getattr(module, "Executor", None)
+            with contextlib.suppress(StorageError), self._night() as night:
+                note_error(night, error, kind)
+            raise
+
+    def _note(self, artifacts: Artifacts, seconds: float) -> None:
+        with self._night() as night:
+            if night.outcome in ("failed", "bad data"):  # that was an earlier try
+                night.outcome, night.reason = "running", ""
+            night.seconds[self._step.component] = seconds
+            if self._nights:
+                records = [(each.type_name, each.mlmd_artifact) for (each,) in artifacts.values()]
+                note_artifacts(night, self._nights, records)
+            if self._step.is_last:
+                note_success(night)
 
     def _look(self) -> str:
         blank = {
@@ -96,7 +150,14 @@ class TaskRunner:
         if issubclass(kind, base_beam_executor.BaseBeamExecutor):
             context = base_beam_executor.BaseBeamExecutor.Context
             settings["beam_pipeline_args"] = list(step.beam_args)
+        started = time.monotonic()
         kind(context(**settings)).Do(without_absent(inputs), outputs, properties)
+        # A cached task notes nothing, so its artifacts are noted by those that take them.
+        self._note(without_absent(inputs) | outputs, time.monotonic() - started)
+        if step.fails_on_refusal and not outputs["pushed_model"][0].get_int_custom_property(
+            "pushed"
+        ):
+            raise NotBlessedError("the model was refused, so nothing is pushed")
         outputs_utils.tag_output_artifacts_with_version(outputs)
         return self._published(outputs)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tfx.components.evaluator import executor as evaluator
 
+from tfx_convoy.components.evaluator.results import overall_metrics
 from tfx_convoy.components.shared import Artifacts
 from tfx_convoy.components.trainer import executor as trainer
 from tfx_convoy.pipelines import refusal
@@ -33,7 +34,7 @@ def _is_blessed(outputs: Artifacts) -> bool:
 
 
 def _evaluation_metrics(outputs: Artifacts) -> dict[str, float]:
-    overall = refusal.overall_metrics(outputs["evaluation"][0].uri)
+    overall = overall_metrics(outputs["evaluation"][0].uri)
     return _finite({**overall, "blessed": int(_is_blessed(outputs))})
 
 

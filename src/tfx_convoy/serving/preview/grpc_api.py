@@ -16,10 +16,15 @@ from tensorflow_serving.apis import (
 )
 
 from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
-from tfx_convoy.serving import requests
 from tfx_convoy.serving.preview.models import Models, RequestError
 
 _THREADS = 4
+_FIELDS = {
+    "float32": "float_val",
+    "float64": "double_val",
+    "int32": "int_val",
+    "int64": "int64_val",
+}
 
 
 @contextlib.contextmanager
@@ -28,6 +33,21 @@ def _answering(context: Any) -> Iterator[None]:
         yield
     except RequestError as error:
         context.abort(error.code, str(error)[:2000])
+
+
+def _as_fields(array: Any) -> Any:
+    """TF Serving lists an output's values, where TensorFlow would pack them as bytes."""
+    proto = tf.make_tensor_proto(array)
+    if proto.tensor_content:
+        proto.ClearField("tensor_content")
+        for each in (
+            map(tf.make_tensor_proto, array.ravel()) if array.dtype.name not in _FIELDS else ()
+        ):
+            each.ClearField("tensor_shape")
+            proto.MergeFrom(each)
+        if field := _FIELDS.get(array.dtype.name):
+            getattr(proto, field).extend(array.ravel().tolist())
+    return proto
 
 
 class _Service(
@@ -45,6 +65,8 @@ class _Service(
             signature = servable.signature(name)
             if unknown := set(request.output_filter) - set(signature.outputs):
                 raise RequestError(f"{name} has no output {min(unknown)}")
+            if len(set(request.output_filter)) < len(request.output_filter):
+                raise RequestError("output_filter names an output twice")
             inputs = {
                 key: self._array(key, proto, signature) for key, proto in request.inputs.items()
             }
@@ -52,7 +74,8 @@ class _Service(
             chosen = {key: outputs[key] for key in request.output_filter or outputs}
             servable.spec.signature_name = name
             return predict_pb2.PredictResponse(
-                model_spec=servable.spec, outputs=requests.to_protos(chosen)
+                model_spec=servable.spec,
+                outputs={key: _as_fields(each) for key, each in chosen.items()},
             )
 
     def GetModelMetadata(self, request: Any, context: Any) -> Any:  # noqa: N802

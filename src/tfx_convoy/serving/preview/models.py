@@ -31,6 +31,8 @@ class _Version:
     error: str = ""
     model: SessionModel | None = None
     wanted: bool = True
+    is_leaving: bool = False
+    """It has lost its place in the config, and is AVAILABLE until the next poll."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Models:
 
     def poll(self) -> None:
         problem = ""
-        for step in (self._take_config, self._load_and_unload):
+        for step in (self._unload, self._take_config, self._follow_config):
             try:
                 step()
             except ConvoyError as error:
@@ -81,6 +83,8 @@ class Models:
 
     def find(self, spec: Any) -> Servable:
         name, number = spec.name, spec.version.value if spec.HasField("version") else None
+        if not name:
+            raise RequestError("the request names no model")
         if spec.version_label:
             labels = self._entries[name].version_labels if name in self._entries else {}
             if spec.version_label not in labels:
@@ -111,6 +115,19 @@ class Models:
             )
         return response
 
+    def failures(self) -> list[str]:
+        return [
+            f"{name}/{n}: {each.error}" for (name, n), each in self._versions.items() if each.error
+        ]
+
+    def _unload(self) -> None:
+        """The lowest goes first, so that a canary never outlives the stand-in above it."""
+        for (name, number), version in sorted(self._versions.items()):
+            if version.is_leaving:
+                version.state, version.model = "END", None
+                version.wanted = version.is_leaving = False
+                self._say(f"{name}/{number}: unloaded")
+
     def _take_config(self) -> None:
         entries = {entry.name: entry for entry in self._read_config().model_config_list.config}
         for name, entry in entries.items():
@@ -124,13 +141,13 @@ class Models:
                     )
         self._entries = entries
 
-    def _load_and_unload(self) -> None:
+    def _follow_config(self) -> None:
         wanted = {
             (name, number): f"{entry.base_path}/{folder}"
             for name, entry in self._entries.items()
             for number, folder in _wanted_versions(entry).items()
         }
-        for key, folder in wanted.items():
+        for key, folder in sorted(wanted.items(), reverse=True):
             if key not in self._versions or not self._versions[key].wanted:
                 self._versions = self._versions | {key: (version := _Version())}
                 self._load(version, folder)
@@ -140,8 +157,7 @@ class Models:
             # A version that failed to load does not push out the last one that works.
             replaced = name in loaded or all(other != name for other, _ in wanted)
             if version.wanted and (name, number) not in wanted and (replaced or not version.model):
-                version.state, version.model, version.wanted = "END", None, False
-                self._say(f"{name}/{number}: unloaded")
+                version.is_leaving = True
 
     def _load(self, version: _Version, folder: str) -> None:
         try:

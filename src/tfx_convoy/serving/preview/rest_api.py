@@ -3,6 +3,7 @@
 import json
 import re
 import urllib.parse
+import zlib
 from collections.abc import Mapping
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,6 +11,7 @@ from typing import Any
 
 import grpc
 import numpy as np
+import tensorflow as tf
 from google.protobuf import json_format
 from tensorflow_serving.apis import model_pb2
 
@@ -30,7 +32,12 @@ _STATUS = {
     grpc.StatusCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
     grpc.StatusCode.RESOURCE_EXHAUSTED: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
 }
+_CHUNK = re.compile(b"[0-9a-fA-F]+")
 _DRAINED_BYTES = 256 << 20
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 1024  # past Python's 5, connections would be reset
 
 
 def rest_server(
@@ -45,7 +52,9 @@ def rest_server(
             except (RequestError, InputError) as error:
                 status = _STATUS.get(getattr(error, "code", None), HTTPStatus.BAD_REQUEST)
                 answer = {"error": str(error)}
-            content = json.dumps(answer).encode() + b"\n"
+            content = (
+                json.dumps(answer, ensure_ascii=False).encode(errors="surrogateescape") + b"\n"
+            )
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(content)))
@@ -57,6 +66,22 @@ def rest_server(
         def _body(self) -> bytes | None:
             if self.command == "GET":
                 return None
+            is_chunked = self.headers.get("Transfer-Encoding", "").lower() == "chunked"
+            body = self._chunks() if is_chunked else self._whole()
+            if self.headers.get("Content-Encoding", "").lower() == "gzip":
+                try:
+                    body = zlib.decompressobj(wbits=31).decompress(body, max_request_bytes + 1)
+                except zlib.error as error:
+                    raise RequestError(f"the body is not gzipped: {error}") from None
+                self._check_size(len(body))
+            return body
+
+        def _check_size(self, size: int) -> None:
+            if size > max_request_bytes:
+                problem = f"the request has {size} bytes, and the limit is {max_request_bytes}"
+                raise RequestError(problem, grpc.StatusCode.RESOURCE_EXHAUSTED)
+
+        def _whole(self) -> bytes:
             length = self.headers.get("Content-Length", "")
             if not length.isdecimal():
                 raise RequestError("the request needs a Content-Length")
@@ -64,17 +89,27 @@ def rest_server(
                 # A client that is still sending would see a broken pipe, and not the answer.
                 for left in range(min(int(length), _DRAINED_BYTES), 0, -(1 << 20)):
                     self.rfile.read(min(left, 1 << 20))
-                problem = f"the request has {length} bytes, and the limit is {max_request_bytes}"
-                raise RequestError(problem, grpc.StatusCode.RESOURCE_EXHAUSTED)
+            self._check_size(int(length))
             return self.rfile.read(int(length))
+
+        def _chunks(self) -> bytes:
+            body = bytearray()
+            while match := _CHUNK.match(self.rfile.readline(100)):
+                self._check_size(len(body) + (size := int(match[0], 16)))
+                body += self.rfile.read(size + 2)[:size]
+                if not size:
+                    return bytes(body)
+            raise RequestError("the body's chunks are malformed")
 
         def log_message(self, *_: Any) -> None:
             pass
 
-    return ThreadingHTTPServer((host, port), Handler)
+    return _Server((host, port), Handler)
 
 
 def _route(models: Models, path: str, body: bytes | None) -> Any:
+    if not path.lower().startswith("/v1/"):
+        raise RequestError(f"{path:.200} is not here: {_USAGE}", grpc.StatusCode.NOT_FOUND)
     match = _PATH.fullmatch(path)
     action = ((match and match[4]) or "").lower()
     if not match or (action == ":predict") != (body is not None):
@@ -113,6 +148,8 @@ def _predict(servable: Servable, body: bytes) -> Any:
     columns = _columns(request["instances"], infos) if by_row else _named(request["inputs"], infos)
     if missing := sorted(infos.keys() - columns.keys()):
         raise RequestError(f"the request lacks {', '.join(missing)}{rest_json.HOW_TO_SEND_NONE}")
+    if halves := [key for key in infos if infos[key].dtype == tf.float16.as_datatype_enum]:
+        raise RequestError(f"REST cannot carry the float16 of {halves[0]}; use gRPC")
     inputs = {key: rest_json.from_json(key, columns[key], infos[key].dtype) for key in infos}
     return _answer(servable.run(inputs, name), by_row=by_row)
 
@@ -139,7 +176,10 @@ def _columns(instances: Any, infos: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _answer(outputs: Arrays, *, by_row: bool) -> Any:
-    columns = {k: rest_json.to_json(a, as_base64=k.endswith("_bytes")) for k, a in outputs.items()}
+    columns = {
+        k: rest_json.to_json(a, as_base64=k.endswith("_bytes"), errors="surrogateescape")
+        for k, a in outputs.items()
+    }
     only = next(iter(columns.values())) if len(columns) == 1 else None
     if not by_row:
         return {"outputs": columns if only is None else only}

@@ -7,13 +7,17 @@ from typing import Any
 
 from tensorflow_serving.config import model_server_config_pb2
 
-from tfx_convoy.errors import InputError
+from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.serving.launch import Serving
 from tfx_convoy.serving.model_config import read_config
 from tfx_convoy.serving.preview.grpc_api import grpc_server
 from tfx_convoy.serving.preview.models import Models
 from tfx_convoy.serving.preview.rest_api import rest_server
 from tfx_convoy.system.linux import STOP_SIGNALS
+
+
+class FailedStartError(ConvoyError):
+    exit_code = 255
 
 
 def serve(serving: Serving, max_request_bytes: int, say: Callable[[str], None]) -> None:
@@ -29,6 +33,8 @@ def serve(serving: Serving, max_request_bytes: int, say: Callable[[str], None]) 
             f"{getattr(error, 'strerror', 'it is taken')}; choose --port and --rest-port"
         ) from None
     models.poll()
+    if failures := models.failures():  # TF Serving does not start either
+        raise FailedStartError(f"a version cannot load, so the server stops: {failures[0]}")
     stop = threading.Event()
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())

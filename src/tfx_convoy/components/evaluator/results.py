@@ -1,0 +1,43 @@
+"""TFMA's metrics as plain numbers with plain names."""
+
+import math
+from typing import Any
+
+import tensorflow_model_analysis as tfma
+
+_WHOLE = "all rows"
+_GUARDS = ("not_finite", "not_probabilities", "not_distributions")
+
+
+def overall_metrics(uri: str) -> dict[str, float]:
+    found = {
+        name: value
+        for (where, name, is_baseline), value in values_in(uri).items()
+        if where == _WHOLE and not is_baseline and name not in _GUARDS and math.isfinite(value)
+    }
+    return dict(sorted(found.items(), key=lambda item: (item[0] == "example_count", item[0])))
+
+
+def values_in(uri: str) -> dict[tuple[str, str, bool], float]:
+    """By slice, metric, and whether it is the baseline's."""
+    return {
+        (
+            slice_name(part.slice_key),
+            metric_name(item.key),
+            item.key.model_name == tfma.BASELINE_KEY,
+        ): item.value.double_value.value
+        for part in tfma.load_metrics(uri)
+        for item in part.metric_keys_and_values
+        if item.value.HasField("double_value") and not item.key.is_diff
+    }
+
+
+def metric_name(key: Any) -> str:
+    """With several outputs, as Keras names it."""
+    return "_".join(filter(None, [key.output_name, key.name]))
+
+
+def slice_name(key: Any) -> str:
+    pairs = ((one.column, getattr(one, one.WhichOneof("kind"))) for one in key.single_slice_keys)
+    texts = (f"{n}={v.decode(errors='replace') if isinstance(v, bytes) else v}" for n, v in pairs)
+    return ", ".join(texts) or _WHOLE

@@ -1,0 +1,112 @@
+"""How a model's requests differ from the rows that it was trained on, feature by feature."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from tfx_convoy.documents import Document, Record
+
+PROFILE = "assets.extra/tfx_convoy_profile.json"
+_LEAST_CHANGE = 0.15  # in a share of the rows
+_CHANCE = 2.5  # standard units, which about 1 in 100,000 equal features pass
+_FEWEST_ROWS = 20  # behind any figure, so that none tells of a single row
+_RANKS = np.linspace(0.05, 0.95, 19)
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+
+
+class FeatureProfile(Record):
+    empty: float
+    shares: dict[str, float] = Field(default_factory=dict)
+    """Of the common texts, by their digests, since the profile is pushed with the model."""
+    edges: list[float] = Field(default_factory=list)
+    """Quantiles of the numbers other than 0, rounded."""
+    below: list[float] = Field(default_factory=list)
+    """For each edge, the share of those numbers that are at most as large."""
+    zeros: float = 0
+    others: int = 0
+    """How many numbers the edges stand for."""
+
+
+class Profile(Document):
+    rows: int
+    features: dict[str, FeatureProfile]
+
+    @classmethod
+    def of(cls, features: Mapping[str, NDArray[Any]], rows: int) -> "Profile":
+        return cls(rows=rows, features={name: _profile(each) for name, each in features.items()})
+
+    def skews(self, features: Mapping[str, NDArray[Any]], rows: int) -> dict[str, str]:
+        """By feature, its largest change in words."""
+        found: dict[str, str] = {}
+        for name, then in self.features.items():
+            changes = _changes(then, self.rows, features.get(name, np.full(rows, np.nan)))
+            excess, words = max(changes)
+            found |= {name: words} if excess > 0 else {}
+        return found
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.casefold().encode()).hexdigest()[:12]
+
+
+def _is_empty(values: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.asarray(np.isnan(values) if values.dtype.kind == "f" else values == "")
+
+
+def _others(values: NDArray[Any]) -> NDArray[Any]:
+    return np.sort(values[np.isfinite(values) & (values != 0)])
+
+
+def _counts(values: NDArray[Any]) -> dict[str, tuple[str, int]]:
+    texts, counts = np.unique(np.char.lower(values[values != ""]), return_counts=True)
+    return {_digest(text): (str(text), int(n)) for text, n in zip(texts, counts, strict=True)}
+
+
+def _profile(values: NDArray[Any]) -> FeatureProfile:
+    profile = FeatureProfile(empty=_is_empty(values).mean())
+    if values.dtype.kind != "f":
+        if not _DATE.match(max(values, key=len)):  # a request's date is always a later one
+            least = max(_FEWEST_ROWS, len(values) / 200)
+            profile.shares = {
+                k: n / len(values) for k, (_, n) in _counts(values).items() if n >= least
+            }
+        return profile
+    profile.zeros, others = float((values == 0).mean()), _others(values)
+    if len(others) >= _FEWEST_ROWS:
+        profile.edges = sorted({float(f"{edge:.3g}") for edge in np.quantile(others, _RANKS)})
+        profile.below = (np.searchsorted(others, profile.edges, "right") / len(others)).tolist()
+        profile.others = len(others)
+    return profile
+
+
+def _changes(then: FeatureProfile, rows: int, values: NDArray[Any]) -> Iterator[tuple[float, str]]:
+    """Each with how far it is past its limit."""
+
+    def change(what: str, now: float, before: float, *counts: int) -> tuple[float, str]:
+        chance = _CHANCE * math.sqrt(sum(1 / count for count in counts or (rows, len(values))))
+        words = f"{what} in {now:.0%} of the requests, and in {before:.0%} in training"
+        return abs(now - before) - max(_LEAST_CHANGE, chance), words
+
+    yield change("it is empty", _is_empty(values).mean(), then.empty)
+    if _is_empty(values).all():
+        return
+    if values.dtype.kind != "f":
+        counts = _counts(values) if then.shares else {}
+        for key, (text, count) in counts.items():
+            yield change(f"it is {text!r}", count / len(values), then.shares.get(key, 0))
+        usual = sum(count for key, (_, count) in counts.items() if key in then.shares)
+        yield change("it has a usual value", usual / len(values), sum(then.shares.values()))
+        return
+    yield change("it is 0", (values == 0).mean(), then.zeros)
+    if len(others := _others(values)):
+        for edge, before in zip(then.edges, then.below, strict=True):
+            now = np.searchsorted(others, edge, "right") / len(others)
+            yield change(
+                f"unless 0, it is at most {edge:g}", float(now), before, then.others, len(others)
+            )

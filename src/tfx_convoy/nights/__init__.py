@@ -1,0 +1,1 @@
+"""What became of each run of a pipeline, for `status`, `report` and alerts."""

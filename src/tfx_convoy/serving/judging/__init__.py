@@ -1,0 +1,1 @@
+"""Runs models on rows, for the gates and for the judging of a canary."""

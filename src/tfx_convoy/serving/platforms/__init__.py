@@ -1,0 +1,1 @@
+"""Where else a serving folder's labels can take effect."""
