@@ -5,36 +5,39 @@ python serving/log_requests.py http://127.0.0.1:8501 requests.jsonl
 
 import csv
 import json
+import math
 import sys
 import urllib.request
 import uuid
 from pathlib import Path
 from typing import IO, Any
 
+TYPES = {"DT_STRING": str, "DT_FLOAT": float, "DT_INT64": int}
+NO_VALUE = {str: "", float: math.nan, int: -(1 << 63)}  # since a REST request needs every input
 
-def predict(model_url: str, features: dict[str, Any], log: IO[str]) -> tuple[str, Any]:
+
+def ask(url: str, body: Any = None) -> Any:
+    with urllib.request.urlopen(url, body and json.dumps(body).encode(), timeout=10) as answer:
+        return json.load(answer)
+
+
+def predict(url: str, types: dict[str, type], features: dict[str, Any], log: IO[str]) -> str:
     """Keep the id with the case, so that its label can name it later."""
     request_id = uuid.uuid4().hex
     print(json.dumps({"request_id": request_id, **features}), file=log, flush=True)
-    body = {"signature_name": "serving_features", "instances": [features]}
-    url = f"{model_url}/labels/stable:predict"
-    with urllib.request.urlopen(url, json.dumps(body).encode(), timeout=10) as answer:
-        return request_id, json.load(answer)["predictions"][0]
-
-
-def typed(cell: str, dtype: str) -> Any:
-    if dtype == "DT_STRING":
-        return cell
-    return float(cell or "nan") if dtype == "DT_FLOAT" else int(cell or -(1 << 63))
+    row = {name: features.get(name, NO_VALUE[kind]) for name, kind in types.items()}
+    answer = ask(f"{url}:predict", {"signature_name": "serving_features", "instances": [row]})
+    return f"{request_id} {answer['predictions'][0]}"
 
 
 if __name__ == "__main__":
-    model = f"{sys.argv[1]}/v1/models/taxi"
-    with urllib.request.urlopen(f"{model}/labels/stable/metadata", timeout=10) as described:
-        signatures = json.load(described)["metadata"]["signature_def"]["signature_def"]
-    inputs = signatures["serving_features"]["inputs"]
+    stable = f"{sys.argv[1]}/v1/models/taxi/labels/stable"
+    signatures = ask(f"{stable}/metadata")["metadata"]["signature_def"]["signature_def"]
+    inputs = {
+        n: TYPES[each["dtype"]] for n, each in signatures["serving_features"]["inputs"].items()
+    }
     trips = Path(__file__).with_name("trips.csv").read_text().splitlines()
     with open(sys.argv[2], "a") as file:
         for trip in csv.DictReader(trips):
-            given = {name: typed(trip[name], info["dtype"]) for name, info in inputs.items()}
-            print(*predict(model, given, file))
+            given = {name: kind(trip[name]) for name, kind in inputs.items() if trip[name]}
+            print(predict(stable, inputs, given, file))

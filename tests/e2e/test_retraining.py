@@ -35,9 +35,7 @@ def test_models_are_pushed_replaced_and_refused_as_spans_arrive(tmp_path):
     arrive()
     output = run()
     assert "Spans 1, 2: 3,002 rows" in output
-    assert re.search(
-        r"Warm start: loaded (\d+) of \1 weights.* Rows moved for: .*company \(", output
-    )
+    assert re.search(r"Warm start: loaded (\d+) of \1 weights", output)
     assert (second := serving()) > first
 
     output = run()

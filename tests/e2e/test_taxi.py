@@ -79,6 +79,24 @@ def test_predict_scores_the_sample_trips(taxi):
     assert by_cash < 0.05 < min(by_card, with_gaps)
 
 
+def test_the_example_client_logs_requests_that_give_its_answers_again(taxi, tmp_path):
+    serving, log = taxi[0] / "runs/taxi/serving", tmp_path / "requests.jsonl"
+    with preview(str(serving / "models.config")) as served:
+        command = [
+            sys.executable,
+            CHECKOUT / "serving/log_requests.py",
+            served.addresses["rest"],
+            log,
+        ]
+        answers = [
+            line.split(" ", 1) for line in subprocess.check_output(command, text=True).splitlines()
+        ]
+    again = map(json.loads, cli("predict", serving, log, "--key", "request_id").splitlines())
+    assert [(key, pytest.approx(json.loads(text), abs=1e-6)) for key, text in answers] == [
+        (each["request_id"], each["outputs"]) for each in again
+    ]
+
+
 def test_named_features_and_examples_get_the_same_answers_with_gaps(taxi):
     trip = runpy.run_path(str(CHECKOUT / "serving/score_trips.py"))["TRIPS"][0]
     (version,) = taxi[0].glob("runs/taxi/serving/[0-9]*")

@@ -169,6 +169,22 @@ def test_labels_that_the_served_model_does_not_expect_hold_the_run(tmp_path, fau
     night()
 
 
+def test_the_span_that_tested_a_first_model_is_checked_before_it_is_trained_on(tmp_path):
+    root = Root(tmp_path, 3)
+    root.deliver(4, flipped_segment(day(4)))
+    served = root.read().exposure
+    root.deliver(5)
+    with pytest.raises(InputError, match=r"^span 2026-03-04 is held(?!(?s:.*)2026-03-05)"):
+        check_fit(
+            root.read(),
+            SpanHistory(root.path),
+            served,
+            root.load,
+            model(),
+            lambda n: n != "churned",
+        )
+
+
 def push(root, label="stable", **lineage):
     folder = dummy_model(root.folder / f"model-{len(root.said)}")
     options = Promotion(config_poll_seconds=0, keep=1, label=label)

@@ -39,9 +39,9 @@ class Exposure(Record):
             return set()
         return set(PARTS) - set(own.trained)
 
-    def has_read(self, span: str, reading: Reading) -> bool:
+    def has_learned(self, span: str, reading: Reading) -> bool:
         if own := self.readings.get(span):
-            return own.digest == reading.digest
+            return bool(own.trained) and own.digest == reading.digest
         is_older = self.through is not None and place_of(span) <= place_of(self.through)
         return is_older and not self.readings
 

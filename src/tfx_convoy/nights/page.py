@@ -26,8 +26,9 @@ details.night { border-bottom: 1px solid #8883; padding: .35rem 0 }
 summary { cursor: pointer } .night > summary { white-space: nowrap; overflow: hidden;
   text-overflow: ellipsis } .night > div { padding: .5rem 0 .5rem 1rem }
 summary i { display: inline-block; width: .7em; height: .7em; border-radius: 50%; margin: 0 .4em }
-summary b { display: inline-block; min-width: 6.5em } h3 { margin: .6rem 0 .2rem }
+summary b { display: inline-block; min-width: 7.5em } h3 { margin: .6rem 0 .2rem }
 pre { white-space: pre-wrap; margin: .3rem 0 } .wide { overflow-x: auto }
+.wide td { white-space: nowrap }
 iframe { width: 100%; height: 34rem; border: 1px solid #8883 }
 """
 _COLUMNS_SHOWN = 5
@@ -72,7 +73,7 @@ def _figures(overview: Overview) -> list[str]:
     return [
         *figures,
         charts.lines(
-            "Data movement: the largest change in a share of the rows",
+            "Data movement, as a share of the rows",
             "span",
             _movement(overview),
             from_zero=True,

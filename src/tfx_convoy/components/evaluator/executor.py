@@ -26,6 +26,7 @@ from tfx_convoy.components.shared import OPTIONS_KEY, Artifacts, options_in, wit
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.data.sources.tfrecord import read_records
 from tfx_convoy.errors import InputError
+from tfx_convoy.gate.models.scores import UnscoredError
 from tfx_convoy.gate.models.skew import PROFILE
 from tfx_convoy.gate.verdict import VERDICT, Verdict
 from tfx_convoy.serving import requests
@@ -59,7 +60,15 @@ class Executor(stock.Executor):  # type: ignore[misc]
             self._excuse_chance(evaluated, output_dict, exec_properties)
         verdict = Verdict()
         if options and _is_blessed(blessing):
-            verdict = verdict_on(inputs, splits, options, has_bounds=_has_bounds(exec_properties))
+            has_bounds = _has_bounds(exec_properties)
+            try:
+                verdict = verdict_on(inputs, splits, options, has_bounds=has_bounds)
+            except UnscoredError as error:
+                if not has_bounds:
+                    raise InputError(
+                        f"the gate cannot score the model ({error}); give thresholds"
+                    ) from None
+                terminal.console().print(f"Only the thresholds judge the model, since {error}.")
         verdict.exposure, verdict.target = exposure_of(inputs), options.target if options else None
         verdict.metrics = results.overall_metrics(output_dict["evaluation"][0].uri)
         output = Store(blessing.uri)

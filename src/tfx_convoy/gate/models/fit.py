@@ -70,12 +70,12 @@ class _Surprise(NamedTuple):
 def unjudged(
     manifest: Manifest, records: Mapping[str, SpanRecord], exposure: Exposure
 ) -> list[str]:
-    """The spans that have not passed yet, and that the served model has not read."""
+    """The spans that have not passed yet, and that the served model has not learned from."""
     passed = {span for span, record in records.items() if record.fit and record.is_accepted}
     return [
         span
         for span, reading in manifest.readings.items()
-        if span not in passed and not exposure.has_read(span, reading)
+        if span not in passed and not exposure.has_learned(span, reading)
     ]
 
 
@@ -87,7 +87,7 @@ def check_fit(
     score: Scorer,
     is_feature: Callable[[str], bool],
 ) -> None:
-    """Raises if a span that the served model has not read is held."""
+    """Raises if one of the `unjudged` spans is held."""
     records, held = history.records(), {}
     samples: dict[str, _Sample | None] = {}
 

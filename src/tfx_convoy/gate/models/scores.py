@@ -48,6 +48,8 @@ class Scores:
             truth, answers = (np.hstack([1 - each, each]) for each in (truth, answers))
         elif task == "multiclass" and truth.shape[1] == 1:
             truth = (truth == np.arange(answers.shape[1])).astype(float)
+        elif task == "binary":
+            raise UnscoredError("a binary model has one output and one label for a row")
         if truth.shape != answers.shape:
             raise UnscoredError(
                 f"a {task} model's {answers.shape[1]} outputs do not match {truth.shape[1]} labels"
