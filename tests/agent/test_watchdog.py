@@ -125,3 +125,11 @@ def test_an_exchange_before_the_first_step_must_end_too():
 
     assert watch(["restoring"] * 2, 10_000, waiting(1)) is None
     assert "not ended for 600 s while building" in watch(["building"] * 2, 610, waiting(0, 1))
+
+
+def test_a_rank_that_freezes_just_before_the_step_limit_is_named_as_frozen():
+    def beat(rank, now):
+        return None if rank and now > 56 else {}
+
+    verdict = watch(["training"] * 2, 70, beat, busy=lambda rank: rank == 0)
+    assert verdict.startswith("rank 1 froze")

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from tests.support.nights import PATTERN, Root, day, flipped_segment, name_of
+from tests.gate.days import PATTERN, Root, day, flipped_segment, name_of
 from tests.support.runs import cli
 
 pytestmark = pytest.mark.soak

@@ -91,7 +91,8 @@ def test_the_example_client_logs_requests_that_give_its_answers_again(taxi, tmp_
         answers = [
             line.split(" ", 1) for line in subprocess.check_output(command, text=True).splitlines()
         ]
-    again = map(json.loads, cli("predict", serving, log, "--key", "request_id").splitlines())
+    cli("predict", serving, log, "--key", "request_id", "--output", tmp_path / "again.jsonl")
+    again = map(json.loads, (tmp_path / "again.jsonl").read_text().splitlines())
     assert [(key, pytest.approx(json.loads(text), abs=1e-6)) for key, text in answers] == [
         (each["request_id"], each["outputs"]) for each in again
     ]

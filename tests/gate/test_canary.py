@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.nights import day, logit_of
+from tests.gate.days import day, logit_of
 from tfx_convoy.gate.models import canary
 from tfx_convoy.gate.models.scores import Scores
 from tfx_convoy.gate.models.skew import Profile

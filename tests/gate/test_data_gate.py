@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.support.nights import Root, day, flipped_segment, model, name_of
+from tests.gate.days import Root, day, flipped_segment, model, name_of
 from tests.support.runs import cli
 from tests.support.serving import dummy_model
 from tfx_convoy.data.tables.options import CsvFormat

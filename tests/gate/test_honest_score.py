@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
-from tests.support.nights import PATTERN, Root, day, name_of
+from tests.gate.days import PATTERN, Root, day, name_of
 from tests.support.runs import cli
 from tfx_convoy.data.tables.options import CsvFormat
 from tfx_convoy.data.tables.splits import row_hash

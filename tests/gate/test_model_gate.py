@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 from sklearn import metrics
 
-from tests.support.nights import Root, day, model, name_of
+from tests.gate.days import Root, day, model, name_of
 from tfx_convoy.errors import InputError
 from tfx_convoy.gate.manifest import Exposure
 from tfx_convoy.gate.models.judging import Model, judge, judge_alone

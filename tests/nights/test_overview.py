@@ -12,11 +12,11 @@ import time
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.nights import Root, day
+from tests.gate.days import Root, day
+from tests.nights.webhook import webhook
 from tests.support.runs import cli
 from tests.support.servers import free_port
 from tests.support.serving import dummy_model, push
-from tests.support.webhook import webhook
 from tfx_convoy import alerts
 from tfx_convoy.gate.verdict import Finding, Verdict
 from tfx_convoy.nights.record import Night, Nights

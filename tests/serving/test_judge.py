@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 from sklearn.metrics import log_loss
 
+from tests.gate.days import day, logit_of
 from tests.support.data import example, write_records
-from tests.support.nights import day, logit_of
 from tests.support.runs import cli
 from tests.support.serving import push, save_model
 from tfx_convoy.serving.registry import Registry

@@ -23,10 +23,10 @@ from tests.support.runs import cli, flags
 from tests.support.serving import preview, push, save_model
 from tfx_convoy.cli.flags.csv import csv_format
 from tfx_convoy.errors import ConvoyError, InputError
-from tfx_convoy.serving.client import Target, connect
 from tfx_convoy.serving.options import Server
 from tfx_convoy.serving.preview.grpc_api import grpc_server
 from tfx_convoy.serving.preview.rest_api import rest_server
+from tfx_convoy.serving.protocol.client import Target, connect
 from tfx_convoy.serving.rows import read_rows
 from tfx_convoy.serving.scoring import score
 from tfx_convoy.serving.session import SessionModel

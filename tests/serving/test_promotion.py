@@ -15,10 +15,10 @@ from tests.support.servers import free_port
 from tests.support.serving import dummy_model, preview, push, save_model, warmup_expecting
 from tfx_convoy.errors import ConvoyError, InputError, SupersededError
 from tfx_convoy.serving import promotion
-from tfx_convoy.serving.client import Target, connect
 from tfx_convoy.serving.model_config import read_config
-from tfx_convoy.serving.options import Server
-from tfx_convoy.serving.registry import Registry
+from tfx_convoy.serving.options import Promotion, Server
+from tfx_convoy.serving.protocol.client import Target, connect
+from tfx_convoy.serving.registry import Lineage, Registry
 from tfx_convoy.storage import Store, lease, lock
 
 FILES = 30
@@ -184,6 +184,16 @@ def test_no_request_without_a_label_reaches_a_canary_and_no_canary_is_a_baseline
     assert [int(each.name) for each in sorted(base.glob("[0-9]*"))] == Registry(
         str(base)
     ).versions()
+
+
+def test_a_rollback_during_a_night_keeps_that_nights_model_out(tmp_path):
+    base = tmp_path / "base"
+    *earlier, tonight = models(tmp_path, 3)
+    good, bad = (push(model, base) for model in earlier)
+    promotion.roll_back(str(base), "stable", None, print)
+    with pytest.raises(ConvoyError, match=f"version {bad} was rolled back while"):
+        promotion.push(str(tonight), str(base), Promotion(), print, lineage=Lineage(baseline=bad))
+    assert (labels(base)["stable"], Registry(str(base)).versions()) == (good, [good, bad])
 
 
 def test_pruning_spares_labels_the_way_back_and_other_pushers_versions(tmp_path):

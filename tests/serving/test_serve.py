@@ -16,9 +16,9 @@ from tensorflow_serving.apis import model_pb2
 from tests.support.runs import CLI, cli, wait_for
 from tests.support.serving import dummy_model, preview, push, save_model
 from tfx_convoy.errors import ConvoyError
-from tfx_convoy.serving.client import Target, connect
 from tfx_convoy.serving.model_config import ConfigEntry
 from tfx_convoy.serving.options import Server
+from tfx_convoy.serving.protocol.client import Target, connect
 
 
 @pytest.fixture

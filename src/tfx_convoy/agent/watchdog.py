@@ -113,8 +113,12 @@ class Watchdog:
         hang = self._frozen() or self._late() or self._stuck() or self._stall() or self._idle()
         return hang or self._unanswered_exchange()
 
+    @property
+    def _silence_limit(self) -> float:
+        return min(_FROZEN_SECONDS, max(1, self._recovery.hang_timeout_seconds))
+
     def _frozen(self) -> Hang | None:
-        limit = min(_FROZEN_SECONDS, max(1, self._recovery.hang_timeout_seconds))
+        limit = self._silence_limit
         ranks = [w.rank for w in self._workers if w.silent > limit]
         return Hang(ranks, f"froze: no sign of life for {limit:g} s") if ranks else None
 
@@ -161,6 +165,9 @@ class Watchdog:
     def _stall(self) -> Hang | None:
         limit = self._step_limit
         if self._stalled <= limit or any(w.phase not in _PACED_PHASES for w in self._workers):
+            return None
+        # A frozen worker stalls the run too, and both limits can be reached at about one moment.
+        if any(w.silent > self._silence_limit / 2 for w in self._workers):
             return None
         problem = f"hung: no progress for {limit:.0f} s"
         if self._input_idle <= limit:

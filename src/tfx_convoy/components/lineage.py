@@ -98,7 +98,7 @@ def of_push(model: str, inputs: Artifacts, run: str | None) -> Lineage:
                 lineage.metrics[name.removeprefix("eval_")] = value.double_value
     if verdict := verdict_in(inputs):
         lineage.target, lineage.exposure = verdict.target, verdict.exposure
-        lineage.anchor = verdict.anchor
+        lineage.baseline, lineage.anchor = verdict.baseline, verdict.anchor
     return lineage
 
 

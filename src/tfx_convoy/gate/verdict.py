@@ -51,6 +51,7 @@ class Verdict(Document):
     """TFMA's, on all rows."""
     target: Target | None = None
     exposure: Exposure | None = None
+    baseline: int | None = None
     anchor: int | None = None
     """The version that the next model must be no worse than, besides this one."""
 

@@ -39,6 +39,8 @@ class Night(Document):
     owner: ProcessIdentity | None = None
     outcome: Outcome = "running"
     reason: str = ""
+    failed_in: str | None = None
+    """The component, which a compiled pipeline may yet try again."""
     spans: list[str] = Field(default_factory=list)
     baseline: int | None = None
     version: int | None = None
@@ -59,7 +61,9 @@ class Night(Document):
         return f"{self.name}.html"
 
     def public_fields(self) -> dict[str, Any]:
-        own = self.model_dump(mode="json", exclude={"format_version", "owner", "has_report"})
+        own = self.model_dump(
+            mode="json", exclude={"format_version", "owner", "failed_in", "has_report"}
+        )
         return own | {"started": moment(self.started), "ended": self.ended and moment(self.ended)}
 
 

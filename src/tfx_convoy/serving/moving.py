@@ -33,8 +33,8 @@ class Mover:
         labels = registry.labels()
         if not self._server:
             return labels
-        from tfx_convoy.serving.client import connect  # which imports TensorFlow
         from tfx_convoy.serving.probe import served_labels
+        from tfx_convoy.serving.protocol.client import connect  # which imports TensorFlow
 
         held = served_labels(connect(self._server), registry.history.model_name, labels)
         return labels | {name: n for name, n in held.items() if n in registry.versions()}

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 
 from tfx_convoy.errors import ConvoyError
 from tfx_convoy.serving import graph, requests
-from tfx_convoy.serving.client import Client, Target, connect
 from tfx_convoy.serving.options import Server
+from tfx_convoy.serving.protocol.client import Client, Target, connect
 from tfx_convoy.serving.registry import Registry
 from tfx_convoy.storage import Store
 

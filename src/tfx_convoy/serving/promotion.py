@@ -53,6 +53,12 @@ def push(
             fate = "was rolled back" if pushes[version].rolled_back else "is there already"
             say(f"This model {fate} as version {version}, so nothing is pushed.")
             return Pushed(version, registry.store.url(str(version)))
+        base_push = pushes.get((lineage and lineage.baseline) or 0)
+        if lineage and base_push and base_push.rolled_back:
+            raise ConvoyError(
+                f"version {lineage.baseline} was rolled back while this model was made from it and "
+                "judged against it, so nothing is pushed; run the pipeline again"
+            )
         if version not in registry.versions():
             if version:
                 registry.remove(version)

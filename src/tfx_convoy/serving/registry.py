@@ -50,6 +50,8 @@ class Lineage(Record):
     mlflow_run: str | None = None
     target: Target | None = None
     exposure: Exposure | None = None
+    baseline: int | None = None
+    """The version that was stable when its run began."""
     anchor: int | None = None
     """An older version that it has not clearly beaten, and that the next must match too."""
 

@@ -14,8 +14,9 @@ import tensorflow as tf
 from tfx_convoy.data.tables.cells import is_gap, key_of, kind_of, number_in
 from tfx_convoy.errors import InputError, listed
 from tfx_convoy.run.training_record import NAMED_SIGNATURE
-from tfx_convoy.serving import graph, requests, rest_json
-from tfx_convoy.serving.client import Predictor, Target
+from tfx_convoy.serving import graph, requests
+from tfx_convoy.serving.protocol import rest_json
+from tfx_convoy.serving.protocol.client import Predictor, Target
 from tfx_convoy.serving.rows import CsvCell, ParquetCell, Row
 
 Encoder = Callable[[Row], bytes]

@@ -5,33 +5,16 @@ KSERVE_CRD may name KServe's own definition of an InferenceService, for the serv
 
 import contextlib
 import os
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import yaml
 
 from tests.serving.platforms.contract import PlatformContract
 from tests.support.clusters.kubernetes import kubernetes_cluster
-from tests.support.runs import wait_for
 from tests.support.servers import repeating
 from tfx_convoy.serving.platforms.options import KServe
 
 SERVICES = "/apis/serving.kserve.io/v1beta1/namespaces/training/inferenceservices"
-
-
-def definition():
-    if file := os.environ.get("KSERVE_CRD"):
-        return yaml.safe_load(Path(file).read_text())
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    version = {"name": "v1beta1", "served": True, "storage": True, "schema": schema}
-    spec = {
-        "group": "serving.kserve.io",
-        "scope": "Namespaced",
-        "names": {"kind": "InferenceService", "plural": "inferenceservices"},
-        "versions": [version | {"subresources": {"status": {}}}],
-    }
-    return {"metadata": {"name": "inferenceservices.serving.kserve.io"}, "spec": spec}
 
 
 class Controller:
@@ -77,10 +60,9 @@ class TestKServe(PlatformContract):
     def platform(self, tmp_path, base_python):
         (tmp_path / "cluster").mkdir()
         with kubernetes_cluster(tmp_path / "cluster", base_python) as cluster:
-            cluster.api(
-                "POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition()
+            cluster.define(
+                "serving.kserve.io/v1beta1", "InferenceService", file=os.getenv("KSERVE_CRD")
             )
-            wait_for(lambda: "items" in cluster.api("GET", SERVICES))
             controller = Controller(cluster.api)
             settings = KServe(name="churn", service_account="reader", timeout_seconds=60)
             options = {"platform": settings, "served_from": "pvc://models/base"}

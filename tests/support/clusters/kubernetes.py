@@ -1,7 +1,9 @@
 """A real API server, Job controller and scheduler. The launcher gets only infra/'s rights."""
 
 import contextlib
+import itertools
 import json
+from pathlib import Path
 
 import psutil
 import pytest
@@ -112,7 +114,11 @@ class KubernetesCluster:
         create("/api/v1/namespaces", "training")
         room = {"cpu": "8", "memory": "16Gi", "pods": "100"}
         nodes = {"node": ({}, room)}
-        nodes |= {f"tpu-{n}": (TPU_LABELS, room | {"google.com/tpu": "2"}) for n in range(2)}
+        for pool, host in itertools.product("abc", range(2)):
+            labels = TPU_LABELS | {"cloud.google.com/gke-nodepool": pool}
+            # The scheduler likes the emptiest node best, which would scatter a job over the slices.
+            size = {"cpu": "8" if host else "64", "google.com/tpu": "2"}
+            nodes[f"tpu-{pool}-{host}"] = labels, room | size
         for name, (labels, has) in nodes.items():
             status = {"capacity": has, "allocatable": has}
             create("/api/v1/nodes", name, metadata={"labels": labels}, status=status)
@@ -131,19 +137,21 @@ class KubernetesCluster:
             path = f"/{group}/{item['apiVersion']}/namespaces/training/{item['kind'].lower()}s"
             self.api("POST", f"{path}?fieldValidation=Strict", item)
 
-    def define_tfjobs(self):
-        schema = {
-            "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-        }
+    def define(self, api_version, kind, scope="Namespaced", file=None):
+        """With any fields, unless a `file` has the real definition."""
+        (group, version), plural = api_version.split("/"), f"{kind.lower()}s"
+        schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+        served = {"name": version, "served": True, "storage": True, "subresources": {"status": {}}}
         spec = {
-            "group": "kubeflow.org",
-            "scope": "Namespaced",
-            "names": {"kind": "TFJob", "plural": "tfjobs"},
-            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+            "group": group,
+            "scope": scope,
+            "names": {"kind": kind, "plural": plural},
+            "versions": [served | {"schema": {"openAPIV3Schema": schema}}],
         }
-        definition = {"metadata": {"name": "tfjobs.kubeflow.org"}, "spec": spec}
+        definition = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
+        definition = yaml.safe_load(Path(file).read_text()) if file else definition
         self.api("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
-        wait_for(lambda: "items" in self.api("GET", "/apis/kubeflow.org/v1/tfjobs"))
+        wait_for(lambda: "items" in self.api("GET", f"/apis/{api_version}/{plural}"))
 
 
 def _kubeconfig(path, port, token):

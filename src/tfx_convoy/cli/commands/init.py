@@ -4,24 +4,24 @@ import heapq
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from tfx_convoy import storage
-from tfx_convoy.cli import scaffold
 from tfx_convoy.cli.flags.csv import as_flags, csv_format
 from tfx_convoy.cli.flags.groups import first_from
 from tfx_convoy.config.options import Problem
 from tfx_convoy.config.tuning import MAX_TRIALS
 from tfx_convoy.data.tables import dates
 from tfx_convoy.data.tables.cells import Column, Row, is_gap, key_of, without_gaps
-from tfx_convoy.data.tables.leaks import repeated_entity
 from tfx_convoy.data.tables.options import CsvFormat, Spans
-from tfx_convoy.data.tables.profile import IS_A_KEY, Profile, profile
 from tfx_convoy.data.tables.spans import find_window
 from tfx_convoy.data.tables.splits import Splitter, row_hash
 from tfx_convoy.errors import InputError, listed
+
+if TYPE_CHECKING:
+    from tfx_convoy.data.tables.profile import Profile
 
 _PIPELINE, _MODEL = "pipeline.py", "model.py"
 _NEWEST_SPANS = 7
@@ -58,7 +58,9 @@ def init(
     ] = None,
 ) -> None:
     """Write a pipeline and a model module for your own table."""
+    from tfx_convoy.cli import scaffold
     from tfx_convoy.data.tables.linear import linear_score
+    from tfx_convoy.data.tables.profile import IS_A_KEY, profile
     from tfx_convoy.data.tables.survey import (
         code_columns,
         columns_of,
@@ -128,9 +130,15 @@ def init(
 
 
 def _with_key(
-    given: str | None, found: Profile, rows: list[Row], columns: dict[str, Column], keep: list[str]
-) -> tuple[str | None, Profile, str | None]:
+    given: str | None,
+    found: "Profile",
+    rows: list[Row],
+    columns: dict[str, Column],
+    keep: list[str],
+) -> tuple[str | None, "Profile", str | None]:
     """The column to split by, the profile without it, and what to tell of it."""
+    from tfx_convoy.data.tables.leaks import repeated_entity
+
     kept, key, advice = set(map(key_of, keep)), given and columns[key_of(given)].name, None
     entity = None if key else repeated_entity(rows, columns, key_of(found.label.name))
     if entity and key_of(name := entity.column.name) not in kept:

@@ -69,7 +69,7 @@ def predict(
     with quietly() as say, contextlib.ExitStack() as stack:
         with imports.for_serving():
             from tfx_convoy.serving.batch.local import loaded
-            from tfx_convoy.serving.client import Target, connect
+            from tfx_convoy.serving.protocol.client import Target, connect
             from tfx_convoy.serving.scoring import score
 
         client = stack.enter_context(loaded(folder)) if folder else connect(address)

@@ -19,7 +19,7 @@ from tfx_convoy.errors import InputError
 from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
 from tfx_convoy.serving.batch.local import loaded
 from tfx_convoy.serving.batch.output import Format, write_rows
-from tfx_convoy.serving.client import Target
+from tfx_convoy.serving.protocol.client import Target
 from tfx_convoy.serving.rows import files_of_rows, rows_in
 from tfx_convoy.serving.scoring import score
 from tfx_convoy.storage import Store

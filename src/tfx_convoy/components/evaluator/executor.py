@@ -21,7 +21,13 @@ from tfx.utils import path_utils
 from tfx_convoy import storage
 from tfx_convoy.components import lineage
 from tfx_convoy.components.evaluator import chance, results
-from tfx_convoy.components.evaluator.gating import GateOptions, exposure_of, profile_of, verdict_on
+from tfx_convoy.components.evaluator.gating import (
+    GateOptions,
+    exposure_of,
+    profile_of,
+    served_in,
+    verdict_on,
+)
 from tfx_convoy.components.shared import OPTIONS_KEY, Artifacts, options_in, without_absent
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.data.sources.tfrecord import read_records
@@ -55,6 +61,10 @@ class Executor(stock.Executor):  # type: ignore[misc]
         self._evaluate(evaluated, output_dict, exec_properties)
         blessing = artifact_utils.get_single_instance(output_dict["blessing"])
         if not blessing.has_custom_property("blessed"):
+            if options:
+                raise InputError(
+                    "a gate needs an eval_config with a threshold; use our eval_config"
+                )
             return
         if options and not _is_blessed(blessing):
             self._excuse_chance(evaluated, output_dict, exec_properties)
@@ -70,6 +80,7 @@ class Executor(stock.Executor):  # type: ignore[misc]
                     ) from None
                 terminal.console().print(f"Only the thresholds judge the model, since {error}.")
         verdict.exposure, verdict.target = exposure_of(inputs), options.target if options else None
+        verdict.baseline = served.version if (served := served_in(inputs)) else None
         verdict.metrics = results.overall_metrics(output_dict["evaluation"][0].uri)
         output = Store(blessing.uri)
         if _is_blessed(blessing) and (profile := profile_of(inputs, splits)):

@@ -33,7 +33,7 @@ def exposure_of(inputs: Artifacts) -> Exposure | None:
         return None
     if not lineage.is_warm_started(inputs["model"][0]):
         return manifest.exposure
-    served = _served(inputs)
+    served = served_in(inputs)
     return manifest.exposure.on_top_of(served.exposure(manifest)) if served else None
 
 
@@ -55,7 +55,7 @@ def profile_of(inputs: Artifacts, splits: Sequence[str]) -> Profile | None:
 def verdict_on(
     inputs: Artifacts, splits: Sequence[str], options: GateOptions, *, has_bounds: bool
 ) -> Verdict:
-    own, served, tolerance = _manifest(inputs), _served(inputs), options.gate.tolerance
+    own, served, tolerance = _manifest(inputs), served_in(inputs), options.gate.tolerance
     is_compared = served and tolerance is not None
     if has_bounds and not is_compared:
         return Verdict()
@@ -88,7 +88,7 @@ def _manifest(inputs: Artifacts) -> Manifest | None:
     return Store(examples[0].uri).read_document(MANIFEST, Manifest) if len(examples) == 1 else None
 
 
-def _served(inputs: Artifacts) -> Served | None:
+def served_in(inputs: Artifacts) -> Served | None:
     return Served.at(inputs["baseline_model"][0].uri) if "baseline_model" in inputs else None
 
 

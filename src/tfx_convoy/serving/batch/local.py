@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfx_convoy import storage
 from tfx_convoy.errors import InputError
 from tfx_convoy.serving import requests
-from tfx_convoy.serving.client import Metadata, Predictor, Target
+from tfx_convoy.serving.protocol.client import Metadata, Predictor, Target
 from tfx_convoy.serving.requests import Arrays
 from tfx_convoy.serving.session import SessionModel
 

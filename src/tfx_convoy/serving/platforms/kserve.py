@@ -61,8 +61,11 @@ class KServePlatform:
             uri = self._registry.base_path_of(versions[-1])
             predictor: dict[str, Any] = {
                 "model": {"modelFormat": {"name": "tensorflow"}, "storageUri": uri},
-                "canaryTrafficPercent": settings.canary_percent if len(versions) > 1 else None,
             }
+            if len(versions) > 1:
+                predictor["canaryTrafficPercent"] = settings.canary_percent
+            elif service:
+                predictor["canaryTrafficPercent"] = None  # A merge patch removes the field.
             if settings.service_account:
                 predictor["serviceAccountName"] = settings.service_account
             body = {

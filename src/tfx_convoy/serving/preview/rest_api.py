@@ -16,8 +16,8 @@ from google.protobuf import json_format
 from tensorflow_serving.apis import model_pb2
 
 from tfx_convoy.errors import InputError
-from tfx_convoy.serving import rest_json
 from tfx_convoy.serving.preview.models import Models, RequestError, Servable
+from tfx_convoy.serving.protocol import rest_json
 from tfx_convoy.serving.requests import Arrays
 
 _PATH = re.compile(

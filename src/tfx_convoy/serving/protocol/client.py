@@ -22,8 +22,9 @@ from tensorflow_serving.apis import (
 
 from tfx_convoy import storage
 from tfx_convoy.errors import ConvoyError, InputError
-from tfx_convoy.serving import graph, requests, rest_json
+from tfx_convoy.serving import graph, requests
 from tfx_convoy.serving.options import Server
+from tfx_convoy.serving.protocol import rest_json
 from tfx_convoy.serving.requests import Arrays
 from tfx_convoy.storage import Store
 
