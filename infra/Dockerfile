@@ -1,6 +1,6 @@
 # From the checkout's root:
 #   docker build -f infra/Dockerfile --target cpu -t tfx-convoy:cpu .
-# Targets: cpu, gpu, jax and tpu for training nodes; tfx for pipelines and run_fn modules.
+# Targets: cpu, gpu, jax and tpu for training nodes; tfx and tfx-gpu for pipelines and run_fns.
 # BASE needs Python 3.11 to 3.13 with pip, and for tfx glibc 2.39.
 ARG BASE=python:3.11-slim-trixie
 FROM $BASE AS base
@@ -30,6 +30,15 @@ USER 1000
 FROM base AS tfx
 # The lock is complete, and overrides one pin, so it must not be resolved again.
 RUN pip install --no-deps --requirement /source/requirements.txt
+USER 1000
+
+FROM tfx AS tfx-gpu
+USER 0
+# Only the extra's own packages, since the lock must not be resolved again.
+RUN python -c "import importlib.metadata as m; \
+print(*(r.split(';')[0] for r in m.requires('tensorflow') if 'and-cuda' in r), sep=chr(10))" \
+    > /source/cuda.txt && pip install --requirement /source/cuda.txt
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000
 
 FROM base AS cpu

@@ -17,6 +17,10 @@ rules:
   - apiGroups: [kubeflow.org]
     resources: [tfjobs]
     verbs: [create, get, delete]
+  # Only with a runtime.
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [trainjobs]
+    verbs: [create, get, delete]
   # Only for a push to KServe.
   - apiGroups: [serving.kserve.io]
     resources: [inferenceservices]

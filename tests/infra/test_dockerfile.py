@@ -1,6 +1,8 @@
 """What can be read off the file. `make images` builds it, and runs in it."""
 
 import re
+import subprocess
+import sys
 import tomllib
 
 from tests.support.runs import CHECKOUT
@@ -9,8 +11,8 @@ TEXT = (CHECKOUT / "infra/Dockerfile").read_text()
 
 
 def test_no_target_runs_as_root():
-    stages = dict(re.findall(r"(?ms)^FROM \w+ AS (\w+)$(.*?)(?=^FROM|\Z)", TEXT))
-    assert {"cpu", "gpu", "tpu"} <= stages.keys()
+    stages = dict(re.findall(r"(?ms)^FROM \w+ AS ([\w-]+)$(.*?)(?=^FROM|\Z)", TEXT))
+    assert {"cpu", "gpu", "tpu", "tfx-gpu"} <= stages.keys()
     assert {stage.strip().splitlines()[-1] for stage in stages.values()} == {"USER 1000"}
 
 
@@ -21,3 +23,10 @@ def test_what_it_copies_and_installs_exists():
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     extras = re.search(r"/source\[(.+)\]", TEXT)[1].split(",")
     assert set(extras) <= project["optional-dependencies"].keys()
+
+
+def test_the_image_with_tfx_gets_the_libraries_of_tensorflows_cuda_extra():
+    code = re.search(r'RUN python -c "(.+?)"', TEXT.replace("\\\n", ""))[1]
+    listed = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    assert all(line.startswith("nvidia-") for line in listed)
+    assert {"cusolver", "cudnn", "nccl"} <= {line.split("-")[1] for line in listed}

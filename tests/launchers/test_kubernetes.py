@@ -9,9 +9,11 @@ from tests.launchers.contract import (
     run_on,
     script,
 )
+from tests.support.clusters import trainer
 from tests.support.clusters.kubelet import CORE
 from tests.support.clusters.kubernetes import JOBS, POLICIES, kubernetes_cluster
 from tests.support.runs import cli, wait_for
+from tests.support.servers import repeating
 from tfx_convoy.errors import InputError
 from tfx_convoy.launchers.platform import platform_for
 from tfx_convoy.run.launch import read_launch
@@ -93,17 +95,57 @@ class TestKubernetes(ContainerContract, ElasticContract):
         used = {
             pod["spec"]["nodeName"] for pod in pods_of(cluster) if "nodeSelector" in pod["spec"]
         }
-        assert used == {"tpu-0", "tpu-1"}
+        assert used in [{f"tpu-{pool}-0", f"tpu-{pool}-1"} for pool in "abc"]
 
     def test_another_namespace_is_forbidden(self, cluster, data, tmp_path):
         with pytest.raises(InputError, match=r"cannot get resource.*rbac\.yaml"):
             run_on(cluster, tmp_path, data, settings=["namespace=default"]).call()
 
-    @pytest.mark.soak
+    @pytest.mark.parametrize("kind", [pytest.param("Job", marks=pytest.mark.soak), "TrainJob"])
+    def test_a_queued_job_waits_and_survives_a_suspension(
+        self, cluster, data, tmp_path, undisturbed, kind
+    ):
+        """Kueue admits a job and evicts it by its field `suspend`."""
+        settings, path = ["queue=team-a", "resources.time_limit_minutes=9"], JOBS
+        faults = [{"at": "step", "step": 30, "do": "gate"}]
+        if kind == "TrainJob":
+            settings, path = [*settings, "runtime=tfx-convoy"], trainer.TRAINJOBS
+            with pytest.raises(InputError, match="install Kubeflow Trainer"):
+                run_on(cluster, tmp_path / "early", data, settings=settings).call()
+            trainer.install(cluster)
+        run = run_on(cluster, tmp_path, data, faults, settings=settings)
+
+        def queued():
+            return cluster.api("GET", f"{path}?labelSelector=kueue.x-k8s.io/queue-name=team-a")[
+                "items"
+            ]
+
+        def running():
+            return [pod for pod in pods_of(cluster) if pod["status"]["phase"] == "Running"]
+
+        with (
+            repeating(lambda: kind == "Job" or trainer.operate(cluster.api)),
+            run.start() as process,
+        ):
+            (job,) = wait_for(queued)
+            assert (job["spec"]["suspend"], running()) == (True, [])
+            place = f"{path}/{job['metadata']['name']}"
+            cluster.api("PATCH", place, {"spec": {"suspend": False}})
+            run.wait_at_gate()
+            cluster.api("PATCH", place, {"spec": {"suspend": True}})
+            wait_for(lambda: all("deletionTimestamp" in pod["metadata"] for pod in running()))
+            run.open_gate()
+            wait_for(lambda: not running())
+            cluster.api("PATCH", place, {"spec": {"suspend": False}})
+            assert process.wait() == 0
+            wait_for(lambda: not cluster.jobs(live=True))
+        assert run.status()["restarts"] >= 1
+        assert run.model_bits() == undisturbed.model_bits()
+
     def test_a_tfjob(self, cluster, data, tmp_path, undisturbed):
         run = run_on(cluster, tmp_path, data, settings=["tfjob=true"])
         with pytest.raises(InputError, match="install Kubeflow's training operator"):
             run.call()
-        cluster.define_tfjobs()
+        cluster.define("kubeflow.org/v1", "TFJob")
         run.call()
         assert run.model_bits() == undisturbed.model_bits()

@@ -8,7 +8,8 @@ import yaml
 from tests.support.runs import CHECKOUT, Run
 from tfx_convoy.agent.node import free_ports
 from tfx_convoy.cli.flags.launcher import cluster_from
-from tfx_convoy.errors import InputError
+from tfx_convoy.errors import InputError, RelaunchError
+from tfx_convoy.launchers.kubernetes_objects import LASTING_EXIT_CODES
 from tfx_convoy.launchers.platform import merged
 
 VERTEX = "image=i project=p region=r"
@@ -49,8 +50,12 @@ TPU = {"strategy": "tpu"}
         ("vertex", VERTEX, {}, "would not see the run directory"),
         ("vertex", f"{VERTEX} resources.tpus=4 tpu_topology=4x4", TPU, "16 chips, .* has 2 x 4"),
         ("kubernetes", "image=i resources.tpus=4", TPU, "give its tpu_topology"),
+        ("kubernetes", "image=i resources.tpus=4", TPU | {"workers": 1}, "give its tpu_topology"),
+        ("kubernetes", "image=i resources.tpus=4 tpu_topology=2x4", TPU, "accelerator_type"),
         ("kubernetes", "image=i resources.tpus=4 tfjob=true", TPU, "leave out tfjob"),
         ("kubernetes", "image=i tpu_topology=2x2", {}, "without resources.tpus"),
+        ("kubernetes", "image=i runtime=r tfjob=true", {}, "leave one of them out"),
+        ("kubernetes", "image=i runtime=r secrets=keys", {}, "add them as envFrom"),
         ("ray", "resources.tpus=4", TPU, "hosts of one TPU slice"),
         ("manual", "workers_per_node=2", TPU, "one worker drives all TPU chips"),
         ("local", "", TPU, "one worker on each host"),
@@ -72,6 +77,16 @@ def test_each_example_renders(launcher, data, tmp_path, capsys):
     run = Run(tmp_path, data, launcher=launcher, launcher_file=file, workers=4, dry_run=True)
     run.call(run_dir="/gcs/runs/example" if launcher == "vertex" else "/mnt/runs/example")
     assert re.search("gpu|acceleratorCount", capsys.readouterr().out, re.IGNORECASE)
+
+
+def test_the_shipped_runtime_knows_our_exit_statuses():
+    runtime = yaml.safe_load((CHECKOUT / "infra/kubernetes/training-runtime.yaml").read_text())
+    (job,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
+    rules = job["template"]["spec"]["podFailurePolicy"]["rules"]
+    codes = {
+        each["action"]: each["onExitCodes"]["values"] for each in rules if "onExitCodes" in each
+    }
+    assert codes == {"Ignore": [RelaunchError.exit_code], "FailJob": LASTING_EXIT_CODES}
 
 
 def test_a_tpu_slice_on_gke(data, tmp_path, capsys):

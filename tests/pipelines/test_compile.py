@@ -57,6 +57,8 @@ def test_retries_resources_caching_and_kubernetes_settings_reach_the_spec():
     amounts = spec["deploymentSpec"]["executors"]["exec-trainer"]["container"]["resources"]
     assert (amounts["resourceCpuRequest"], amounts["resourceMemoryLimit"]) == ("8", "1.5G")
     assert amounts["accelerator"]["resourceCount"] == "2"
+    executors = spec["deploymentSpec"]["executors"].items()
+    assert [name for name, each in executors if "ASKED_FOR_GPUS" in str(each)] == ["exec-trainer"]
     assert platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]["exec-trainer"] == {
         "activeDeadlineSeconds": 180,
         "secretAsEnv": [{"secretName": "s", "keyToEnv": [{"secretKey": "k", "envVar": "KEY"}]}],

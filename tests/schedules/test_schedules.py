@@ -59,6 +59,8 @@ class KubeflowServer:
                 json_format.ParseDict(spec, pipeline_spec_pb2.PipelineSpec()).schema_version
                 == "2.1.0"
             )
+            # The backend takes a run's root from here alone, or else the cluster's default.
+            assert body["runtime_config"]["pipeline_root"] == spec["defaultPipelineRoot"]
             assert body["experiment_id"] in self.tables["experiments"]
         if table == "recurringruns":
             assert len(body["trigger"]["cron_schedule"]["cron"].split()) == 6

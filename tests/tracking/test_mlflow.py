@@ -1,11 +1,13 @@
 import contextlib
+import http.server
 import socket
 import time
 
 import pytest
+import urllib3
 
 from tests.support.runs import STEPS, STOPPED, Run
-from tests.support.servers import free_port, mlflow_server
+from tests.support.servers import free_port, mlflow_server, repeating
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +58,41 @@ def test_a_run_is_one_run_through_a_kill_an_outage_and_a_stop(
     client.download_artifacts(run_id, "model", str(tmp_path / "copy"))
     weights = tmp_path / "copy/model/variables/variables.data-00000-of-00001"
     assert weights.read_bytes() == run.model_bits()
+
+
+def test_a_slow_upload_arrives_and_the_run_is_nested_under_the_tasks(
+    server, data, tmp_path, monkeypatch
+):
+    from mlflow import MlflowClient
+
+    class Slow(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            time.sleep(3 if self.path.endswith("saved_model.pb") else 0)
+            headers = {"Content-Type": self.headers.get("Content-Type", "")}
+            answer = urllib3.request(self.command, server + self.path, body=body, headers=headers)
+            self.send_response_only(answer.status)
+            self.end_headers()
+            self.wfile.write(answer.data)
+
+        do_POST = do_PUT = do_GET  # noqa: N815
+
+    parent = MlflowClient(server).create_run("0").info.run_id
+    with (
+        http.server.ThreadingHTTPServer(("127.0.0.1", 0), Slow) as proxy,
+        repeating(proxy.handle_request),
+    ):
+        proxy.timeout = 0.1
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{proxy.server_port}")
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "2")
+        monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "slow")
+        monkeypatch.setenv("MLFLOW_RUN_ID", parent)
+        assert "MLflow lacks" not in Run(tmp_path, data, steps=5, workers=1).train()
+    client, (run,) = runs_in(server, "slow")
+    assert (run.info.status, run.data.tags["mlflow.parentRunId"]) == ("FINISHED", parent)
+    assert "model/saved_model.pb" in [
+        each.path for each in client.list_artifacts(run.info.run_id, "model")
+    ]
 
 
 def test_a_server_that_never_answers_does_not_hold_up_training(data, tmp_path, monkeypatch):

@@ -19,6 +19,14 @@ def test_the_defaults_come_first_and_the_seed_fixes_the_rest():
     assert first[1:] != other[1:]
 
 
+def test_asking_for_a_whole_grid_gives_all_of_it():
+    def grid(hp):
+        for name in "abc":
+            hp.Choice(name, [1, 2, 3])
+
+    assert [len(draw_trials(grid, 27, seed)) for seed in range(5)] == [27] * 5
+
+
 def test_a_small_space_gives_each_of_its_values_once():
     trials = draw_trials(lambda hp: hp.Choice("units", [8, 16, 32]), 10, 0)
     assert sorted(trial.values["units"] for trial in trials) == [8, 16, 32]

@@ -197,22 +197,51 @@ class Kubernetes(Cluster):
     secrets: Lines = Field(default_factory=list)
     """Secrets whose keys become environment variables."""
     tfjob: bool = False
+    runtime: Name | None = None
+    """A ClusterTrainingRuntime of Kubeflow Trainer, on which to submit a TrainJob."""
+    queue: Name | None = None
+    """A LocalQueue of Kueue, which then decides when the job runs."""
     spot_labels: dict[Name, str] = Field(default={"cloud.google.com/gke-spot": "true"})
     accelerator_label: Name = GKE_GPU_LABEL
     """For TPUs the default stands for GKE's label for those."""
     tpu_topology: Topology | None = None
     native: dict[str, JsonValue] = Field(default_factory=dict)
-    """Merged into the Job or TFJob."""
+    """Merged into the Job, TFJob or TrainJob."""
     native_pod: dict[str, JsonValue] = Field(default_factory=dict)
     """Merged into the Pods' spec."""
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if self.runtime and self.tfjob:
+            raise InputError("a job is a TFJob, or a TrainJob on a runtime; leave one of them out")
+        if self.runtime and self.secrets:
+            raise InputError(
+                "a TrainJob cannot name whole Secrets; add them as envFrom to the container of "
+                f"the runtime {self.runtime}, and leave secrets out"
+            )
+        return self
+
+    @property
+    def job_kind(self) -> str:
+        return "TrainJob" if self.runtime else "TFJob" if self.tfjob else "Job"
 
     def _check_tpus(self, distribution: Distribution) -> None:
         super()._check_tpus(distribution)
         _check_slice(self.tpu_topology, self.resources.tpus, distribution.workers)
         if self.resources.tpus and distribution.workers > 1 and self.tfjob:
             raise InputError("GKE joins a slice's hosts only in an Indexed Job; leave out tfjob")
-        if self.resources.tpus and distribution.workers > 1 and not self.tpu_topology:
-            raise InputError("the hosts must be those of one slice; give its tpu_topology, as 4x4")
+        is_for_gke = self.accelerator_label == GKE_GPU_LABEL
+        if (
+            self.resources.tpus
+            and (is_for_gke or distribution.workers > 1)
+            and not self.tpu_topology
+        ):
+            raise InputError("a TPU's Pods must name their slice; give its tpu_topology, as 2x2")
+        if self.resources.tpus and is_for_gke and not self.resources.accelerator_type:
+            raise InputError(
+                "GKE refuses a TPU's Pod that does not name its kind; give "
+                "resources.accelerator_type, as tpu-v5-lite-podslice"
+            )
 
 
 class Ray(Cluster):

@@ -13,6 +13,8 @@ from tfx_convoy.errors import InputError
 Target = Literal["kubeflow", "vertex"]
 
 DESCRIPTION = "Compiled by tfx-convoy for {}."
+ASKED_FOR_GPUS = "TFX_CONVOY_ASKED_FOR_GPUS"
+"""Is set in a task that pays for some, so that its Trainer does not fall back on the CPU."""
 _SCHEMES = {"kubeflow": ("gs://", "s3://", "minio://"), "vertex": ("gs://",)}
 
 being_compiled: contextvars.ContextVar["Deployment | None"] = contextvars.ContextVar(

@@ -1,4 +1,4 @@
-"""An Indexed Job or a TFJob."""
+"""An Indexed Job, a TrainJob or a TFJob."""
 
 import contextlib
 import time
@@ -17,12 +17,16 @@ _NO_IMAGE = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _OWNER_LABELS = (LABEL, "controller-uid", "batch.kubernetes.io/controller-uid")
 _TRACKED = "batch.kubernetes.io/job-tracking"
 _AFTER_GRACE_SECONDS = 5
+_WITHOUT_OPERATOR = {
+    "TFJob": "; install Kubeflow's training operator, or leave out tfjob",
+    "TrainJob": "; install Kubeflow Trainer, or leave out runtime",
+}
 
 
 class KubernetesPlatform:
     def __init__(self, settings: Kubernetes) -> None:
         self._settings = settings
-        self._kind = "TFJob" if settings.tfjob else "Job"
+        self._kind = settings.job_kind
         self._call = Api(settings.context, settings.namespace).call
         self._ending_since: dict[str, float] = {}
 
@@ -34,8 +38,7 @@ class KubernetesPlatform:
         try:
             self._create(job, dryRun="All")  # so that a refusal leaves nothing behind
         except NotFoundError as error:
-            remedy = "install Kubeflow's training operator, or leave out tfjob"
-            raise InputError(f"{error}; {remedy}" if self._settings.tfjob else str(error)) from None
+            raise InputError(f"{error}{_WITHOUT_OPERATOR.get(self._kind, '')}") from None
         for other in others:
             with contextlib.suppress(ConflictError):
                 self._create(other)
@@ -63,7 +66,10 @@ class KubernetesPlatform:
             lasting = max((code for code in codes if code in LASTING_EXIT_CODES), default=None)
             return JobState("cancelled" if "deadline" in words.lower() else "ended", words, lasting)
         if "Suspended" in holding:
-            return JobState("live", "the job is suspended")
+            queue = self._settings.queue
+            return JobState(
+                "live", f"it is in Kueue's queue {queue}" if queue else "the job is suspended"
+            )
         try:
             self._let_go_of(pod for pod in pods if self._holds_up_its_replacement(pod))
         except InputError as error:

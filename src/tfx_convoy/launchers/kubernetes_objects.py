@@ -15,6 +15,8 @@ Object = dict[str, Any]
 LABEL = "tfx-convoy/job"
 LASTING_EXIT_CODES = [error.exit_code for error in (ConvoyError, InputError, UnsharedError)]
 _CONTAINER = "tensorflow"  # the name that a TFJob demands
+_NODE = "node"  # Kubeflow Trainer's name for both the replicated job and its container
+_QUEUE = "kueue.x-k8s.io/queue-name"
 _KEPT_SECONDS = 24 * 3600
 _GRACE_SECONDS = 120
 _NODE_IS_DOWN = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
@@ -40,11 +42,17 @@ def objects_for(launch: Launch, settings: Kubernetes) -> list[Object]:
         }
         found.append(named("networking.k8s.io/v1", "NetworkPolicy", policy))
     template = {"metadata": {"labels": dict(labels)}, "spec": _pod(launch, settings)}
-    limits = {"ttlSecondsAfterFinished": _KEPT_SECONDS}
+    limits: Object = {"ttlSecondsAfterFinished": _KEPT_SECONDS}
     if minutes := settings.resources.time_limit_minutes:
         limits["activeDeadlineSeconds"] = 60 * minutes
+    if settings.queue:  # which lifts that once there is room
+        limits["suspend"] = True
     nodes = launch.job.agents
-    if settings.tfjob:
+    if settings.runtime:
+        del limits["ttlSecondsAfterFinished"]  # a TrainJob has none
+        spec = _train_job(settings.runtime, nodes, template) | limits
+        job = named("trainer.kubeflow.org/v1alpha1", "TrainJob", spec)
+    elif settings.tfjob:
         replicas = {"replicas": nodes, "restartPolicy": "ExitCode", "template": template}
         spec = {
             "runPolicy": limits | {"cleanPodPolicy": "Running"},
@@ -55,10 +63,25 @@ def objects_for(launch: Launch, settings: Kubernetes) -> list[Object]:
         service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": dict(labels)}
         found.append(named("v1", "Service", service))
         job = named("batch/v1", "Job", _indexed(launch, nodes) | limits | {"template": template})
+    job["metadata"]["labels"] |= {_QUEUE: settings.queue} if settings.queue else {}
     job = merged(job, settings.native)
     if job["metadata"]["name"] != launch.name:
         raise InputError("the job is found again by its name; set a label in native instead")
     return [*found, job]
+
+
+def _train_job(runtime: str, nodes: int, template: Object) -> Object:
+    """A part of the Pod is the trainer's, a part is a patch, and the runtime has the rest."""
+    container = template["spec"]["containers"][0]
+    trainer = {key: container.pop(key) for key in ("image", "command", "env") if key in container}
+    trainer |= {"resourcesPerNode": container.pop("resources")} if "resources" in container else {}
+    job = {"name": _NODE, "template": {"spec": {"template": template}}}
+    patch = {"template": {"spec": {"replicatedJobs": [job]}}}
+    return {
+        "runtimeRef": {"name": runtime},
+        "trainer": trainer | {"numNodes": nodes},
+        "runtimePatches": [{"manager": "tfx-convoy/launcher", "trainingRuntimeSpec": patch}],
+    }
 
 
 def _indexed(launch: Launch, nodes: int) -> Object:
@@ -98,13 +121,15 @@ def _pod(launch: Launch, settings: Kubernetes) -> Object:
         for key in _NODE_IS_DOWN  # in place of five minutes, for which all the others would idle
     ]
     selector |= _accelerator_labels(settings)
-    own: Object = {}
+    own: Object = {} if settings.runtime else {"automountServiceAccountToken": False}
     if not settings.tfjob:  # whose operator makes the names, and hands them out in TF_CONFIG
-        own = {"restartPolicy": "Never", "subdomain": launch.name}
         which = "$(JOB_COMPLETION_INDEX)" if launch.job.distribution.min_workers else "0"
-        command.append(f"--host={launch.name}-{which}.{launch.name}")
+        job = f"{launch.name}-{_NODE}-0" if settings.runtime else launch.name
+        command.append(f"--host={job}-{which}.{launch.name}")
+    if settings.job_kind == "Job":
+        own |= {"restartPolicy": "Never", "subdomain": launch.name}
     container = {
-        "name": _CONTAINER,
+        "name": _NODE if settings.runtime else _CONTAINER,
         "image": settings.image,
         "command": command,
         "env": container_env(settings.env),
@@ -112,21 +137,41 @@ def _pod(launch: Launch, settings: Kubernetes) -> Object:
         "resources": _requests(settings),
         "volumeMounts": mounts,
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "terminationMessagePolicy": None if settings.runtime else "FallbackToLogsOnError",
     }
     pod = {
         "containers": [{key: value for key, value in container.items() if value}],
         "volumes": volumes,
         "nodeSelector": selector,
+        "affinity": _on_one_slice(launch, settings),
         "tolerations": tolerations,
         "securityContext": _VOLUME_OWNER if settings.volume_claims else {},
         "serviceAccountName": settings.service_account,
         "terminationGracePeriodSeconds": _GRACE_SECONDS,
     }
     pod = own | {key: value for key, value in pod.items() if value}
-    whole: Object = merged(pod | {"automountServiceAccountToken": False}, settings.native_pod)
+    whole: Object = merged(pod, settings.native_pod)
     _check_mounted(launch.job.run_dir, whole)
     return whole
+
+
+def _on_one_slice(launch: Launch, settings: Kubernetes) -> Object:
+    """The node labels match every slice of that shape, and on GKE each slice is a node pool."""
+    is_for_gke = settings.resources.tpus and settings.accelerator_label == GKE_GPU_LABEL
+    if not (is_for_gke and launch.job.agents > 1):
+        return {}
+    term = {
+        "labelSelector": {"matchLabels": {LABEL: launch.name}},
+        "topologyKey": "cloud.google.com/gke-nodepool",
+    }
+    others = [
+        {"key": LABEL, "operator": "Exists"},
+        {"key": LABEL, "operator": "NotIn", "values": [launch.name]},
+    ]
+    # Or two jobs could each take a part of one slice, and wait for the rest for ever.
+    apart = term | {"labelSelector": {"matchExpressions": others}}
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    return {"podAffinity": {required: [term]}, "podAntiAffinity": {required: [apart]}}
 
 
 def _accelerator_labels(settings: Kubernetes) -> dict[str, str]:

@@ -98,6 +98,8 @@ class Kubeflow:
         return {
             "experiment_id": experiment.experiment_id,
             "pipeline_package_path": str(request.file),
+            # The backend never reads the root in the file, and would take the cluster's default.
+            "pipeline_root": request.spec["defaultPipelineRoot"],
             "params": request.parameters,
             "service_account": request.service_account,
         }

@@ -27,7 +27,7 @@ from tfx_convoy.storage import Store
 from tfx_convoy.system import linux
 from tfx_convoy.system.scratch import scratch_folder
 from tfx_convoy.tracking import records
-from tfx_convoy.tracking.tracker import Link
+from tfx_convoy.tracking.tracker import TIMEOUT, UPLOAD_SECONDS, Link
 
 _ROUND_SECONDS = 5
 _KEY_TAG = "tfx_convoy.key"
@@ -58,9 +58,12 @@ class MlflowRun:
         self._tags = tags
         self._send_curves(client)
         if is_last:
-            self._send_model(client, status)
             state = status.state if status.state in FINAL_STATES else "stopped"
+            # First, so that a failed upload does not leave the run RUNNING.
             client.set_terminated(run_id, _STATES.get(state, "KILLED"))
+            # A server in front of an object store answers only once it has passed a file on.
+            os.environ[TIMEOUT] = str(max(UPLOAD_SECONDS, int(os.environ.get(TIMEOUT, 0))))
+            self._send_model(client, status)
 
     def _open(self, client: MlflowClient, job: JobSpec) -> None:
         """Found again by a tag, since a kill may come before the run's id is noted."""
@@ -69,10 +72,13 @@ class MlflowRun:
         key = hashlib.sha256(json.dumps([self._link.token, parameters]).encode()).hexdigest()
         found = client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{key}'", max_results=1)
         name = self._run.root.split("/")[-3 if "/trials/" in self._run.root else -1 :]
+        tags = {_KEY_TAG: key}
+        if parent := os.environ.get("MLFLOW_RUN_ID"):  # as Kubeflow's plug-in gives to each task
+            tags["mlflow.parentRunId"] = parent
         run = (
             found[0]
             if found
-            else client.create_run(experiment, tags={_KEY_TAG: key}, run_name=posixpath.join(*name))
+            else client.create_run(experiment, tags=tags, run_name=posixpath.join(*name))
         )
         if (run_id := run.info.run_id) != self._link.run_id:
             self._link = Link(token=self._link.token, run_id=run_id)

@@ -15,9 +15,9 @@ from tfx_convoy.run import rundir
 from tfx_convoy.storage import Store
 
 _URI = "MLFLOW_TRACKING_URI"
-_UPLOAD_SECONDS = 600
+TIMEOUT, UPLOAD_SECONDS = "MLFLOW_HTTP_REQUEST_TIMEOUT", 600
 _DEFAULTS = {
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    TIMEOUT: "10",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the next round sends what this one could not
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -82,9 +82,9 @@ class Tracker:
         process, relay = self._running
         assert process.stdin
         process.stdin.close()
-        relay.join(_UPLOAD_SECONDS)
+        relay.join(UPLOAD_SECONDS)
         if relay.is_alive():
-            self._say(f"MLflow has not taken the whole run in {_UPLOAD_SECONDS} s.")
+            self._say(f"MLflow has not taken the whole run in {UPLOAD_SECONDS} s.")
         process.kill()
         process.wait()
 

@@ -33,6 +33,8 @@ class _Bracket(keras_tuner.oracles.HyperbandOracle):  # type: ignore[misc]
             hyperparameters=space,
         )
         self.verbose = 0
+        # Its own 20 repeats in a row are soon drawn while a small grid still has sets left.
+        self._max_collisions = 30 * size
 
     def _get_size(self, bracket_num: int, round_num: int) -> int:
         return int(-(-self.size // FACTOR**round_num))

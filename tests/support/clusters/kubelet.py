@@ -118,4 +118,4 @@ class Kubelet:
                 self._api("POST", f"{CORE}/pods?fieldValidation=Strict", pod)
         if (phase := phases.get(f"{name}-worker-0")) in ("Succeeded", "Failed"):
             status = {"conditions": [{"type": phase, "status": "True"}]}
-            self._api("PATCH", f"{TFJOBS}/{name}", {"status": status})
+            self._api("PATCH", f"{TFJOBS}/{name}/status", {"status": status})

@@ -1,5 +1,7 @@
 """GPUs are only named here: TensorFlow's calls are checked against their real signatures."""
 
+import subprocess
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,6 +12,7 @@ import tensorflow as tf
 from tests.support.modules import make_job, write_module
 from tests.support.runs import Run
 from tfx_convoy.agent.standby import worker_environment
+from tfx_convoy.config.deployment import ASKED_FOR_GPUS
 from tfx_convoy.config.options import Distribution
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.errors import InputError
@@ -112,6 +115,33 @@ def test_gpus_that_tensorflow_cannot_use_are_pointed_out(tmp_path, data, status,
     ):
         assert hardware.claim_devices(assignment, said.append).device_type == "CPU"
     assert ["install tensorflow[and-cuda]" in text for text in said] == [True] * notices
+
+
+def test_pips_cusolver_is_found_by_the_name_that_tensorflow_asks_for(tmp_path):
+    (folder := tmp_path / "nvidia/cusolver/lib").mkdir(parents=True)
+    name = "libcusolver.so.11"
+    build = ["gcc", "-shared", "-x", "c", "-", f"-Wl,-soname,{name}", "-o", folder / name]
+    subprocess.run(build, input=b"int stub;", check=True)
+
+    def loads(before):
+        code = f"import ctypes, {cuda.__name__} as cuda; {before}; ctypes.CDLL({name!r})"
+        return not subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode
+
+    assert (loads("pass"), loads("cuda.load_cusolver()")) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "message"), [(0, "no GPU can be used"), (1, "has 1 for 2 workers")]
+)
+def test_a_task_that_has_asked_for_gpus_never_trains_on_the_cpu(
+    tmp_path, data, monkeypatch, gpus, message
+):
+    job = make_job(tmp_path, data).model_copy(update={"distribution": Distribution(workers=2)})
+    assignment = SimpleNamespace(job=job, rank=0, neighbours=range(2))
+    assert hardware.choose_placement(assignment, gpus, print).device_type == "CPU"
+    monkeypatch.setenv(ASKED_FOR_GPUS, "1")
+    with pytest.raises(InputError, match=message):
+        hardware.choose_placement(assignment, gpus, print)
 
 
 def test_on_a_mesh_deterministic_ops_join_the_users_xla_flags(tmp_path, data, monkeypatch):

@@ -7,7 +7,7 @@ from google.protobuf import json_format
 from tfx.dsl.experimental.node_execution_options.utils import NodeExecutionOptions
 
 from tfx_convoy.config.clusters import Resources
-from tfx_convoy.config.deployment import Deployment
+from tfx_convoy.config.deployment import ASKED_FOR_GPUS, Deployment
 from tfx_convoy.launchers.platform import container_env
 from tfx_convoy.pipelines.remote.nodes import refuse
 from tfx_convoy.pipelines.remote.retries import RETRIES
@@ -47,8 +47,10 @@ def container(node: Any, deployment: Deployment, *, is_light: bool) -> dict[str,
     env = dict(deployment.env)
     if deployment.target == "kubeflow" and (count := _retries(node, deployment)):
         env[RETRIES] = str(count)
-    found = {"image": deployment.image, "env": container_env(env)}
-    found["resources"] = {} if is_light else _resources(node, deployment)  # type: ignore[assignment]
+    resources = {} if is_light else _resources(node, deployment)
+    if "accelerator" in resources:
+        env[ASKED_FOR_GPUS] = "1"
+    found = {"image": deployment.image, "env": container_env(env), "resources": resources}
     return {key: value for key, value in found.items() if value}
 
 

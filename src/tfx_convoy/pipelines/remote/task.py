@@ -97,12 +97,13 @@ class TaskRunner:
             kind = getattr(module, "Executor", None)
             with contextlib.suppress(StorageError), self._night() as night:
                 note_error(night, error, kind)
+                night.failed_in = self._step.component
             raise
 
     def _note(self, artifacts: Artifacts, seconds: float) -> None:
         with self._night() as night:
-            if night.outcome in ("failed", "bad data"):  # that was an earlier try
-                night.outcome, night.reason = "running", ""
+            if night.failed_in == self._step.component and night.outcome != "refused":
+                night.outcome, night.reason, night.failed_in = "running", "", None
             night.seconds[self._step.component] = seconds
             if self._nights:
                 records = [(each.type_name, each.mlmd_artifact) for (each,) in artifacts.values()]

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 
 import tensorflow as tf
 
+from tfx_convoy.config.deployment import ASKED_FOR_GPUS
 from tfx_convoy.config.options import split_evenly
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.config.spec import JobSpec
@@ -23,14 +24,20 @@ def choose_placement(
     assignment: Assignment, gpus: int, notice: Callable[[str], None], world: World | None = None
 ) -> Placement:
     job, (_, neighbours) = assignment.job, place_of(assignment, world)
-    if job.cluster and job.cluster.resources.gpus and not gpus:
+    has_asked = job.cluster.resources.gpus if job.cluster else os.environ.get(ASKED_FOR_GPUS)
+    if has_asked and not gpus:
         raise InputError(
-            f"resources.gpus is set, but no GPU can be used on {socket.gethostname()}; check the "
-            "driver, and install tensorflow[and-cuda] on the nodes or use the image's gpu variant"
+            f"the job has asked for GPUs, but no GPU can be used on {socket.gethostname()}; "
+            "check the driver, and install tensorflow[and-cuda] or use the gpu or tfx-gpu image"
         )
     if tpu.has_chips():
         notice("This machine's TPU stays idle. It takes a model_fn, jax[tpu] and --strategy tpu.")
     placement = Placement.choose(job.distribution, gpus, job.global_batch_size, notice, neighbours)
+    if has_asked and placement.device_type == "CPU":
+        raise InputError(
+            f"the job has asked for GPUs, but {socket.gethostname()} has {gpus} for {neighbours} "
+            "workers; ask for more, or start fewer workers"
+        )
     if placement.device_type == "GPU" and job.recipe and not job.distribution.deterministic_ops:
         notice("On GPUs, a resume gives the very same bits only with --deterministic-ops.")
     return placement
@@ -42,6 +49,7 @@ def claim_devices(
     """CPUs or GPUs."""
     if assignment.job.distribution.deterministic_ops:
         tf.config.experimental.enable_op_determinism()
+    cuda.load_cusolver()
     gpus = tf.config.list_physical_devices("GPU")
     if not gpus and cuda.count_gpus():
         notice("TensorFlow cannot use this machine's GPUs; for that, install tensorflow[and-cuda].")
