@@ -1,6 +1,7 @@
 # From the checkout's root:
 #   docker build -f infra/Dockerfile --target cpu -t tfx-convoy:cpu .
-# Targets: cpu, gpu, jax and tpu for training nodes; tfx and tfx-gpu for pipelines and run_fns.
+# Targets: cpu, gpu, jax and tpu for training nodes; tfx and tfx-gpu for pipelines and run_fns;
+# beam for the workers of a remote Beam runner.
 # BASE needs Python 3.11 to 3.13 with pip, and for tfx glibc 2.39.
 ARG BASE=python:3.11-slim-trixie
 FROM $BASE AS base
@@ -40,6 +41,14 @@ print(*(r.split(';')[0] for r in m.requires('tensorflow') if 'and-cuda' in r), s
     > /source/cuda.txt && pip install --requirement /source/cuda.txt
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000
+
+FROM tfx AS beam
+# A runner starts this program, whose release must be that of the locked Beam.
+COPY --from=apache/beam_python3.11_sdk:2.78.0 /opt/apache/beam /opt/apache/beam
+ENV RUN_PYTHON_SDK_IN_DEFAULT_ENVIRONMENT=1
+ENTRYPOINT ["/opt/apache/beam/boot"]
+# As in Beam's own image, since the program installs a job's wheels when it starts.
+USER 0
 
 FROM base AS cpu
 USER 1000

@@ -157,3 +157,14 @@ def test_a_huge_record_does_not_travel_with_the_model(data, tmp_path):
     run = Run(tmp_path, data, module=write_module(tmp_path, reads_text), workers=1, **options)
     run.train()
     assert sum(path.stat().st_size for path in (run.dir / "model").rglob("*")) < 1_000_000
+
+
+def test_an_unsupported_keras_is_named_before_anything_starts(tmp_path, data):
+    (record := tmp_path / "packages/keras-3.12.0.dist-info").mkdir(parents=True)
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: keras\nVersion: 3.12.0\n")
+    run = Run(tmp_path, data)
+    variables = run.environment | {"PYTHONPATH": str(record.parent)}
+    output = cli(*run.arguments(), expect=2, env=variables, fresh=True)
+    assert re.search(r"keras 3\.12\.0 is installed, .*\s+pip\s+install\s+'keras", output)
+    assert "Traceback" not in output
+    assert not run.dir.exists()

@@ -10,14 +10,15 @@ from tests.support.runs import CHECKOUT
 TEXT = (CHECKOUT / "infra/Dockerfile").read_text()
 
 
-def test_no_target_runs_as_root():
+def test_only_beams_worker_runs_as_root():
     stages = dict(re.findall(r"(?ms)^FROM \w+ AS ([\w-]+)$(.*?)(?=^FROM|\Z)", TEXT))
-    assert {"cpu", "gpu", "tpu", "tfx-gpu"} <= stages.keys()
+    assert {"cpu", "gpu", "tpu", "tfx-gpu", "beam"} <= stages.keys()
+    del stages["beam"]
     assert {stage.strip().splitlines()[-1] for stage in stages.values()} == {"USER 1000"}
 
 
 def test_what_it_copies_and_installs_exists():
-    sources = [word for line in re.findall("(?m)^COPY (.+) ", TEXT) for word in line.split()]
+    sources = [word for line in re.findall("(?m)^COPY ([^-].+) ", TEXT) for word in line.split()]
     kept = re.findall("!(.+)", (CHECKOUT / "infra/Dockerfile.dockerignore").read_text())
     assert sorted(sources) == sorted(name for name in kept if (CHECKOUT / name).exists())
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
@@ -30,3 +31,8 @@ def test_the_image_with_tfx_gets_the_libraries_of_tensorflows_cuda_extra():
     listed = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     assert all(line.startswith("nvidia-") for line in listed)
     assert {"cusolver", "cudnn", "nccl"} <= {line.split("-")[1] for line in listed}
+
+
+def test_beams_boot_program_is_of_the_locked_release():
+    locked = re.search(r"(?m)^apache-beam==(\S+)", (CHECKOUT / "requirements.txt").read_text())[1]
+    assert re.findall(r"--from=apache/beam_python3\.11_sdk:(\S+)", TEXT) == [locked]

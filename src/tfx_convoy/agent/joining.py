@@ -24,6 +24,7 @@ from tfx_convoy.run.node_identity import NodeIdentity
 from tfx_convoy.storage import outlasting
 from tfx_convoy.storage.permissions import PRIVATE
 from tfx_convoy.system import linux
+from tfx_convoy.system.releases import require_supported_releases
 
 
 def is_over(launch: Launch) -> bool:
@@ -32,6 +33,7 @@ def is_over(launch: Launch) -> bool:
 
 def take_part(launch: Launch, identity: NodeIdentity) -> None:
     """Return once the launch is over. Only the chief raises the run's failure."""
+    require_supported_releases()
     linux.adopt_orphans()
     stop = StopRequest.on_signals(f"node {identity.number} got SIGTERM")
     with opened_node(launch.job, identity.number) as node:

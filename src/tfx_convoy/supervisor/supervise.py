@@ -16,6 +16,7 @@ from tfx_convoy.supervisor import terminal
 from tfx_convoy.supervisor.display import Display
 from tfx_convoy.system import tpu
 from tfx_convoy.system.linux import STOP_SIGNALS
+from tfx_convoy.system.releases import require_supported_releases
 from tfx_convoy.tracking.tracker import Tracker
 
 
@@ -43,8 +44,10 @@ class Supervision:
 
     def __init__(self, job: JobSpec, launcher: Launcher | None = None) -> None:
         self.job = job = _on_tpu_if_there(job)
-        if (extra := job.distribution.traits.extra) and not job.cluster:
-            require_extra(*extra, purpose=f"strategy {job.distribution.strategy}")
+        if not job.cluster:
+            require_supported_releases()
+            if extra := job.distribution.traits.extra:
+                require_extra(*extra, purpose=f"strategy {job.distribution.strategy}")
         self.is_stopping = False
         self._launcher = launcher or launcher_for(job)
         self._submitted: SubmittedJob | None = None
