@@ -228,16 +228,14 @@ class Kubernetes(Cluster):
     def _check_tpus(self, distribution: Distribution) -> None:
         super()._check_tpus(distribution)
         _check_slice(self.tpu_topology, self.resources.tpus, distribution.workers)
-        if self.resources.tpus and distribution.workers > 1 and self.tfjob:
+        if not self.resources.tpus:
+            return
+        if distribution.workers > 1 and self.tfjob:
             raise InputError("GKE joins a slice's hosts only in an Indexed Job; leave out tfjob")
         is_for_gke = self.accelerator_label == GKE_GPU_LABEL
-        if (
-            self.resources.tpus
-            and (is_for_gke or distribution.workers > 1)
-            and not self.tpu_topology
-        ):
+        if (is_for_gke or distribution.workers > 1) and not self.tpu_topology:
             raise InputError("a TPU's Pods must name their slice; give its tpu_topology, as 2x2")
-        if self.resources.tpus and is_for_gke and not self.resources.accelerator_type:
+        if is_for_gke and not self.resources.accelerator_type:
             raise InputError(
                 "GKE refuses a TPU's Pod that does not name its kind; give "
                 "resources.accelerator_type, as tpu-v5-lite-podslice"

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tfx_convoy.nights.record import OUTCOMES, Night, Nights, moment
+from tfx_convoy.nights.record import OUTCOMES, Night, Nights, minute_of, moment
 from tfx_convoy.run import rundir
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.serving.registry import Registry
@@ -22,7 +22,7 @@ class Overview(NamedTuple):
     def served_age(self, at: float) -> float | None:
         """In seconds, that of the version which was stable then."""
         history = self.registry.history
-        pushes = history.pruned | history.pushes
+        pushes = history.all_pushes
         moved = {move.version for move in history.moves}
         # A push from before moves were recorded stands for its move.
         starts = [
@@ -46,11 +46,7 @@ class Overview(NamedTuple):
 
     def summary(self) -> str:
         rows = [
-            [
-                moment(each.started)[:16].replace("T", " "),
-                each.outcome,
-                " ".join(each.reason.split()),
-            ]
+            [minute_of(each.started), each.outcome, " ".join(each.reason.split())]
             for each in self.nights
         ]
         lines = [wording.columns([["started (UTC)", "outcome", "reason"], *rows])]
@@ -109,7 +105,7 @@ def pipeline_in(folder: RunDirectory) -> Overview | None:
 def _unrecorded(registry: Registry, nights: list[Night]) -> Iterator[Night]:
     """Of a run from before there were records, only its push is known."""
     history, first = registry.history, nights[0].started if nights else time.time()
-    for version, push in sorted((history.pruned | history.pushes).items()):
+    for version, push in sorted(history.all_pushes.items()):
         if push.finished and push.pushed_at and push.pushed_at < first:
             yield Night(
                 started=push.pushed_at,

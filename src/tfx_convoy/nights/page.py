@@ -9,7 +9,7 @@ from tfx_convoy.gate.spans.drift import movement
 from tfx_convoy.gate.spans.summary import Summary
 from tfx_convoy.gate.verdict import Verdict
 from tfx_convoy.nights.overview import Overview
-from tfx_convoy.nights.record import Night, moment
+from tfx_convoy.nights.record import Night, minute_of
 from tfx_convoy.serving.registry import MODEL_CARD, Move
 from tfx_convoy.supervisor import charts, html_page, wording
 
@@ -98,10 +98,6 @@ def _movement(overview: Overview) -> dict[str, list[charts.Point]]:
     return dict(itertools.islice(largest, _COLUMNS_SHOWN))
 
 
-def _when(seconds: float) -> str:
-    return moment(seconds)[:16].replace("T", " ")
-
-
 def _night(overview: Overview, place: int) -> str:
     night, registry = overview.nights[place], overview.registry
     times = (
@@ -134,7 +130,7 @@ def _night(overview: Overview, place: int) -> str:
     elif night.has_report:
         parts.append(f"<p>Its training report is {escape(overview.store.url(night.report))}</p>")
     dot = f'<i style="background:{_COLOURS[night.outcome]}"></i>'
-    title = f"{place + 1}. {_when(night.started)}{dot}<b>{night.outcome}</b> "
+    title = f"{place + 1}. {minute_of(night.started)}{dot}<b>{night.outcome}</b> "
     title += escape(night.reason[:200])
     return f'<details class="night"><summary>{title}</summary><div>{"".join(parts)}</div></details>'
 
@@ -155,7 +151,7 @@ def _verdict(verdict: Verdict) -> str:
 def _moves(moves: list[Move]) -> str:
     rows = (
         [
-            _when(move.at),
+            minute_of(move.at),
             move.by,
             move.action,
             f"{move.label}: {move.before.get(move.label, 'none')} to {move.version}",

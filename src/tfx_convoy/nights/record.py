@@ -2,7 +2,7 @@
 
 import time
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import ConfigDict, Field
 
@@ -14,20 +14,17 @@ from tfx_convoy.system.linux import ProcessIdentity
 
 FOLDER = "nights"
 Outcome = Literal["pushed", "refused", "bad data", "nothing new", "failed", "running"]
-OUTCOMES: tuple[Outcome, ...] = (
-    "pushed",
-    "refused",
-    "bad data",
-    "nothing new",
-    "failed",
-    "running",
-)
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 _TOLD = ("refused", "bad data", "failed")
 _UNEXPLAINED = "It ended without a word, as when it is killed or runs out of memory."
 
 
 def moment(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def minute_of(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M}"
 
 
 class Night(Document):

@@ -116,10 +116,15 @@ class History(Document):
     stand_ins: dict[int, int] = Field(default_factory=dict)
     """By their own numbers, the copies of a stable version that are numbered above a canary."""
 
+    @property
+    def all_pushes(self) -> dict[int, Push]:
+        """The pruned ones are included."""
+        return self.pruned | self.pushes
+
     def suspects(self) -> dict[str, Suspect]:
         """The spans that a rolled-back version was the first to read, or to train on."""
         found: dict[str, Suspect] = {}
-        last_good, pushes = 0, self.pruned | self.pushes
+        last_good, pushes = 0, self.all_pushes
         for version, push in sorted(pushes.items()):
             if push.rolled_back:
                 own, before = push.lineage, pushes.get(push.back_to or last_good)

@@ -87,7 +87,7 @@ def _still_wanted(store: Any, touched: dict[int, list[Any]]) -> Iterator[tuple[i
             if "pushed_destination" in properties:
                 base, version = posixpath.split(properties["pushed_destination"].string_value)
                 registry = Registry(base)
-                pushes = registry.history.pruned | registry.history.pushes
+                pushes = registry.history.all_pushes
                 if version in map(str, registry.labels().values()):
                     yield run, f"its version {version} has a label"
                 elif version in (

@@ -94,13 +94,12 @@ def profile(
         if task == "regression"
         else np.unique(numbers or cells, return_inverse=True)[1]
     )
+    labelled = [row for row in rows if key in row]
     leaking = [
         each
         for each in kept
         if key_of(each.name) not in map(key_of, keep)
-        and gives_label_away(
-            [row for row in rows if key in row], key_of(each.name), each, labels, decimal
-        )
+        and gives_label_away(labelled, key_of(each.name), each, labels, decimal)
     ]
     if len(leaking) < len(kept):  # or else they are what there is to learn from
         kept = [each for each in kept if each not in leaking]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from tfx_convoy.documents import Document, Record
+from tfx_convoy.gate.models.slices import gaps_in
 
 PROFILE = "assets.extra/tfx_convoy_profile.json"
 _LEAST_CHANGE = 0.15  # in a share of the rows
@@ -55,10 +56,6 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.casefold().encode()).hexdigest()[:12]
 
 
-def _is_empty(values: NDArray[Any]) -> NDArray[np.bool_]:
-    return np.asarray(np.isnan(values) if values.dtype.kind == "f" else values == "")
-
-
 def _others(values: NDArray[Any]) -> NDArray[Any]:
     return np.sort(values[np.isfinite(values) & (values != 0)])
 
@@ -69,7 +66,7 @@ def _counts(values: NDArray[Any]) -> dict[str, tuple[str, int]]:
 
 
 def _profile(values: NDArray[Any]) -> FeatureProfile:
-    profile = FeatureProfile(empty=_is_empty(values).mean())
+    profile = FeatureProfile(empty=gaps_in(values).mean())
     if values.dtype.kind != "f":
         if not _DATE.match(max(values, key=len)):  # a request's date is always a later one
             least = max(_FEWEST_ROWS, len(values) / 200)
@@ -93,8 +90,8 @@ def _changes(then: FeatureProfile, rows: int, values: NDArray[Any]) -> Iterator[
         words = f"{what} in {now:.0%} of the requests, and in {before:.0%} in training"
         return abs(now - before) - max(_LEAST_CHANGE, chance), words
 
-    yield change("it is empty", _is_empty(values).mean(), then.empty)
-    if _is_empty(values).all():
+    yield change("it is empty", gaps_in(values).mean(), then.empty)
+    if gaps_in(values).all():
         return
     if values.dtype.kind != "f":
         counts = _counts(values) if then.shares else {}

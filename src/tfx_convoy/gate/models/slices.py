@@ -24,9 +24,13 @@ def slices_of(
                 yield title, rows
 
 
+def gaps_in(values: NDArray[Any]) -> Mask:
+    return np.asarray(np.isnan(values) if values.dtype.kind == "f" else values == "")
+
+
 def _of_feature(name: str, values: NDArray[Any]) -> Iterator[tuple[str, Mask]]:
     is_numeric = values.dtype.kind == "f"
-    is_empty = np.isnan(values) if is_numeric else values == ""
+    is_empty = gaps_in(values)
     yield f"{name} is empty", is_empty
     distinct, counts = np.unique(values[~is_empty], return_counts=True)
     if not is_numeric or len(distinct) <= _MOST_VALUES:

@@ -55,12 +55,10 @@ class _Trial:
         versions: tuple[int, int],
         models: list[LoadedModel],
     ) -> None:
-        self._options, self._registry, self._versions, self._models = (
-            options,
-            registry,
-            versions,
-            models,
-        )
+        self._options = options
+        self._registry = registry
+        self._versions = versions
+        self._models = models
         own_labels = None if options.labels else options.label_key
         columns = [*filter(None, (options.key, own_labels))]
         self._logged: Logged = read_requests(options.requests, options.csv_format, columns, models)

@@ -40,13 +40,12 @@ def _as_fields(array: Any) -> Any:
     proto = tf.make_tensor_proto(array)
     if proto.tensor_content:
         proto.ClearField("tensor_content")
-        for each in (
-            map(tf.make_tensor_proto, array.ravel()) if array.dtype.name not in _FIELDS else ()
-        ):
-            each.ClearField("tensor_shape")
-            proto.MergeFrom(each)
         if field := _FIELDS.get(array.dtype.name):
             getattr(proto, field).extend(array.ravel().tolist())
+        else:
+            for each in map(tf.make_tensor_proto, array.ravel()):
+                each.ClearField("tensor_shape")
+                proto.MergeFrom(each)
     return proto
 
 
