@@ -132,7 +132,7 @@ def lone_step(arguments):
     from tfx_convoy.config.placement import Placement
     from tfx_convoy.config.spec import JobSpec
     from tfx_convoy.training.collectives.reducer import Alone
-    from tfx_convoy.training.frontends.module.tensorflow.backend import TensorFlowBackend
+    from tfx_convoy.training.frontends.module.backend import Backend
     from tfx_convoy.training.step.devices import Devices
 
     job = JobSpec(
@@ -143,7 +143,7 @@ def lone_step(arguments):
         steps=arguments.steps,
     )
     reporter = SimpleNamespace(enter=lambda _: None, notice=print)
-    backend = TensorFlowBackend(job, Devices(Placement(), 0, Alone()), Alone(), reporter)
+    backend = Backend(job, Devices(Placement(), 0, Alone()), reporter)
     user_model = backend.build_model()
     program = backend.build_runner(user_model, backend.build_state(user_model), None)
     records = tf.data.TFRecordDataset(job.train_files[0].url, "GZIP").batch(WORKLOAD.batch, True)

@@ -10,10 +10,13 @@ import keras
 import tensorflow as tf
 
 from tfx_convoy.config.options import Checkpoints, Recipe
+from tfx_convoy.config.placement import Placement
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.training.checkpoint.checkpointer import Checkpointer
+from tfx_convoy.training.collectives.reducer import Alone
 from tfx_convoy.training.model.plain_data import encode
 from tfx_convoy.training.model.survey import Survey
+from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.state import RunState
 
 SAVES = 9
@@ -28,7 +31,12 @@ def measure(folder):
     model = keras.Sequential([keras.Input((1024,)), *(keras.layers.Dense(1024) for _ in range(8))])
     model.compile("adam", "mse")
     model.optimizer.build(model.trainable_weights)
-    state = RunState(model, Recipe(label_key="y", global_batch_size=1), 1, Survey())
+    state = RunState(
+        model,
+        Recipe(label_key="y", global_batch_size=1),
+        Devices(Placement(), 0, Alone()),
+        Survey(),
+    )
     variables = state.variables
     size = sum(variable.numpy().nbytes for variable in variables)
 

@@ -67,11 +67,11 @@ def weights_of(folder):
 @pytest.mark.parametrize(
     ("make", "legacy_keras"), [(penguin, True), (mnist, True), (taxi, True), (taxi, False)]
 )
-def test_one_worker_two_and_a_kill(tmp_path, make, legacy_keras):
+def test_one_worker_two_a_tpu_and_a_kill(tmp_path, make, legacy_keras):
     names = "module", "data", "raw_label", "metric", "model_spec"
     given = dict(zip(names, make(tmp_path / "data"), strict=True))
-    given |= {"legacy_keras": legacy_keras, "runs": ["one", "two", "killed"]}
-    environment = os.environ | {"EXAMPLE": json.dumps(given, default=str)}
+    given |= {"legacy_keras": legacy_keras, "runs": ["one", "two", "tpu", "killed"]}
+    environment = os.environ | {"EXAMPLE": json.dumps(given, default=str), "JAX_PLATFORMS": "cpu"}
     command = [*CLI, "run", MODELS / "tfx_examples.py"]
 
     def folder_of(name):
@@ -87,9 +87,12 @@ def test_one_worker_two_and_a_kill(tmp_path, make, legacy_keras):
         output = process.communicate(timeout=600)[0]
     assert process.returncode == 0, output
 
-    one, two, killed = (json.loads(cli("status", folder_of(n), "--json")) for n in given["runs"])
-    assert (two["step"], two["warnings"]) == (600, [])
-    assert two["metrics"]["loss"] == pytest.approx(one["metrics"]["loss"], rel=0.02, abs=1e-3)
+    one, two, tpu, killed = (
+        json.loads(cli("status", folder_of(n), "--json")) for n in given["runs"]
+    )
+    for other in (two, tpu):
+        assert (other["step"], other["warnings"]) == (600, [])
+        assert other["metrics"]["loss"] == pytest.approx(one["metrics"]["loss"], rel=0.02, abs=1e-3)
     assert killed["restart_log"][0]["resumed_step"] >= 100
     pushed = {name: weights_of(tmp_path / name) for name in given["runs"]}
     assert pushed["killed"].tobytes() == pushed["two"].tobytes()

@@ -84,7 +84,7 @@ def rehearse_a_slice(cluster, folder, data, settings):
     run.call()
     status = run.status()
     assert status["placement"]["mesh"] == {"batch": 2, "model": 2}
-    assert [restart["resumed_step"] for restart in status["restart_log"]] == [16]
+    assert [restart["resumed_step"] for restart in status["restart_log"]] == [20]
     alone = Run(folder / "alone", data, **options | {"strategy": "keras-distribution"})
     alone.train(workers=1)
     assert_close_states(run.last_state(), alone.last_state())

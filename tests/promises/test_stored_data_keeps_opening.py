@@ -68,12 +68,21 @@ def test_a_stopped_run_is_shown_reported_and_audited(release, name):
     assert cli("audit", release / name) == printed_then(release, f"{name}-audit.txt")
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_stopped_run_resumes_to_the_model_that_its_release_made(release, name):
-    assert "Resuming from step 20." in cli(*train_command(release, name))
-    expected = json.loads((release / f"{name}-losses.json").read_text())
+def test_a_stopped_run_resumes_to_the_model_that_its_release_made(release):
+    assert "Resuming from step 20." in cli(*train_command(release, "run"))
+    expected = json.loads((release / "run-losses.json").read_text())
     # The release made these on one worker, and on another processor.
-    assert later_losses(release / name) == pytest.approx(expected, rel=1e-4)
+    assert later_losses(release / "run") == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_stopped_run_on_a_mesh_comes_back_whole_and_goes_on_as_one_worker_would(release):
+    """Its release drew dropout's masks with JAX, so only the first evaluation is the same."""
+    shutil.copytree(release / "mesh-run", release / "alone")
+    assert "Resuming from step 20." in cli(*train_command(release, "mesh-run"))
+    cli(*train_command(release, "alone"), "--workers", "1")
+    losses = later_losses(release / "mesh-run")
+    assert losses[0] == pytest.approx(json.loads((release / "mesh-run-losses.json").read_text())[0])
+    assert losses == pytest.approx(later_losses(release / "alone"), rel=1e-4)
 
 
 def test_a_run_of_version_1_keeps_the_keys_of_its_shuffles():

@@ -25,12 +25,11 @@ class Kind(NamedTuple):
     imports: list[str]
 
 
-_WORKER = "tfx_convoy.training.frontends.module.{}.worker"
+_WORKER = "tfx_convoy.training.frontends.module.worker"
+_KERAS_3 = {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0"}
 KINDS = {
-    "tensorflow": Kind(
-        {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0"}, [_WORKER.format("tensorflow")]
-    ),
-    "jax": Kind({"KERAS_BACKEND": "jax", "TF_USE_LEGACY_KERAS": "0"}, [_WORKER.format("jax")]),
+    "tensorflow": Kind(_KERAS_3, [_WORKER]),
+    "jax": Kind(_KERAS_3, [_WORKER, "tfx_convoy.training.step.xla.step"]),
     "tfx": Kind(
         {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "1"},
         ["tfx_convoy.pipelines.runner", "tfx_convoy.pipelines.remote.compiler"],
@@ -55,11 +54,10 @@ def module_call(command):
 
 
 def _kind_for(words):
-    if {"keras-distribution", "tpu"} & set(words):
-        return "jax"
     is_run_fn = words[1:2] == ["train"] and not {"--label-key", "--no-legacy-keras"} & set(words)
     needs_tfx = is_run_fn or words[0].endswith(".task") or words[1] in ("run", "compile")
-    return "tfx" if needs_tfx else "tensorflow"
+    is_on_mesh = {"keras-distribution", "tpu"} & set(words)
+    return "tfx" if needs_tfx else "jax" if is_on_mesh else "tensorflow"
 
 
 def _connect(kind):

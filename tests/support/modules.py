@@ -17,8 +17,9 @@ from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.training.collectives.collective import Collective
 from tfx_convoy.training.collectives.reducer import Alone
-from tfx_convoy.training.frontends.module.tensorflow.backend import TensorFlowBackend
-from tfx_convoy.training.frontends.module.tensorflow.builder import TensorFlowBuilder
+from tfx_convoy.training.export.saved_model import export, try_export
+from tfx_convoy.training.frontends.module.backend import Backend
+from tfx_convoy.training.frontends.module.builder import survey
 from tfx_convoy.training.model.module import blaming_module
 from tfx_convoy.training.model.user_model import build_user_model
 from tfx_convoy.training.step.devices import Devices
@@ -87,9 +88,7 @@ def imports_undone():
 
 def build(job, notices=None):
     with imports_undone(), blaming_module(job.module, "cannot train"):
-        return build_user_model(
-            job, 8, 1, (notices if notices is not None else []).append, TensorFlowBuilder()
-        )
+        return build_user_model(job, 8, 1, (notices if notices is not None else []).append, survey)
 
 
 _groups = itertools.count(2000)
@@ -108,13 +107,14 @@ class Stepper:
         recipe = job.recipe.model_copy(update={"global_batch_size": len(records)})
         self._job = job = job.model_copy(update={"recipe": recipe})
         self.devices = devices or Devices(Placement(), 0, Alone())
+        self._notice = notices.append
         reporter = SimpleNamespace(enter=lambda _: None, notice=notices.append)
-        self._backend = TensorFlowBackend(job, self.devices, Alone(), reporter)
+        self._backend = Backend(job, self.devices, reporter)
         with imports_undone():
             self.user_model = self._backend.build_model()
         state = self._backend.build_state(self.user_model)
         self.program = self._backend.build_runner(self.user_model, state, None)
-        self.program.push_state()
+        state.refresh_copies()
         self.feed(records)
 
     def feed(self, records):
@@ -134,10 +134,10 @@ class Stepper:
             read=np.array(records, object).__getitem__,
             in_file_order=np.array,
         )
-        return self.program.evaluate(split, 0)
+        return self.program.evaluation.run(split, 0)
 
     def try_export(self):
-        self._backend.try_export(self.user_model)
+        try_export(self.user_model, self._job, self._notice)
 
     def export(self):
-        self._backend.export(self.user_model, RunDirectory(self._job.run_dir), None, 0, {})
+        export(self.user_model, RunDirectory(self._job.run_dir), self._job, 0, {}, self._notice)

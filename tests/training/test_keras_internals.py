@@ -10,23 +10,6 @@ from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.patching import wrapping
 
 
-def test_wrapped_losses_are_the_ones_that_compute_loss_calls():
-    x = keras.Input((1,))
-    model = keras.Model(x, {"a": x + 1, "b": x + 2})
-    model.compile(loss={"a": "mse", "b": "mae"}, loss_weights={"a": 2.0, "b": 3.0})
-    both = {"a": tf.ones((1, 1)), "b": tf.ones((1, 1))}
-    model.compute_loss(None, both, both)
-    seen = []
-
-    def wrap(loss, name, weight):
-        seen.append((loss.reduction, name, weight))
-        return lambda *_: tf.constant(10.0)
-
-    keras_internals.wrap_compiled_losses(model, wrap)
-    assert seen == [("sum_over_batch_size", "a", 2.0), ("sum_over_batch_size", "b", 3.0)]
-    assert keras_internals.compute_loss(model, None, both, both, None, training=True) == 50
-
-
 def test_seed_states_cover_layers_and_the_global_generator():
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2), keras.layers.Dropout(0.5)])
     model.compile("adam", "mse", metrics=["mae"])
@@ -92,10 +75,8 @@ def test_the_loss_of_keras_own_step_is_seen():
     assert [float(loss) for loss in seen] == [2]
 
 
-def test_compiled_metrics_are_found_and_updated():
+def test_compiled_metrics_are_found():
     model = small_model(metrics=[keras.metrics.BinaryAccuracy(threshold=0.25)])
-    keras_internals.update_compiled_metrics(model, tf.ones([2, 1]), tf.constant([[0.3], [0]]), None)
-    assert model.get_metrics_result()["binary_accuracy"] == 0.5
     assert not keras_internals.has_no_metrics_to_build(model)
     assert keras_internals.has_no_metrics_to_build(small_model())
 

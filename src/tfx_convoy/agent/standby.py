@@ -50,7 +50,7 @@ def worker_defaults(workers: int, threads: int | None = None) -> dict[str, str]:
 
 def worker_environment(job: JobSpec, scratch_folder: str | None = None) -> dict[str, str]:
     fixed = {
-        "KERAS_BACKEND": job.distribution.traits.keras_backend,
+        "KERAS_BACKEND": "tensorflow",
         # Importing TFX sets it to 1, and children inherit that.
         "TF_USE_LEGACY_KERAS": "1" if job.run_fn and job.run_fn.legacy_keras else "0",
         "PYTHONHASHSEED": "0",  # a vocabulary built from a set must be the same on every rank
@@ -69,7 +69,7 @@ def worker_environment(job: JobSpec, scratch_folder: str | None = None) -> dict[
             f"--tf_xla_persistent_cache_directory='{scratch_folder}/compiled' "
             "--tf_xla_persistent_cache_device_types=CPU"
         )
-    if fixed["KERAS_BACKEND"] == "jax":
+    if job.distribution.is_on_mesh:
         # JAX has an XLA of its own, which ends the process at an unknown flag.
         del defaults["XLA_FLAGS"]
         if job.distribution.deterministic_ops:
@@ -88,8 +88,9 @@ class Standby:
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._control.settimeout(_POLL_SECONDS)
         options = ["--private-network"] if private_network else []
+        options += ["--mesh"] if job.distribution.is_on_mesh else []
         command = [sys.executable, "-P", "-m", "tfx_convoy.training.process.standby"]
-        worker = f"training.frontends.module.{job.distribution.traits.backend}.worker"
+        worker = "training.frontends.module.worker"
         worker = "components.trainer.run_fn_worker" if job.run_fn else worker
         worker = "training.frontends.program.script_worker" if job.script else worker
         with theirs, open(open_log(log), "ab") as output:

@@ -186,7 +186,7 @@ class Distribution(Settings):
 
     @property
     def is_on_mesh(self) -> bool:
-        return self.traits.backend == "jax"
+        return self.traits.is_on_mesh
 
     @property
     def least_devices(self) -> int:

@@ -85,6 +85,8 @@ class Placement(Record):
         return [shares[device] for device in self.devices_of(rank)]
 
     def replicas_of(self, rank: int) -> range:
+        if self.replicas < self.workers:  # On a mesh, several workers may hold one replica.
+            return range(first := rank * self.replicas // self.workers, first + 1)
         return split_evenly(self.replicas, self.workers)[rank]
 
     def slots(self, global_batch_size: int) -> list[range]:

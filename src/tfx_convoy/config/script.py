@@ -30,12 +30,16 @@ class Script(Settings):
             require_utf8("the argument", argument)
         settings = dict(os.environ) | literal_settings(sources, os.environ)
         environment = {name: settings[name] for name in READ_ON_IMPORT if name in settings}
-        if (backend := environment.get("KERAS_BACKEND") or "tensorflow") != "tensorflow":
+        if (backend := environment.get("KERAS_BACKEND") or "jax") not in ("tensorflow", "jax"):
             raise InputError(
-                f"KERAS_BACKEND is {backend}, but launch shares out fit on TensorFlow only; "
-                "set it to tensorflow, or write a model module for --strategy keras-distribution"
+                f"KERAS_BACKEND is {backend}, but launch shares out fit on TensorFlow and JAX "
+                "only; set it to one of those"
             )
         return cls(arguments=arguments, working_dir=os.getcwd(), seed=seed, environment=environment)
+
+    @property
+    def is_on_jax(self) -> bool:
+        return self.environment.get("KERAS_BACKEND") == "jax"
 
     @property
     def fixed_values(self) -> dict[str, Any]:

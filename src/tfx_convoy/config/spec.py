@@ -13,6 +13,7 @@ from tfx_convoy.config.data_files import DataFile, Split
 from tfx_convoy.config.migrations import JOB_MIGRATIONS
 from tfx_convoy.config.module_sources import ModuleSources
 from tfx_convoy.config.options import (
+    BATCH_AXIS,
     NODE_GRACE_SECONDS,
     Checkpoints,
     Count,
@@ -99,10 +100,12 @@ class JobSpec(Settings, Document):
         if self.recipe:
             check_length(self.steps, self.epochs)
             check_batch_split(self.recipe.global_batch_size, self.distribution)
-        elif not self.distribution.traits.takes_programs:
+        elif self.distribution.is_on_mesh:
+            self._check_program_on_mesh()
+        elif self.script and self.script.is_on_jax:
             raise InputError(
-                f"strategy {self.distribution.strategy} needs a model_fn; "
-                "for a script or a run_fn, leave it at auto"
+                f"strategy {self.distribution.strategy} is TensorFlow's, and the script picks JAX; "
+                "leave out --strategy, or choose tpu"
             )
         if self.cluster:
             self.cluster.check_fit(self.distribution)
@@ -112,6 +115,19 @@ class JobSpec(Settings, Document):
                 "--launcher, or else leave out --workers"
             )
         return self
+
+    def _check_program_on_mesh(self) -> None:
+        distribution = self.distribution
+        if not distribution.share_fit:
+            raise InputError(
+                f"only a fit that is shared out reaches the devices of strategy "
+                f"{distribution.strategy}; leave out --no-share-fit"
+            )
+        if any(size > 1 for axis, size in (distribution.mesh or {}).items() if axis != BATCH_AXIS):
+            raise InputError(
+                "only a model module's layout_fn can shard variables; for a script or a run_fn, "
+                "leave out --mesh"
+            )
 
     @model_validator(mode="after")
     def _check_min_workers(self) -> Self:

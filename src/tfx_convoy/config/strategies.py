@@ -8,14 +8,12 @@ StrategyName = Literal[
 
 
 class Strategy(NamedTuple):
-    backend: str = "tensorflow"
-    """The package in `training.frontends.module` whose `worker.work` each worker runs."""
-    keras_backend: str = "tensorflow"
+    is_on_mesh: bool = False
+    """Whether JAX drives the devices."""
     extra: tuple[str, str] | None = None
     """The extra that it needs, and a module by which to tell that it is installed."""
     has_one_worker: bool = False
     has_one_device_each: bool = False
-    takes_programs: bool = True
 
 
 STRATEGIES: dict[StrategyName, Strategy] = {
@@ -23,7 +21,7 @@ STRATEGIES: dict[StrategyName, Strategy] = {
     "single": Strategy(has_one_worker=True, has_one_device_each=True),
     "mirrored": Strategy(has_one_worker=True),
     "multi-worker": Strategy(),
-    "tpu": Strategy("jax", "jax", ("jax", "jax"), takes_programs=False),
+    "tpu": Strategy(is_on_mesh=True, extra=("jax", "jax")),
     "mpi": Strategy(extra=("mpi", "mpi4py"), has_one_device_each=True),
-    "keras-distribution": Strategy("jax", "jax", ("jax", "jax"), takes_programs=False),
+    "keras-distribution": Strategy(is_on_mesh=True, extra=("jax", "jax")),
 }

@@ -14,7 +14,6 @@ from tfx_convoy.data.order import DataOrder
 from tfx_convoy.data.packed import PackedSplit, Records
 from tfx_convoy.data.sources import feature_lists
 from tfx_convoy.data.sources.base import FeatureSpec
-from tfx_convoy.errors import InputError
 from tfx_convoy.system import threads
 
 _HANDOVER_RECORDS = 8192  # each handover from Python to tf.data has a fixed cost
@@ -62,18 +61,6 @@ def handovers(read: Read, order: DataOrder, first_step: int, slots: range) -> It
         while len(pending[0]) >= enough:
             yield [column[:enough].reshape(-1, rows, *column.shape[1:]) for column in pending]
             pending = [column[enough:] for column in pending]
-
-
-def demand_dense_numbers(batch_spec: Any) -> None:
-    for path, spec in keras.tree.flatten_with_path(batch_spec):
-        dense = isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string
-        if spec is None or (dense and spec.shape.is_fully_defined()):
-            continue
-        name = "/".join([("inputs", "labels", "weights")[path[0]], *map(str, path[1:])])
-        raise InputError(
-            f"JAX takes dense numbers of a fixed shape, but {name} is {spec}; look up text "
-            "and pad sequences in inputs_fn or Transform, which run on the host"
-        )
 
 
 def _with_nones(part: Any) -> Any:

@@ -1,7 +1,6 @@
 """Runs a job to its end, for the CLI and the Trainer alike."""
 
 import contextlib
-import importlib.util
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -90,9 +89,7 @@ def _on_tpu_if_there(job: JobSpec) -> JobSpec:
     """The back end is chosen before any worker starts, so `auto` is settled here."""
     distribution = job.distribution
     is_free = distribution.strategy == "auto" and distribution.workers == 1 and distribution.xla
-    if job.cluster or not (is_free and job.recipe and tpu.has_chips()):
-        return job
-    if not importlib.util.find_spec("libtpu"):
+    if job.cluster or not (is_free and job.recipe and tpu.is_usable()):
         return job
     return job.model_copy(
         update={"distribution": distribution.model_copy(update={"strategy": "tpu"})}

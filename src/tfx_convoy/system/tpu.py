@@ -1,5 +1,6 @@
 """What a host can learn of its TPU without starting it, which only one process may do."""
 
+import importlib.util
 import os
 import urllib.request
 from collections.abc import Mapping
@@ -11,6 +12,10 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
 _CHIPS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}  # v2 to 7x
 _METADATA_SECONDS = 10
+
+
+def is_usable() -> bool:
+    return has_chips() and bool(importlib.util.find_spec("libtpu"))
 
 
 def has_chips() -> bool:

@@ -1,6 +1,7 @@
 """The private parts of `fit` in Keras 3 and Keras 2. test_as_when_run_alone.py pins each."""
 
 import contextlib
+import functools
 import itertools
 import random
 import sys
@@ -9,10 +10,12 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.backend import config
 from keras.src.backend.tensorflow.trainer import TFEpochIterator
 from keras.src.trainers.data_adapters import array_slicing
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
 from tfx_convoy.training import keras_internals
 from tfx_convoy.training.patching import wrapping
@@ -59,6 +62,8 @@ OpenFeed = Callable[[Any, Indexed | None], Any]
 
 def _indexed(adapter: Any) -> Indexed | None:
     """Batches that other processes make are left to Keras."""
+    if keras_internals.is_on_jax() and isinstance(adapter, ArrayDataAdapter):
+        return _arrays_on_jax(adapter)
     if (data := getattr(adapter, "py_dataset", None)) is None or data.use_multiprocessing:
         return None
     adapter.enqueuer = None
@@ -71,6 +76,42 @@ def _indexed(adapter: Any) -> Indexed | None:
 
     fetch = lambda number: adapter._standardize_batch(data[number])  # noqa: E731
     return Indexed(data, data.workers, adapter._output_signature, order, fetch)
+
+
+def _arrays_on_jax(adapter: Any) -> Indexed:
+    """Keras shuffles them with NumPy there. A batch's number also says which epoch it is of."""
+    count, size, rows = adapter._size, adapter._batch_size, adapter._num_samples
+    inputs = array_slicing.convert_to_sliceable(adapter._inputs, target_backend="numpy")
+    permutation = functools.lru_cache(1)(lambda x: np.random.default_rng(x).permutation(rows))
+
+    def fetch(number: int) -> Any:
+        epoch, batch = divmod(number, count)
+        chosen = np.arange(batch * size, min((batch + 1) * size, rows))
+        if adapter._shuffle == "batch":
+            chosen = chosen[np.random.default_rng(epoch + batch).permutation(len(chosen))]
+        elif adapter._shuffle:
+            chosen = permutation(epoch)[chosen]
+        cut = lambda each: each.convert_to_numpy(each[chosen])  # noqa: E731
+        return keras.tree.lists_to_tuples(keras.tree.map_structure(cut, inputs, none_is_leaf=False))
+
+    def order() -> Sequence[int]:
+        return list(range(adapter._epoch * count, (adapter._epoch + 1) * count))
+
+    return Indexed(None, 1, adapter.get_tf_dataset().element_spec, order, fetch)
+
+
+def jax_test_function(model: Any, test: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
+    """On JAX, `evaluate` takes the values out of the variables, and `test` needs them there."""
+    groups = dict.fromkeys(
+        ["trainable_variables", "non_trainable_variables", "metrics_variables"], True
+    )
+
+    def run(state: Any, iterator: Any) -> Any:
+        model._jax_state, model._jax_state_synced = dict(zip(groups, state, strict=True)), False
+        model.state_sync()
+        return test(iterator), model._get_jax_state(**groups)
+
+    return run
 
 
 def feed_into(iterator: Any, open_feed: OpenFeed) -> Any:
@@ -177,7 +218,9 @@ class FitData:
             steps_per_epoch=steps,
             shuffle=shuffle,
             class_weight=class_weight,
-            distribute_strategy=self._model.distribute_strategy,
+            distribute_strategy=getattr(
+                self._model, "distribute_strategy", tf.distribute.get_strategy()
+            ),
             steps_per_execution=self._model.steps_per_execution,
         )
 

@@ -1,6 +1,7 @@
 """The private parts of TensorFlow's functions. test_function_internals.py pins each."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import re
@@ -10,10 +11,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.core.framework import function_pb2
 from tensorflow.python.eager import context, execute
-from tensorflow.python.eager.polymorphic_function import concrete_function
-from tensorflow.python.framework import op_def_registry, random_seed
+from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
+from tensorflow.python.framework import kernels, op_def_registry, random_seed
 from tensorflow.python.ops import script_ops
 
 from tfx_convoy.training.patching import replacing, wrapping
@@ -82,6 +84,32 @@ def called_graphs(op: Any) -> list[Any]:
     """A Defun of TensorFlow 1 has none."""
     functions = (_function_named(op.graph, each.name) for each in _callees(op.node_def))
     return [each.graph for each in functions if hasattr(each, "graph")]
+
+
+def xla_context() -> AbstractContextManager[None]:
+    """Inside a trace, have the block traced as it would be under `jit_compile=True`."""
+    entered: AbstractContextManager[None] = polymorphic_function.OptionalXlaContext(True)
+    return entered
+
+
+@functools.cache
+def has_xla_kernel(op_type: str) -> bool:
+    _register_xla_kernels()
+    registered = kernels.get_registered_kernels_for_op(op_type).kernel
+    return any(each.device_type == "XLA_CPU_JIT" for each in registered)
+
+
+@functools.cache
+def _register_xla_kernels() -> None:
+    """TensorFlow does that when it first lowers a function."""
+    with tf.init_scope():
+        function = tf.function(lambda x: -x, jit_compile=True, autograph=False)
+        function.experimental_get_compiler_ir(tf.TensorSpec([]))("hlo", platform_name="CPU")
+
+
+def xla_all_reduce(vector: Any) -> Any:
+    """Whoever runs the HLO must say which devices take part."""
+    return gen_xla_ops.xla_all_reduce(vector, [[0]], "Add", "CrossReplica")
 
 
 def creation_order(tensor: Any) -> int:

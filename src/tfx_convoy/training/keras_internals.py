@@ -30,28 +30,18 @@ def library_of(thing: Any) -> ModuleType:
     return sys.modules["tf_keras" if is_legacy else "keras"]
 
 
+def is_on_jax() -> bool:
+    return bool(keras.backend.backend() == "jax")
+
+
 def tf_variable(variable: Any) -> tf.Variable:
-    return variable.value if isinstance(variable, keras.Variable) else variable
+    """On JAX a Keras variable stands for itself, since its value is only an array."""
+    return variable.value if isinstance(variable, keras.Variable) and not is_on_jax() else variable
 
 
-def wrap_compiled_losses(
-    model: keras.Model, wrap: Callable[[Any, str, float], Any]
-) -> Callable[[], None]:
-    """Replace each output's loss by `wrap(loss, name, weight)`, and return how to undo that.
-
-    The loss must have run once.
-    """
-    if not (compiled := model._compile_loss):
-        return lambda: None
-    terms = compiled._flat_losses
-    compiled._flat_losses = [
-        term._replace(loss=wrap(term.loss, term.name, _or_one(term.loss_weights))) for term in terms
-    ]
-    return lambda: setattr(compiled, "_flat_losses", terms)
-
-
-def _or_one(weight: float | None) -> float:
-    return 1.0 if weight is None else weight
+def key_of(variable: Any) -> int:
+    """Keras may wrap one TensorFlow variable in several objects, which all have its handle."""
+    return id(getattr(variable, "handle", variable))
 
 
 def call_model(model: keras.Model, inputs: Any, *, training: bool) -> Any:
@@ -82,12 +72,6 @@ def noting_loss(model: keras.Model, note: Callable[[Any], None]) -> Iterator[Non
 def has_no_metrics_to_build(model: keras.Model) -> bool:
     """Several outputs have a metric each, for their losses."""
     return not model._compile_metrics and len(getattr(model, "outputs", None) or ()) == 1
-
-
-def update_compiled_metrics(model: keras.Model, y: Any, y_pred: Any, weight: Any) -> None:
-    """What `compute_metrics` does, without tracing the results."""
-    if model._compile_metrics:
-        model._compile_metrics.update_state(y, y_pred, weight)
 
 
 def epoch_logs(model: keras.Model, last_logs: dict[str, Any]) -> dict[str, Any]:
@@ -178,11 +162,6 @@ def inlined(function: Any) -> Callable[..., Any]:
     body = getattr(function, "python_function", function)
     converted: Callable[..., Any] = tf.__internal__.autograph.tf_convert(body, context)
     return converted
-
-
-def build_from_shapes(model: keras.Model, batch: Any) -> None:
-    """Build the layers, the loss, the metrics and the optimizer, without computing anything."""
-    model._symbolic_build(data_batch=batch)
 
 
 def layers_of(model: keras.Model) -> list[keras.Layer]:

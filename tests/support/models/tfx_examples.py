@@ -19,6 +19,7 @@ from tfx_convoy.components import (
 
 GIVEN = json.loads(os.environ["EXAMPLE"])
 ROOT = Path.cwd()
+DISTRIBUTIONS = {"one": Distribution(), "tpu": Distribution(strategy="tpu", devices_per_worker=4)}
 
 
 def branch(name, examples, schema, transform):
@@ -29,7 +30,7 @@ def branch(name, examples, schema, transform):
         schema=schema,
         train_args=tfx.proto.TrainArgs(num_steps=600),
         eval_args=tfx.proto.EvalArgs(num_steps=20),
-        distribution=Distribution(workers=1 if name == "one" else 2),
+        distribution=DISTRIBUTIONS.get(name, Distribution(workers=2)),
         checkpoints=Checkpoints(every_steps=100),
         run_storage=RunStorage(after_success="keep"),
         legacy_keras=GIVEN["legacy_keras"],

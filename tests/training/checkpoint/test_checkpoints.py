@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfx_convoy.config.options import Checkpoints, Recipe
+from tfx_convoy.config.placement import Placement
 from tfx_convoy.errors import DivergedError, InputError
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.training.checkpoint.checkpointer import Checkpointer, save_interval
@@ -19,6 +20,7 @@ from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError
 from tfx_convoy.training.collectives.reducer import Alone
 from tfx_convoy.training.model import plain_data
 from tfx_convoy.training.model.survey import Survey
+from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.state import RunState
 
 
@@ -30,7 +32,12 @@ def make_model(units=3, dtype="float32"):
 
 
 def state_of(model):
-    return RunState(model, Recipe(label_key="y", global_batch_size=1), 1, Survey())
+    return RunState(
+        model,
+        Recipe(label_key="y", global_batch_size=1),
+        Devices(Placement(), 0, Alone()),
+        Survey(),
+    )
 
 
 def checkpointer(model, run):

@@ -66,7 +66,7 @@ def check_as_a_program(program, data, short):
             step = Step(Tracer(ours).trace(specs, count), count, devices, options)
             lanes = step.for_each_lane(lambda lane, n, *x, step=step: step.emit(lane, n, x).logs)
             calls[count] = devices.trace_each(lanes, *specs)
-            devices.mirrors.refresh()
+            devices.refresh()
             if count == ROWS:
                 assert_shares_work(step)
         logs = dict(zip(step.traced.log_names, calls[count](*batch), strict=True))

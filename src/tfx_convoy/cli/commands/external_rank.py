@@ -23,7 +23,7 @@ def train_as_rank(job: JobSpec, rank: int, lead: Callable[[], object]) -> None:
                 sys.executable,
                 "-P",
                 "-m",
-                "tfx_convoy.training.frontends.module.tensorflow.external_rank",
+                "tfx_convoy.training.frontends.module.external_rank",
             ]
             os.execve(sys.executable, command, worker_environment(job))
         return

@@ -10,8 +10,10 @@ from tfx_convoy.cli.flags.launcher import Submission, submission_flags
 from tfx_convoy.cli.flags.options import run_options
 from tfx_convoy.config.jobs import Given, common_fields
 from tfx_convoy.config.module_sources import read_module_file
+from tfx_convoy.config.options import Distribution
 from tfx_convoy.config.script import Script
 from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.system import tpu
 
 
 @first_from(submission_flags)
@@ -30,6 +32,8 @@ def launch(
     """Run an unchanged Keras script on several workers. The same command again resumes."""
     sources = read_module_file(script, "script")
     fields = common_fields(run_dir, given, submission.cluster)
-    submission.submit(
-        JobSpec(module=sources, script=Script.of(sources, arguments or [], seed), **fields)
-    )
+    program, distribution = Script.of(sources, arguments or [], seed), fields["distribution"]
+    if program.is_on_jax and distribution.strategy == "auto":
+        strategy = "tpu" if not submission.cluster and tpu.is_usable() else "keras-distribution"
+        fields["distribution"] = Distribution(**dict(distribution) | {"strategy": strategy})
+    submission.submit(JobSpec(module=sources, script=program, **fields))

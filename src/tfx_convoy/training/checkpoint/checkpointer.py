@@ -1,4 +1,4 @@
-"""Saves in the background. The chief alone does, unless the state is spread over the workers."""
+"""Saves in the background. The chief alone does, unless some variables are sharded."""
 
 import math
 import time
@@ -13,7 +13,6 @@ from tfx_convoy.errors import ConvoyError, DivergedError
 from tfx_convoy.run.events import Failure, Saved
 from tfx_convoy.run.rundir import CheckpointId, RunDirectory
 from tfx_convoy.training.checkpoint.format import describe, write_checkpoint
-from tfx_convoy.training.model import plain_data
 from tfx_convoy.training.model.plain_data import Encoded
 from tfx_convoy.training.step.state import Block, State
 
@@ -83,10 +82,10 @@ class Checkpointer:
         if not self._is_chief:  # whose own save would wait for this one for ever
             self._writing.add_done_callback(self._report_failure)
 
-    def save_aside(self, checkpoint: CheckpointId, callbacks: Encoded | None = None) -> None:
+    def save_aside(self, checkpoint: CheckpointId, callbacks: Encoded) -> None:
         """Return when it is written. It is not among those to resume from."""
         self._copy()
-        self._write_files(checkpoint, callbacks or plain_data.encode([]))
+        self._write_files(checkpoint, callbacks)
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None
@@ -103,7 +102,7 @@ class Checkpointer:
         if self._variables is not self._state.variables:  # a callback may have changed the list
             self._variables, self._copies = self._state.variables, []
             self._trainable = {id(weight) for weight in self._state.model.trainable_weights}
-        for place, block in enumerate(self._state.blocks()):
+        for place, block in enumerate(self._state.own_blocks()):
             if place == len(self._copies):
                 self._copies.append(block._replace(values=np.empty_like(block.values, order="C")))
             np.copyto(self._copies[place].values, block.values)

@@ -21,7 +21,7 @@ from tfx_convoy.training.checkpoint.migrations import ARCHIVE, MANIFEST_MIGRATIO
 from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError, Receipt, Slice, StateFile
 from tfx_convoy.training.collectives.reducer import Alone, Reducer, broadcast_bytes
 from tfx_convoy.training.model.plain_data import Encoded
-from tfx_convoy.training.step.state import Block, Region
+from tfx_convoy.training.step.state import Block
 
 
 class VariableInfo(Record):
@@ -119,7 +119,7 @@ class SavedState:
     """Making one, or reading from it, may raise `DamagedCheckpointError`.
 
     The whole arrays are read at once, since every worker needs them: by rank 0 of the `readers`,
-    which passes them on. A sharded variable's slices are read by the workers that ask for them.
+    which passes them on. Each worker reads a sharded variable's slices by itself.
     """
 
     def __init__(
@@ -183,18 +183,12 @@ class SavedState:
         values = slices.read_slices(self.run, self._folder, whole, self._dtypes)
         return {each.variable: array for each, array in zip(whole, values, strict=True)}
 
-    def values(self, index: int, region: Region | None = None) -> NDArray[Any]:
-        """Of one variable; by default all."""
-        everything = tuple(map(range, self.manifest.variables[index].shape))
-        region, dtype = everything if region is None else region, self._dtypes[index]
-        if index in self._whole:  # a NumPy archive cannot name bfloat16, hence the view
-            part = self._whole[index].view(dtype)[slices.within(region, everything)]
-            return np.asarray(part, order="C")
-        values = np.empty([len(side) for side in region], dtype)
+    def values(self, index: int) -> NDArray[Any]:
+        if index in self._whole:  # A NumPy archive cannot name bfloat16.
+            return np.asarray(self._whole[index].view(self._dtypes[index]), order="C")
+        values = np.empty(self._shapes[index], self._dtypes[index])
         for each in (each for each in self.manifest.slices if each.variable == index):
-            if all(both := slices.overlap(region, each.region)):
-                (part,) = slices.read_slices(self.run, self._folder, [each], self._dtypes)
-                values[slices.within(both, region)] = part[slices.within(both, each.region)]
+            (values[each.box],) = slices.read_slices(self.run, self._folder, [each], self._dtypes)
         return values
 
     def callbacks(self) -> Encoded:

@@ -99,6 +99,7 @@ class Keeper:
         return self._given.job.checkpoints.is_fixed_at(step) or self.next_audited(step - 1) == step
 
     def _contents(self) -> list[NDArray[np.uint8]]:
+        self._state.devices.gather()
         return [block.values.reshape(-1).view(np.uint8) for block in self._state.blocks()]
 
     def _make_room(self, size: int) -> None:

@@ -23,7 +23,6 @@ from tfx_convoy.training.checkpoint.format import VariableInfo
 from tfx_convoy.training.collectives.reducer import Reducer, broadcast_bytes
 from tfx_convoy.training.model import plain_data
 from tfx_convoy.training.model.plain_data import Encoded
-from tfx_convoy.training.step.state import Region
 
 _HEADER = struct.Struct("6Q")  # term, attempt, step, the sizes of values and notes, and a checksum
 _CHUNK_BYTES = 256 << 10  # stays in the cache between its copy and its checksum
@@ -164,8 +163,8 @@ class Recalled:
         is_whole = _sealed(self._header[:5], self._notes, total) == self._header[5]
         return self._header[:3] if is_whole else _NOTHING
 
-    def values(self, index: int, region: Region | None = None) -> NDArray[Any]:
-        """A copy, since the file will be written again. No state here is sharded."""
+    def values(self, index: int) -> NDArray[Any]:
+        """Return a copy, since the file will be written again."""
         return self._arrays[index].reshape(self.variables[index].shape).copy()
 
     def callbacks(self) -> Encoded:

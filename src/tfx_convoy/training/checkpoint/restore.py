@@ -42,13 +42,12 @@ def check_fits(saved: SavedState | Recalled, state: State, run: RunDirectory) ->
 
 
 def _family(variable: VariableInfo) -> str:
-    """Counters have 64 bits on TensorFlow, and 32 on JAX."""
+    """A mesh of format version 2 has saved its counters with 32 bits."""
     return "int" if variable.dtype in ("int32", "int64") else variable.dtype
 
 
-def _read_values(saved: SavedState | Recalled, state: State) -> list[Any]:
-    indices = range(len(saved.variables))
-    return [state.read(index, functools.partial(saved.values, index)) for index in indices]
+def _read_values(saved: SavedState | Recalled) -> list[Any]:
+    return [*map(saved.values, range(len(saved.variables)))]
 
 
 def restore_newest_good(
@@ -89,9 +88,9 @@ def restore_newest_good(
             continue
         prepare(saved.callbacks())
         check_fits(saved, state, run)
-        if values := if_all_can(functools.partial(_read_values, saved, state), checkpoint):
-            for index, value in enumerate(values):
-                state.assign(index, value)
+        if values := if_all_can(functools.partial(_read_values, saved), checkpoint):
+            for variable, value in zip(state.variables, values, strict=False):
+                variable.assign(value)
             if problems and workers.rank == 0:
                 damaged = "; ".join(problems)
                 notice(f"Damaged checkpoint: {damaged}. Going back to step {checkpoint.step}.")

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tfx_convoy.documents import Document, Record
 from tfx_convoy.storage import MissingFileError, Store
-from tfx_convoy.training.step.state import Block, Region
+from tfx_convoy.training.step.state import Block
 
 _CHUNK_BYTES = 1 << 20
 _KINDS = {"f": "F", "i": "I", "u": "U"}
@@ -36,8 +36,8 @@ class Slice(Record):
     sha256: str
 
     @property
-    def region(self) -> Region:
-        return tuple(range(a, a + size) for a, size in zip(self.start, self.shape, strict=True))
+    def box(self) -> tuple[slice, ...]:
+        return tuple(slice(a, a + size) for a, size in zip(self.start, self.shape, strict=True))
 
 
 class StateFile(Record):
@@ -122,13 +122,3 @@ def read_checked(
         if hashlib.sha256(content).hexdigest() != digest:
             raise DamagedCheckpointError(f"{file} has a wrong checksum")
     return contents
-
-
-def overlap(one: Region, other: Region) -> Region:
-    pairs = zip(one, other, strict=True)
-    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
-
-
-def within(inner: Region, outer: Region) -> tuple[slice, ...]:
-    pairs = zip(inner, outer, strict=True)
-    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)

@@ -27,8 +27,8 @@ def servable_exports() -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         for name in ("fit", "evaluate", "predict"):
             patches.enter_context(wrapping(keras.Model, name, loop))
-        with (
-            keras_internals.without_gpu_kernels(lambda: not depth and tf.inside_function()),
-            keras_internals.saving_for_sessions(),
-        ):
-            yield
+        if not keras_internals.is_on_jax():  # Its exports are JAX's own work.
+            is_export = lambda: not depth and tf.inside_function()  # noqa: E731
+            patches.enter_context(keras_internals.without_gpu_kernels(is_export))
+            patches.enter_context(keras_internals.saving_for_sessions())
+        yield

@@ -15,7 +15,8 @@ class IndexedSource(Source):
     def __init__(self, data: Indexed, element_spec: Any) -> None:
         self.spec = without_absent(element_spec)
         self.is_lazy = self.can_seek = self.runs_python = True
-        self.python, self.threads, self.unshared = [data.dataset], max(1, data.workers), []
+        self.python = [] if data.dataset is None else [data.dataset]
+        self.threads, self.unshared = max(1, data.workers), []
         self._data, self.reorders = data, False
         self._order: Sequence[int] | None = None
         self._index = 0

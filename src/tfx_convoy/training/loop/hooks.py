@@ -32,8 +32,6 @@ class Hooks:
     """Whether the hooks run on this worker."""
     rebuild: Callable[[], None]
     """It is called after a hook that has changed what the step is."""
-    push_state: Callable[[], None]
-    """It is called after any hook, since devices may have copies of the variables."""
     calling_back: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
     """A hook runs inside what this returns."""
     watchers: list[Any] = field(default_factory=list)
@@ -72,7 +70,8 @@ class Hooks:
             self.workers,
             self.state.model,
         )
-        is_shared, count = workers.size > 1 and not state.is_spread, len(callbacks.changes)
+        is_shared, count = workers.size > 1 or state.devices.has_copies, len(callbacks.changes)
+        state.devices.gather()
         changed = np.zeros(len(state.variables), bool)
         # A batch's hook is part of the step, for the watchdog and for the log of events.
         enter = (lambda _: None) if "batch" in hook else self.reporter.enter
@@ -93,7 +92,7 @@ class Hooks:
                 callbacks.catch_up(plain_data.from_bytes(known))
             self.rebuild()
         state.take_from_chief(workers, None if is_another_step else which)
-        self.push_state()
+        state.refresh_copies(None if is_another_step else which)
 
     def repeat_changes(self, changes: list[Change]) -> None:
         """Make the step what it was at a checkpoint."""

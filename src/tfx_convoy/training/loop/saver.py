@@ -32,11 +32,10 @@ class Saver:
     ) -> None:
         self._options, self._state = given.job.checkpoints, state
         self._workers, self._agent = workers, agent
-        self.keeper = None if state.is_spread else Keeper(given, state, memory, workers, agent)
-        """There is none on a mesh, where no two workers hold the same state."""
+        self.keeper = Keeper(given, state, memory, workers, agent)
         self.checkpointer: Checkpointer | None = None
-        """The chief has one, and on a mesh every worker."""
-        if workers.rank == 0 or state.is_spread:
+        """The chief has one, and with sharded variables every worker."""
+        if workers.rank == 0 or state.is_sharded:
             self.checkpointer = Checkpointer(
                 state,
                 RunDirectory(given.job.run_dir, given.term).with_mode(mode),
@@ -45,31 +44,30 @@ class Saver:
                 attempt=given.attempt,
                 restored=restored,
                 rank=workers.rank,
-                writers=workers.size if state.is_spread else 1,
+                writers=workers.size if state.is_sharded else 1,
                 seconds_between_faults=given.seconds_between_faults,
             )
 
     @property
     def is_late(self) -> bool:
-        return bool(self.keeper and self.keeper.is_late)
+        return self.keeper.is_late
 
     def next_pause(self, step: int) -> int:
         """Return the next step that must have a checkpoint or a digest."""
-        audited = self.keeper.next_audited(step) if self.keeper else None
+        audited = self.keeper.next_audited(step)
         return min(self._options.next_fixed(step) or sys.maxsize, audited or sys.maxsize)
 
     def is_save_due(
         self, step: int, remembered: Callable[[], Encoded], *, must_keep: bool, must_save: bool
     ) -> bool:
         """Keep the state if that is due, since only one on which all have agreed may be saved."""
-        if self.keeper:
-            if not (must_save or must_keep or self.keeper.is_due(step)):
-                return False
-            self.keeper.keep(step, remembered, shows=must_save)
+        if not (must_save or must_keep or self.keeper.is_due(step)):
+            return False
+        self.keeper.keep(step, remembered, shows=must_save)
         if not self.checkpointer:
             return False
         is_due = self.checkpointer.is_due(step)
-        if self._state.is_spread:  # All save together, and their clocks differ.
+        if self._state.is_sharded:  # All save together, and their clocks differ.
             is_due = bool(self._workers.broadcast(np.array(is_due)))
         return is_due or must_save
 
@@ -77,6 +75,7 @@ class Saver:
         """Return as soon as the state is copied."""
         if self.checkpointer:
             self._agent.enter("saving")
+            self._state.devices.gather()
             self.checkpointer.save(step, remembered)
 
     def wait(self) -> None:

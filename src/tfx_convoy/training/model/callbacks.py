@@ -78,25 +78,6 @@ class Callbacks:
         """The names of those that do something in one of these hooks."""
         return [type(c).__name__ for c in self._callbacks if any(_has(c, hook) for hook in hooks)]
 
-    def run_everywhere(self, *, is_chief: bool) -> None:
-        """On a mesh a variable can change only if every worker changes it."""
-        for callback in self._callbacks:
-            name = type(callback).__name__
-            if isinstance(callback, keras.callbacks.ModelCheckpoint) or getattr(
-                callback, "restore_best_weights", False
-            ):
-                raise InputError(
-                    f"{name} would gather the whole model on one worker; with "
-                    "keras-distribution, leave out ModelCheckpoint and restore_best_weights"
-                )
-            if any(_has(callback, hook) for hook in TEST_BATCH_HOOKS):
-                raise InputError(
-                    f"{name} has a hook for each test batch, which strategy keras-distribution "
-                    "does not call; use on_test_end, or another strategy"
-                )
-        if not is_chief:
-            self.silence()
-
     def silence(self) -> None:
         """On any worker but the chief, for those that are known to write or to send."""
         for index, callback in enumerate(self._callbacks):
@@ -202,7 +183,7 @@ class Callbacks:
     ) -> None:
         """After `on_train_begin`, which resets what a callback remembers, or with none at all."""
         kinds = kept.get("kinds") or [type(callback).__name__ for callback in self._callbacks]
-        left = list(zip(kinds, kept["attributes"], strict=True))
+        left = list(zip(kinds, kept["attributes"], strict=False))
         for callback in self._callbacks:  # a program may give the chief more than the others
             place = next((n for n, (k, _) in enumerate(left) if k == type(callback).__name__), None)
             if place is not None:

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-import keras
-
 from tfx_convoy.errors import InputError, listed
 from tfx_convoy.run import rundir
 from tfx_convoy.run.build import Build
@@ -18,17 +16,14 @@ def check_same_model(
     """For the chief, before any state is restored. It records the build for the next resume."""
     before = run.read_document(rundir.BUILD, Build, replaceable=True) if is_resuming else None
     changed, survey = before.changed_files() if before else [], built.survey
-    # Only digests from one back end can be compared, and a run may move to the other.
-    backend = keras.backend.backend()
-    now = {f"vocabularies on {backend}": digests.of_tables(*survey.traces)}
+    now = {"vocabularies on tensorflow": digests.of_tables(*survey.traces)}
     # With no changed file behind them, other numbers are those of a draw that has no seed.
     if changed or not before:
-        now[f"constants or ops on {backend}"] = digests.of_parts(
+        weights = (digests.of_array(weight.numpy()) for weight in built.model.weights)
+        now["constants or ops on tensorflow"] = digests.of_parts(
             map(digests.of_trace, survey.traces)
         )
-    if (changed or not before) and backend == "tensorflow":  # On a mesh, no worker has them all.
-        weights = (digests.of_array(weight.numpy()) for weight in built.model.weights)
-        now[f"initial weights on {backend}"] = digests.of_parts(weights)
+        now["initial weights on tensorflow"] = digests.of_parts(weights)
     known = before.digests if before else {}
     if others := [
         name.rpartition(" on ")[0] for name in now if known.get(name, now[name]) != now[name]

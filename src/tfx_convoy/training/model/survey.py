@@ -16,9 +16,9 @@ from tfx_convoy.training.patching import wrapping
 @dataclass
 class Survey:
     traces: list[Any] = field(default_factory=list)
-    """The functions that it has traced. On a mesh, one that only parses the records."""
+    """The functions that it has traced."""
     step: Any = None
-    """The traced training step, where TensorFlow runs that."""
+    """The traced training step."""
     captured: list[tf.Variable] = field(default_factory=list)
     """Every variable that a step or `inputs_fn` uses, oldest first, but for the generators'."""
     generators: list[tf.Variable] = field(default_factory=list)
@@ -44,14 +44,14 @@ def call_step(model: Any, method: str, data: Any, *, is_strict: bool) -> Any:
         step = keras_internals.inlined(step)
     if not isinstance(logs := step(data), dict) and is_strict:
         raise InputError(f"{method} returned {type(logs).__name__}; return a dict of metrics")
-    return _flattened(logs) if isinstance(logs, dict) else None
+    return flattened_logs(logs) if isinstance(logs, dict) else None
 
 
-def _flattened(logs: dict[str, Any]) -> dict[str, Any]:
+def flattened_logs(logs: dict[str, Any]) -> dict[str, Any]:
     """Name them as Keras shows them. The compiled metrics' result is a dict of its own."""
     flat: dict[str, Any] = {}
     for name, value in logs.items():
-        flat |= _flattened(value) if isinstance(value, dict) else {name: value}
+        flat |= flattened_logs(value) if isinstance(value, dict) else {name: value}
     return flat
 
 

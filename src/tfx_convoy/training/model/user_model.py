@@ -1,6 +1,5 @@
 """Builds what the model module describes, and checks it against the data."""
 
-import abc
 import copy
 import dataclasses
 import random
@@ -57,7 +56,7 @@ class UserModel:
 
     @property
     def sample(self) -> list[bytes]:
-        """The first few training records."""
+        """Return the first few training records."""
         return self.preview.sample("train", self.features.wanted).records
 
     @property
@@ -71,31 +70,14 @@ class UserModel:
         return [(s, self._own_seeds.setdefault(id(s), int(s.numpy()[0]))) for s in states]
 
 
-class Builder(abc.ABC):
-    """The two parts of building that depend on Keras's backend."""
-
-    def model(
-        self, module: ModuleType, context: ModelContext, notice: Callable[[str], None]
-    ) -> Any:
-        if hasattr(module, "layout_fn"):
-            notice("layout_fn has no effect: only keras-distribution and tpu shard variables.")
-        return module.model_fn(context)
-
-    @abc.abstractmethod
-    def survey(
-        self, job: JobSpec, model: keras.Model, matched: Features, sample: list[bytes]
-    ) -> Survey:
-        """This also builds the layers, the loss, the metrics and the optimizer."""
-
-
 def build_user_model(
     job: JobSpec,
     rows: int,
     replicas: int,
     notice: Callable[[str], None],
-    builder: Builder,
+    surveyor: Callable[[JobSpec, keras.Model, Features], Survey],
 ) -> UserModel:
-    """Return a model whose weights, loss, metrics and optimizer are all built."""
+    """`surveyor` builds the model's weights, loss, metrics and optimizer."""
     recipe = job.training
     keras.utils.set_random_seed(recipe.seed)
     transform_output = None
@@ -125,13 +107,15 @@ def build_user_model(
         replica_count=replicas,
     )
     rewind_names, random_state = keras_internals.rewinding_names(), random.getstate()
-    model = _checked(builder.model(module, context, notice))
+    if hasattr(module, "layout_fn") and not job.distribution.is_on_mesh:
+        notice("layout_fn has no effect: only keras-distribution and tpu shard variables.")
+    model = _checked(module.model_fn(context))
     if rows < recipe.global_batch_size and _has_state_for(model, rows):
         # A row's state must stay with its place in the global batch, whatever the layout.
         rewind_names()
         random.setstate(random_state)
         whole = {"replica_batch_size": recipe.global_batch_size, "replica_count": 1}
-        model = builder.model(module, context := dataclasses.replace(context, **whole), notice)  # type: ignore[arg-type]
+        model = module.model_fn(context := dataclasses.replace(context, **whole))  # type: ignore[arg-type]
     matched = Features(spec, recipe, model, getattr(module, "inputs_fn", None))
     if stated is None and not hasattr(module, "inputs_fn"):
         schema.check_dense_inputs(model, matched.input_spec)
@@ -147,7 +131,7 @@ def build_user_model(
     sample = preview.sample("train", matched.wanted).records
     if hasattr(module, "inputs_fn"):
         matched.find_rows(sample[0])
-    survey = builder.survey(job, model, matched, sample)
+    survey = surveyor(job, model, matched)
     if names := [layer.name for layer in survey.layers if getattr(layer, "stateful", False)]:
         notice(
             f"{WARNING}The records are shuffled, so the stateful layer {names[0]} carries its "

@@ -1,7 +1,7 @@
 """Copies a base model's weights, matched by their Keras paths, into a new model."""
 
 import collections
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
@@ -23,7 +23,6 @@ def warm_start(
     job: JobSpec,
     transform_output: Any = None,
     vocabulary_rows: Mapping[str, str] | None = None,
-    whole: Callable[[Any], Any] = np.asarray,
 ) -> str:
     """Return a report of what was loaded and what was not."""
     assert job.base_model
@@ -44,7 +43,7 @@ def warm_start(
         ):
             value: Any = reader.get_tensor(keys.pop(name)) if name in keys else None
             if value is not None and id(weight) in moves:
-                value = moves[id(weight)].apply(value, whole(weight))
+                value = moves[id(weight)].apply(value, np.asarray(weight))
             if value is None:
                 fresh.append(f"{name} (not in the base)")
             elif np.shape(value) != tuple(weight.shape):

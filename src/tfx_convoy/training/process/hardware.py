@@ -31,7 +31,7 @@ def choose_placement(
             "check the driver, and install tensorflow[and-cuda] or use the gpu or tfx-gpu image"
         )
     if tpu.has_chips():
-        notice("This machine's TPU stays idle. It takes a model_fn, jax[tpu] and --strategy tpu.")
+        notice("This machine's TPU stays idle. It takes jax[tpu] and --strategy tpu.")
     placement = Placement.choose(job.distribution, gpus, job.global_batch_size, notice, neighbours)
     if has_asked and placement.device_type == "CPU":
         raise InputError(
@@ -68,7 +68,8 @@ def claim_devices(
 
 def compiling_as_asked(job: JobSpec, placement: Placement) -> AbstractContextManager[None]:
     """A model that leaves `jit_compile` to Keras is compiled on GPUs, unless --no-xla says not."""
-    return keras_internals.auto_jit_only_if(job.distribution.xla and placement.device_type == "GPU")
+    is_on_gpus = placement.device_type == "GPU" and not placement.mesh
+    return keras_internals.auto_jit_only_if(job.distribution.xla and is_on_gpus)
 
 
 def place_of(assignment: Assignment, world: World | None = None) -> tuple[int, int]:

@@ -35,6 +35,7 @@ def main() -> None:
     parser.add_argument("control", type=int)
     parser.add_argument("worker", help="The module whose work() a worker runs.")
     parser.add_argument("--private-network", action="store_true")
+    parser.add_argument("--mesh", action="store_true")
     arguments = parser.parse_args()
 
     refusal = ""
@@ -51,7 +52,9 @@ def main() -> None:
     faulthandler.register(linux.DUMP_AND_DIE, chain=True)
 
     with imports.uncollected():
-        preload(for_programs=".backends." not in arguments.worker)
+        preload(for_programs=".module." not in arguments.worker)
+        if arguments.mesh:
+            importlib.import_module("jax")
         work = importlib.import_module(arguments.worker).work
         events.event_parser()
         Record.build_all()  # or each worker would, in each restart

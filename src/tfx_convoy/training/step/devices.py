@@ -2,8 +2,8 @@
 
 import concurrent.futures
 import itertools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
@@ -12,29 +12,36 @@ from tfx_convoy.training import graphs
 from tfx_convoy.training.collectives.queued import QueuedReductions
 from tfx_convoy.training.collectives.reducer import Reducer
 from tfx_convoy.training.collectives.shards import ShardSums
+from tfx_convoy.training.diagnostics.profiler import Tracer
 from tfx_convoy.training.step.mirrors import Mirrors
+
+if TYPE_CHECKING:
+    from tfx_convoy.training.step.xla.mesh import Mesh
 
 INDEX = tf.TensorSpec([], tf.int64)
 FLAG = tf.TensorSpec([], tf.bool)
 _LANE = tf.TensorSpec([2], tf.int64)
+_TRACER = tf.profiler.experimental.start, tf.profiler.experimental.stop
 
 Lane = range
 """Replicas that run one after another, on a thread and a set of variables of their own."""
 
 
 class Devices:
-    """The `reducer` joins the devices of all workers, or with shards the workers."""
+    """The `reducer` joins the devices of all workers, or with shards or a mesh the workers."""
 
-    def __init__(self, placement: Placement, rank: int, reducer: Reducer) -> None:
-        self.placement = placement
+    def __init__(
+        self, placement: Placement, rank: int, reducer: Reducer, mesh: "Mesh | None" = None
+    ) -> None:
+        self.placement, self.mesh = placement, mesh
         self.replicas = placement.replicas
         self.own_replicas = placement.replicas_of(rank)
-        self.mirrors = Mirrors()
+        self._mirrors = Mirrors()
         self._by_device = placement.replicas_by_device(rank)
         self._threads = concurrent.futures.ThreadPoolExecutor(len(self.own_replicas), "convoy_lane")
         self.reducer = reducer
         self.queued = QueuedReductions(reducer)
-        self.is_plain_host = placement.device_type == "CPU" and not placement.shards
+        self.is_plain_host = placement.device_type == "CPU" and not (placement.shards or mesh)
         """Whether each of several workers is one replica, whose sums are Python's."""
         self.is_plain_host &= self.replicas == placement.workers > 1
         self._shard_sums = ShardSums(placement, reducer) if placement.shards else None
@@ -68,7 +75,32 @@ class Devices:
 
     def count_exchanges(self) -> int:
         """Any thread may ask, so this is a sign of progress from inside a long call."""
-        return int(self._exchanges.numpy())
+        return int(self._exchanges.numpy()) + (self.mesh.steps_begun if self.mesh else 0)
+
+    @property
+    def has_copies(self) -> bool:
+        """Tell whether a step runs on other variables than the model's own."""
+        return bool(self.mesh or self._mirrors)
+
+    @property
+    def tracer(self) -> Tracer:
+        return self.mesh.tracer if self.mesh else _TRACER
+
+    def refresh(self, unchanged: Collection[int] = ()) -> None:
+        """Call it after any change that no step has made. `unchanged` has variables' `key_of`."""
+        self._mirrors.refresh(unchanged)
+        if self.mesh:
+            self.mesh.state.refresh(unchanged)
+
+    def of_the_hosts(self) -> "Devices":
+        """Return the hosts' CPUs, with a shard for each of the mesh's replicas."""
+        placement = Placement(workers=self.placement.workers, shards=self.replicas)
+        return Devices(placement, self.reducer.rank, self.reducer)
+
+    def gather(self) -> None:
+        """Every worker must call it before any reads a variable that may be sharded."""
+        if self.mesh:
+            self.mesh.state.gather()
 
     def restart_keys(self) -> None:
         """Call before tracing a step, since all-reduces pair up by their places in the trace."""
@@ -167,7 +199,7 @@ class Devices:
 
     def _mirror(self, traced: Any, lane: Lane) -> None:
         if lane.start != self.own_replicas.start:
-            self.mirrors.add([*traced.variables, self._order], lane.start, self._device_of(lane))
+            self._mirrors.add([*traced.variables, self._order], lane.start, self._device_of(lane))
 
     def _call_each(self, calls: dict[Lane, tuple[Any, Any]]) -> list[Any]:
         if len(self._by_device) == len(calls) == 1:
@@ -177,7 +209,7 @@ class Devices:
             with tf.device(self._device_of(lane)):
                 if lane.start == self.own_replicas.start:
                     return function(*arguments)
-                return self.mirrors.call(function, lane.start, arguments)
+                return self._mirrors.call(function, lane.start, arguments)
 
         running = [self._threads.submit(call, lane, *item) for lane, item in calls.items()]
         # After an error the other lanes may wait for ever, so they are not waited for.

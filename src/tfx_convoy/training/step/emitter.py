@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,10 +17,12 @@ from tfx_convoy.training.step.partition.plan import (
     BARRIER,
     COLLECTIVES,
     REDUCE_SCATTER,
+    WHOLE_INPUT,
     Instruction,
     Plan,
     Slot,
 )
+from tfx_convoy.training.step.partition.planning import partition
 from tfx_convoy.training.step.partition.schedule import needs_of, schedule
 
 BUCKET_NUMBERS = 1 << 17
@@ -161,7 +163,7 @@ class Emitter:
     def _run_stages(
         self, stages: Stages, replica: Replica, inputs: Sequence[Any], *, in_turn: bool = False
     ) -> list[Any]:
-        tensors = _Tensors()
+        tensors = Tensors()
         for slot, tensor in zip(stages.plan.inputs, inputs, strict=True):
             if tensor is not None and slot.constant is None:
                 tensors[slot] = tensor
@@ -176,7 +178,7 @@ class Emitter:
                 self._exchange(stages, buffers, tensors)
         return [tensors[slot] for slot in stages.plan.outputs]
 
-    def _run_shards(self, stages: Stages, first: Replica, tensors: "_Tensors") -> None:
+    def _run_shards(self, stages: Stages, first: Replica, tensors: "Tensors") -> None:
         """Only one shard's activations are in memory at a time."""
         (shared, own), ((buffer,), _) = stages.in_turn() or ([], []), stages.buffers
         self._run(stages, shared, first, tensors)
@@ -184,7 +186,7 @@ class Emitter:
         for rows, alike in itertools.groupby(self._slots[self._lane.start : self._lane.stop], len):
 
             def add(shard: Any, rows: int = rows) -> Any:
-                local = _Tensors(tensors)
+                local = Tensors(tensors)
                 self._run(stages, own, self._replica(shard, rows, first.first_given_row), local)
                 with tf.control_dependencies([self._devices.add(local[buffer.sent], shard)]):
                     return [shard + 1]
@@ -199,7 +201,7 @@ class Emitter:
         tensors[buffer.received], after = graphs.clocked(total)
         self.seconds.append(after - before)
 
-    def _exchange(self, stages: Stages, buffers: list[Buffer], tensors: "_Tensors") -> None:
+    def _exchange(self, stages: Stages, buffers: list[Buffer], tensors: "Tensors") -> None:
         devices, queued = self._devices, [each for each in buffers if each.pack in stages.queued]
         given = [*(tensors[each.sent] for each in buffers[len(queued) :]), self._token]
         with tf.control_dependencies(self._last_exchange):
@@ -219,7 +221,7 @@ class Emitter:
         self._last_exchange = [after]
 
     def _run(
-        self, stages: Stages, some: list[Instruction], replica: Replica, tensors: "_Tensors"
+        self, stages: Stages, some: list[Instruction], replica: Replica, tensors: "Tensors"
     ) -> None:
         for group, is_fused in _grouped(stages, some):
             if is_fused:
@@ -243,7 +245,7 @@ class Emitter:
                     )
 
     def _run_fused(
-        self, stages: Stages, group: list[Instruction], replica: Replica, tensors: "_Tensors"
+        self, stages: Stages, group: list[Instruction], replica: Replica, tensors: "Tensors"
     ) -> None:
         inside = set(group)
         others = (each for some in stages.instructions for each in some if each not in inside)
@@ -254,7 +256,7 @@ class Emitter:
         outputs = [slot for each in group for slot in each.outputs if slot in needed]
 
         def fused() -> list[Any]:
-            local = _Tensors(tensors)
+            local = Tensors(tensors)
             for each in group:
                 self._run_one(each, replica, local)
             return [local[slot] for slot in outputs]
@@ -264,7 +266,7 @@ class Emitter:
         for each in losses:
             _check_labels(tensors[each.inputs[1]], each.inputs[0].shape)
 
-    def _run_one(self, instruction: Instruction, replica: Replica, tensors: "_Tensors") -> None:
+    def _run_one(self, instruction: Instruction, replica: Replica, tensors: "Tensors") -> None:
         def run_plan(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
             outer, self._last_exchange, self._token = (self._last_exchange, self._token), [], None
             results = self._run_stages(Stages(plan, self._devices, Options()), replica, inputs)
@@ -277,7 +279,26 @@ class Emitter:
             tensors[slot] = _tell_shape(tensor, slot, replica)
 
 
-class _Tensors(dict[Slot, Any]):
+def on_own_rows(
+    function: Any, has_rows: Sequence[bool], slots: list[range], devices: Devices
+) -> tuple[Callable[[Lane, Sequence[Any]], list[Any]] | None, str | None]:
+    """Return a way to emit a function of a batch for one lane's rows, or what prevents that."""
+    rows = slots[-1].stop
+    if not all(each.shape.rank and each.shape[0] == rows for each in function.outputs):
+        return None, "it returns a tensor that is not known to have a row for each record"
+    plan = partition(function, has_rows, rows, len(slots), "all", result=Split(0))
+    if plan.exchanges or any(plan.of_kind(WHOLE_INPUT)):
+        return None, f"{f'its op {plan.unsplit[0]}' if plan.unsplit else 'it'} takes all rows"
+    stages = Stages(plan, devices, Options())
+
+    def emit(lane: Lane, arguments: Sequence[Any]) -> list[Any]:
+        emitter, inputs = Emitter(devices, slots, lane, lane.start), function.captured_inputs
+        return emitter.emit(stages, [*arguments, *inputs], first_row=None, in_turn=False)
+
+    return emit, None
+
+
+class Tensors(dict[Slot, Any]):
     def __missing__(self, slot: Slot) -> Any:
         """Each use of a constant gets its own, since XLA must see it inside what it compiles."""
         return tf.constant(slot.constant, slot.dtype)

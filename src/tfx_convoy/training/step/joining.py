@@ -1,4 +1,4 @@
-"""Gives a worker on TensorFlow its devices, and connects it to its peers."""
+"""Gives a worker its devices, and connects it to its peers."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.training.collectives import mpi, sockets
 from tfx_convoy.training.collectives.collective import Collective
-from tfx_convoy.training.collectives.reducer import Reducer
+from tfx_convoy.training.collectives.reducer import Alone, Reducer
 from tfx_convoy.training.collectives.shared_memory import SharedMemory
 from tfx_convoy.training.process import cluster, hardware
 from tfx_convoy.training.process.agent_client import AgentClient
@@ -22,6 +22,8 @@ def join(
     rank = assignment.rank
     # With more, the order in which TensorFlow adds up a gradient's parts can depend on timing.
     tf.config.threading.set_inter_op_parallelism_threads(1)
+    if assignment.job.distribution.is_on_mesh:
+        return _join_mesh(assignment, agent)
     placement = hardware.claim_devices(assignment, agent.notice, world)
     if world:
         is_bound = assignment.has_external_ranks and len(os.sched_getaffinity(0)) != os.cpu_count()
@@ -44,6 +46,19 @@ def join(
     workers = Collective.of_workers(placement, rank)
     replicas = workers if placement.shards else Collective.of_replicas(placement, rank)
     return Devices(placement, rank, replicas), workers
+
+
+def _join_mesh(assignment: Assignment, agent: AgentClient) -> tuple[Devices, Reducer]:
+    """The hosts meet first, and so free the port on which JAX's coordinator listens."""
+    from tfx_convoy.training.step.xla import joining, mesh  # JAX is an extra.
+
+    hardware.pin(*hardware.place_of(assignment))
+    hardware.switch_threads_sooner()
+    cluster.set_tf_config(assignment)  # only so that a module can learn its rank
+    hosts = _join_hosts(assignment) if assignment.job.distribution.workers > 1 else Alone()
+    hosts.barrier()
+    placement = joining.start(assignment, agent.notice)
+    return Devices(placement, assignment.rank, hosts, mesh.Mesh(placement, hosts)), hosts
 
 
 def _join_hosts(assignment: Assignment) -> Reducer:

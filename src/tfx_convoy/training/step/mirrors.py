@@ -4,12 +4,13 @@ There is one Keras model, and its variables are the originals. A function that w
 runs in another lane by being handed that lane's copies in their place.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from tfx_convoy.training import function_internals, graphs
+from tfx_convoy.training.keras_internals import key_of
 
 
 class Mirrors:
@@ -19,7 +20,7 @@ class Mirrors:
 
     def add(self, variables: Iterable[Any], replica: int, device: str) -> None:
         for variable in variables:
-            _, copies = self._pairs.setdefault(id(variable.handle), (variable, {}))
+            _, copies = self._pairs.setdefault(key_of(variable), (variable, {}))
             if replica not in copies:
                 with tf.init_scope(), tf.device(device):
                     value = variable.numpy()
@@ -35,8 +36,10 @@ class Mirrors:
             function, graphs.tensors_in(arguments), captured
         )
 
-    def refresh(self) -> None:
-        """Call after any change to the originals that a step did not make."""
-        for original, copies in self._pairs.values():
-            for copy in copies.values():
+    def __bool__(self) -> bool:
+        return bool(self._pairs)
+
+    def refresh(self, unchanged: Collection[int] = ()) -> None:
+        for key, (original, copies) in self._pairs.items():
+            for copy in () if key in unchanged else copies.values():
                 copy.assign(original)

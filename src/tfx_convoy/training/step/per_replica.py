@@ -65,11 +65,13 @@ class PerReplica:
     def _all_gather(self, tensor: Any, axis: int = 0) -> Any:
         tensor = tf.experimental.numpy.swapaxes(tensor, 0, axis) if axis else tensor
         count = tf.shape(tensor)[0]
-        counts = sum_over_replicas(tf.scatter_nd([[self.number]], [count], [len(self._slots)]))
-        places = tf.reduce_sum(counts[: self.number]) + tf.range(count)
-        whole = sum_over_replicas(
-            tf.math.unsorted_segment_sum(tensor, places, tf.reduce_sum(counts))
-        )
+        if graphs.is_for_xla():  # It must know the sizes, and a mesh's replicas all have the same.
+            first, total = self.number * count, len(self._slots) * count
+        else:
+            counts = sum_over_replicas(tf.scatter_nd([[self.number]], [count], [len(self._slots)]))
+            first, total = tf.reduce_sum(counts[: self.number]), tf.reduce_sum(counts)
+        places = first + tf.range(count)
+        whole = sum_over_replicas(tf.math.unsorted_segment_sum(tensor, places, total))
         return tf.experimental.numpy.swapaxes(whole, 0, axis) if axis else whole
 
     def _all_reduce(self, value: Any, *, is_mean: bool = False) -> Any:

@@ -1,17 +1,8 @@
-"""What a task needs from whatever runs its steps."""
+"""What running a step gives, and to whom it is reported."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from tfx_convoy.config.spec import JobSpec
-from tfx_convoy.data.feed import Feed
-from tfx_convoy.data.packed import PackedSplit
 from tfx_convoy.run.events import Phase
-from tfx_convoy.run.rundir import Metrics
-from tfx_convoy.training.step.state import RunState
-
-BatchHook = Callable[[int, Callable[[], dict[str, Any]] | None], None]
-"""Called with a test batch's number: before it with None, and after it with a way to its logs."""
 
 
 class Reporter(Protocol):
@@ -38,39 +29,3 @@ class StepsResult(NamedTuple):
     """Whether the state is to be kept now, whatever the keeper has planned."""
     rows: int | None = None
     """The size of a batch, where the job does not say it."""
-
-
-def rows_to_evaluate(job: JobSpec, data: PackedSplit) -> int:
-    return min(data.records, (job.eval_steps or data.records) * job.training.global_batch_size)
-
-
-class StepRunner(Protocol):
-    """One worker's traced step. All workers must make the same calls, the building included."""
-
-    state: RunState
-    """All that a step changes."""
-    feeds: list[Feed]
-
-    def run(self, iterators: Sequence[Any], step: int, pause_at: int, *, stop: bool) -> StepsResult:
-        """Train from `step` to the earliest `pause_at` of any worker; one step if any stops.
-
-        There is an iterator for each feed.
-        """
-
-    def evaluate(self, data: PackedSplit, step: int, hook: BatchHook | None = None) -> Metrics: ...
-
-    def try_evaluation(self, data: PackedSplit) -> None:
-        """Raise now what `evaluate` would raise later, as far as tracing can tell."""
-        return
-
-    def seed_for(self, step: int) -> None:
-        """Set the random generators for what runs outside a step."""
-        return
-
-    def explain_divergence(self) -> None:
-        """After a NaN, tell the user of any cause that is peculiar to this runner."""
-        return
-
-    def push_state(self) -> None:
-        """Call after a change to `state` that no step made, if the devices have copies of it."""
-        return

@@ -1,6 +1,7 @@
 """All that a run must remember besides its step, and how every replica comes to hold it."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,11 +14,9 @@ from tfx_convoy.config.options import Recipe
 from tfx_convoy.run.rundir import Metrics
 from tfx_convoy.training import function_internals, graphs, keras_internals
 from tfx_convoy.training.collectives.reducer import Reducer
+from tfx_convoy.training.keras_internals import key_of
 from tfx_convoy.training.model.survey import Survey
-
-Region = tuple[range, ...]
-ReadValues = Callable[[Region | None], NDArray[Any]]
-"""Gives a region of one saved variable, or for None the whole."""
+from tfx_convoy.training.step.devices import Devices
 
 
 class Block(NamedTuple):
@@ -52,14 +51,19 @@ class _TfVariable:
         self.shape, self.dtype = tuple(variable.shape), variable.dtype.name
 
 
+class _JaxVariable:
+    """Its `value` is the Keras variable, which on JAX is all that lasts through an assignment."""
+
+    def __init__(self, variable: keras.Variable) -> None:
+        self.value, self.numpy, self.assign = variable, variable.numpy, variable.assign
+        self.path, self.shape, self.dtype = variable.path, variable.shape, variable.value.dtype.name
+
+
 class State:
     """Variables that are saved, restored, and kept alike on all workers."""
 
-    is_spread = False
-    """Whether each worker holds only a part, so that all have to save."""
-
-    def __init__(self, model: keras.Model) -> None:
-        self.model = model
+    def __init__(self, model: keras.Model, devices: Devices) -> None:
+        self.model, self.devices = model, devices
         self.hold([], [])
 
     def hold(self, listed: list[keras.Variable], others: list[tf.Variable]) -> None:
@@ -69,10 +73,23 @@ class State:
         self.variables: list[Any] = [*listed, *map(_TfVariable, rest.values())]
         self._comparison: Any = None
 
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self.devices.mesh and self.devices.mesh.state.shardings)
+
+    def refresh_copies(self, changed: Sequence[bool] | None = None) -> None:
+        """Call it after a change that no step has made, to the variables that `changed` marks."""
+        pairs = zip(self.variables, changed or (), strict=False)
+        self.devices.refresh({key_of(each.value) for each, is_changed in pairs if not is_changed})
+
     def take_from_chief(self, workers: Reducer, which: Sequence[bool] | None = None) -> None:
         for index, variable in enumerate(self.variables if workers.size > 1 else ()):
             if which is None or which[index]:
                 variable.assign(workers.broadcast(np.asarray(variable.numpy())))
+
+    def snapshot(self) -> list[Any]:
+        """Return the values, which share the variables' memory until those are assigned."""
+        return [variable.value.read_value() for variable in self.variables]
 
     def watch(self) -> Callable[[], NDArray[np.bool_]]:
         """Return a function that tells, for each variable, whether it has changed since now.
@@ -83,21 +100,18 @@ class State:
             return lambda: np.zeros(0, bool)
         if self._comparison is None:
 
-            def read() -> list[Any]:
-                return [variable.value.read_value() for variable in self.variables]
-
             def compare(*before: Any) -> Any:
-                pairs = zip(before, read(), strict=True)
+                pairs = zip(before, self.snapshot(), strict=True)
                 return tf.stack([tf.reduce_any(tf.not_equal(*pair)) for pair in pairs])
 
             specs = [tf.TensorSpec(v.shape, v.dtype) for v in self.variables]
-            self._comparison = graphs.trace(read), graphs.trace(compare, *specs)
+            self._comparison = graphs.trace(self.snapshot), graphs.trace(compare, *specs)
         (reader, changed), call = self._comparison, function_internals.call_with_captures
         before = call(reader, [], reader.captured_inputs)
         return lambda: np.asarray(call(changed, before, changed.captured_inputs))
 
     def blocks(self) -> Iterator[Block]:
-        """What this worker saves. The values may be the variables' own memory."""
+        """Yield each variable whole. The values may be the variables' own memory."""
         for index, variable in enumerate(self.variables):
             own = variable.value  # Its read_value would take ten times as long.
             tensor = tf.raw_ops.ReadVariableOp(resource=own.handle, dtype=own.dtype)
@@ -107,20 +121,44 @@ class State:
             values = np.asarray(memoryview(tensor) if is_plain else tensor.numpy())
             yield Block(index, (0,) * values.ndim, values)
 
-    def read(self, index: int, saved: ReadValues) -> Any:
-        """This worker's values of a variable, on the host: a device may not fit them twice."""
-        return saved(None)
+    def own_blocks(self) -> Iterator[Block]:
+        """Yield what this worker saves. The slices of a sharded variable are shared out."""
+        mesh = self.devices.mesh if self.is_sharded else None
+        for index, _, values in self.blocks():
+            variable = self.variables[index].value
+            for region in (
+                mesh.state.own_regions(variable) if mesh else [(*map(range, values.shape),)]
+            ):
+                box: Any = (*(slice(side.start, side.stop) for side in region), ...)
+                yield Block(index, tuple(side.start for side in region), values[box])
 
-    def assign(self, index: int, values: Any) -> None:
-        """What `read` has given."""
-        self.variables[index].assign(values)
+
+class JaxState(State):
+    """That of a program on Keras's JAX back end, whose arrays never change in place."""
+
+    def hold(self, listed: list[keras.Variable], others: list[keras.Variable]) -> None:
+        self.variables = [*map(_JaxVariable, [*listed, *others])]
+
+    def snapshot(self) -> list[Any]:
+        return [variable.value.value for variable in self.variables]
+
+    def watch(self) -> Callable[[], NDArray[np.bool_]]:
+        before = self.snapshot()
+        return lambda: np.array([*map(operator.is_not, before, self.snapshot())], bool)
+
+    def blocks(self) -> Iterator[Block]:
+        for index, values in enumerate(map(np.asarray, self.snapshot())):
+            yield Block(index, (0,) * values.ndim, values)
 
 
 class RunState(State):
     """A model module's. The data position and the seeds follow from the step, and are not in it."""
 
-    def __init__(self, model: keras.Model, recipe: Recipe, replicas: int, survey: Survey) -> None:
-        super().__init__(model)
+    def __init__(
+        self, model: keras.Model, recipe: Recipe, devices: Devices, survey: Survey
+    ) -> None:
+        super().__init__(model, devices)
+        replicas = devices.replicas
         self._warmup_steps = recipe.warmup_steps
         factor = {"none": 1.0, "linear": float(replicas), "sqrt": math.sqrt(replicas)}
         # Saved, so that a resume on another worker count keeps the run's rate.
@@ -165,6 +203,11 @@ class RunState(State):
 
     def count_loss(self, loss: Any) -> None:
         self._epoch_loss.value.assign_add([loss, 1])
+
+    def count_losses(self, losses: Sequence[float]) -> None:
+        """Do the same on the host. They are added in turn, so their grouping changes no bit."""
+        total, steps = self._epoch_loss.numpy()
+        self._epoch_loss.assign(np.array([np.cumsum([total, *losses])[-1], steps + len(losses)]))
 
     def note_logs(self, logs: Any) -> None:
         """In a step that makes logs of its own."""

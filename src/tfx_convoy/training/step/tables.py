@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tfx_convoy.errors import InputError
-from tfx_convoy.training import keras_internals
+from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.model.survey import inner_optimizers
 from tfx_convoy.training.patching import wrapping
 
@@ -19,9 +19,21 @@ RowUpdate = Literal["equal", "lazy"]
 """Whether it only saves time, or is what the optimizer means."""
 
 
+def unique_rows(numbers: Any) -> tuple[Any, Any]:
+    """For XLA the result keeps its length. It ends in rows past the table, which XLA skips."""
+    if not graphs.is_for_xla():
+        return tuple(tf.unique(numbers))
+    order = tf.argsort(numbers, stable=True)
+    ordered = tf.sort(numbers)
+    places = tf.cumsum(tf.pad(tf.cast(ordered[1:] != ordered[:-1], tf.int32), [[1, 0]]))
+    count = tf.size(numbers)
+    unique = tf.math.unsorted_segment_min(ordered, places, count)
+    return unique, tf.math.unsorted_segment_sum(places, order, count)
+
+
 def summed_rows(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
-    """With each row once."""
-    numbers, places = tf.unique(gradient.indices)
+    """Return the same gradient with each row once."""
+    numbers, places = unique_rows(gradient.indices)
     values = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(numbers))
     return tf.IndexedSlices(values, numbers, gradient.dense_shape)
 
@@ -49,7 +61,7 @@ class LazyAdam(keras.optimizers.Adam):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         if keras.backend.backend() != "tensorflow" or self.gradient_accumulation_steps:
             raise InputError(
-                "LazyAdam cannot tell the used rows on a mesh, or with "
+                "LazyAdam cannot tell the used rows on Keras's JAX back end, or with "
                 "gradient_accumulation_steps; use Adam there"
             )
 

@@ -21,6 +21,15 @@ from tfx_convoy.training.step.tables import row_updates, summed_rows, updating_r
 Method = Literal["train_step", "test_step"]
 
 
+def rows_in(spec: Any, rows: int) -> list[bool]:
+    """Tell for each of a batch's tensors whether it is a dense one with all the rows."""
+    return [
+        isinstance(leaf, tf.TensorSpec) and leaf.shape.rank is not None and leaf.shape[:1] == [rows]
+        for leaf in tf.nest.flatten(spec)
+        for _ in graphs.tensors_in(leaf)
+    ]
+
+
 @dataclass(frozen=True)
 class TracedStep:
     function: Any
@@ -34,14 +43,17 @@ class TracedStep:
 
     @property
     def has_rows(self) -> list[bool]:
-        """Tell for each of the batch's tensors whether it is a dense one with all the rows."""
-        return [
-            isinstance(leaf, tf.TensorSpec)
-            and leaf.shape.rank is not None
-            and leaf.shape[:1] == [self.rows]
-            for leaf in tf.nest.flatten(self.spec)
-            for _ in graphs.tensors_in(leaf)
-        ]
+        return rows_in(self.spec, self.rows)
+
+    def of_batch(self, *, takes_number: bool = False) -> Any:
+        """Return the function with no factor for the learning rate, by default as replica 0."""
+
+        def step(*tensors: Any) -> Any:
+            *batch, number = tensors if takes_number else (*tensors, tf.constant(0))
+            return self.function(*batch, tf.constant(1.0), number)
+
+        number = [tf.TensorSpec([], tf.int32)] if takes_number else []
+        return graphs.trace(step, *graphs.tensors_in(self.spec), *number)
 
 
 @dataclass

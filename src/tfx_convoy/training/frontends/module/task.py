@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfx_convoy.data.order import DataOrder
@@ -16,11 +17,15 @@ from tfx_convoy.run.schedule import Schedule, overshoot
 from tfx_convoy.training.checkpoint.checkpointer import diverged
 from tfx_convoy.training.checkpoint.memory import Memory
 from tfx_convoy.training.checkpoint.restore import restore_newest_good, with_memory
+from tfx_convoy.training.collectives.reducer import Reducer
 from tfx_convoy.training.diagnostics.audit import AuditLog
 from tfx_convoy.training.diagnostics.monitor import Monitor, check_ranges
 from tfx_convoy.training.diagnostics.profiler import Profiler
 from tfx_convoy.training.diagnostics.summaries import Summaries
+from tfx_convoy.training.export.saved_model import export, try_export
 from tfx_convoy.training.frontends.module.backend import Backend
+from tfx_convoy.training.frontends.module.builder import survey
+from tfx_convoy.training.frontends.module.evaluation import BatchHook
 from tfx_convoy.training.inputs.packing import Packing
 from tfx_convoy.training.loop.controller import LONGEST_CALL_SECONDS, Controller
 from tfx_convoy.training.loop.hooks import Hooks
@@ -33,15 +38,8 @@ from tfx_convoy.training.model.same_model import check_same_model
 from tfx_convoy.training.model.warm_start import warm_start
 from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.process.reads import watching_reads
-from tfx_convoy.training.step.runner import BatchHook, StepsResult
+from tfx_convoy.training.step.runner import StepsResult
 from tfx_convoy.training.step.state import as_metrics
-
-
-def train(assignment: Assignment, agent: AgentClient, backend: Backend) -> None:
-    agent.placed(backend.placement)
-    agent.count_exchanges = backend.count_exchanges
-    agent.catch_stop_signals()
-    ModuleTask(assignment, agent, backend).train()
 
 
 class ModuleTask(Task):
@@ -49,9 +47,11 @@ class ModuleTask(Task):
 
     epoch = batch = 0
 
-    def __init__(self, assignment: Assignment, agent: AgentClient, backend: Backend) -> None:
+    def __init__(
+        self, assignment: Assignment, agent: AgentClient, backend: Backend, workers: Reducer
+    ) -> None:
         self._assignment, self._job = assignment, assignment.job
-        self._agent, self._backend, self._workers = agent, backend, backend.workers
+        self._agent, self._backend, self._workers = agent, backend, workers
         self._run = RunDirectory(self._job.run_dir, assignment.term)
         self.saver: Saver | None = None
         self.monitor: Monitor | None = None
@@ -68,7 +68,7 @@ class ModuleTask(Task):
         self._schedule = Schedule.of(self._job, self._data["train"].records)
         restored = self._resume()
         step, controller = restored.step if restored else 0, Controller(self, self._agent)
-        self._runner.push_state()
+        self._state.refresh_copies()
         try:
             step, has_ended = controller.train_from(step, is_resuming=bool(restored))
         except tf.errors.OpError as error:
@@ -80,20 +80,22 @@ class ModuleTask(Task):
             return
         if not self.is_last(step):
             self._agent.notice(f"A callback ended training at step {step}.")
+        state.devices.gather()
         if state.model.optimizer and state.model.optimizer.built:
             state.model.optimizer.finalize_variable_values(state.model.trainable_weights)
         self.hooks.call("on_train_end", controller.logs)
         metrics = self._evaluate(step, None) if self._job.eval_files else {}
-        self._runner.seed_for(step)
-        checkpointer = self.saver.checkpointer if self.saver else None
-        self._backend.export(built, self._run, checkpointer, step, metrics)
+        if self._workers.rank == 0:
+            self._agent.enter("exporting")
+            self._runner.seeds.set_for(step)
+            export(built, self._run, self._job, step, metrics, self._agent.notice)
 
     def begin_epoch(self, step: int) -> bool:
         if self.is_last(step):
             return False
         self.epoch, self.batch, self._epoch_began_at = self._schedule.epochs_done(step), 0, step
         self._state.begin_epoch()
-        self._runner.push_state()
+        self._state.refresh_copies()
         return True
 
     def has_ended_epoch(self, step: int) -> bool:
@@ -146,9 +148,8 @@ class ModuleTask(Task):
         return plain_data.encode(self._user_model.callbacks.remembered() | stop)
 
     def note_save(self, step: int) -> None:
-        logs = self._state.logs()  # On a mesh, all must ask.
         if self.monitor:
-            self.monitor.measured(step, as_metrics(logs))
+            self.monitor.measured(step, as_metrics(self._state.logs()))
 
     def learning_rate(self, step: int) -> float | None:
         return self._state.learning_rate(step)
@@ -161,7 +162,7 @@ class ModuleTask(Task):
         return [feed.start(data, order, step) for feed in self._runner.feeds]
 
     def _evaluate(self, step: int, hook: BatchHook | None) -> Metrics:
-        metrics = self._runner.evaluate(self._data["eval"], step, hook)
+        metrics = self._runner.evaluation.run(self._data["eval"], step, hook)
         if self.monitor:
             self.monitor.evaluated(step, metrics)
         return metrics
@@ -176,7 +177,6 @@ class ModuleTask(Task):
         if self.saver:
             self.saver.wait()
         self._wait_for_peers()  # A report from any rank ends the chief's last good save.
-        self._runner.explain_divergence()
         finite_loss = math.isfinite(result.mean_loss)
         return diverged(result.step, "a gradient is" if finite_loss else "the loss is")
 
@@ -192,7 +192,8 @@ class ModuleTask(Task):
         """A callback has changed what the step is."""
         self._agent.enter("building")
         with blaming_module(self._job.module, CANNOT_TRAIN):
-            self._backend.survey_again(self._user_model)
+            built = self._user_model
+            built.survey = survey(self._job, built.model, built.features)
         self._state.list_variables(self._user_model.survey)
         self._build_runner()
 
@@ -220,9 +221,8 @@ class ModuleTask(Task):
             state,
             self._workers,
             self._agent,
-            is_caller=self._workers.rank == 0 or state.is_spread,
+            is_caller=self._workers.rank == 0,
             rebuild=self._rebuild,
-            push_state=lambda: self._runner.push_state(),
             calling_back=self._calling_back,
         )
         if names := callbacks.having(*TRAIN_BATCH_HOOKS):
@@ -260,8 +260,10 @@ class ModuleTask(Task):
             self._start_monitor(step)
             kept = saver.checkpointer.kept
             self._agent.send(events.Restored(step=step, last_step=schedule.last_step, kept=kept))
-            was_due = self.must_save(step) or self._job.checkpoints.is_fixed_at(step)
-            if restored and was_due and step not in [each.step for each in kept]:
+        was_due = self.must_save(step) or self._job.checkpoints.is_fixed_at(step)
+        if restored and was_due:
+            kept = saver.checkpointer.kept if saver.checkpointer else []
+            if workers.broadcast(np.array(step not in [each.step for each in kept])):
                 saver.save(step, self.remembered())  # The fault has cut that save short.
                 self.note_save(step)
                 saver.wait()
@@ -289,16 +291,16 @@ class ModuleTask(Task):
 
     def _start_afresh(self) -> None:
         built, is_chief = self._user_model, self._workers.rank == 0
-        if self._job.base_model and (is_chief or self._state.is_spread):
+        if self._job.base_model and is_chief:
             vocabularies = built.transform_output, built.vocabulary_rows
-            report = warm_start(built.model, self._job, *vocabularies, self._backend.whole)
+            report = warm_start(built.model, self._job, *vocabularies)
             self._agent.notice(report)
         # Nothing should fail after hours that can fail now.
         if self._job.eval_files:
-            self._runner.try_evaluation(self._data["eval"])
+            self._runner.evaluation.trace(self._data["eval"])
         self._agent.enter("restoring")
         if is_chief:
-            self._backend.try_export(built)
+            try_export(built, self._job, self._agent.notice)
         # The seed makes most initial weights equal already, but not those drawn without it.
         self._state.take_from_chief(self._workers)
 
@@ -307,5 +309,7 @@ class ModuleTask(Task):
         is_first_attempt, last_step = self._assignment.attempt == 1, self._schedule.last_step
         check_ranges(diagnostics, step if is_first_attempt else 0, last_step, agent.notice)
         folder = f"{self._assignment.local_folder}/{rundir.TENSORBOARD}"
-        profiler = Profiler(folder, diagnostics.profile_steps, agent.notice, self._backend.tracer)
+        profiler = Profiler(
+            folder, diagnostics.profile_steps, agent.notice, self._state.devices.tracer
+        )
         self.monitor = Monitor(Summaries(folder), profiler, agent.send, last_step)

@@ -22,8 +22,9 @@ def _choices() -> tuple[str, bool]:
 def _check_backend(name: str) -> None:
     if name != keras.backend.backend():
         raise InputError(
-            f"the program picks Keras's {name} back end, but launch and run_fn run on "
-            "tensorflow; pick that one, or write a model module and use keras-distribution"
+            f"the program picks Keras's {name} back end, when Keras is loaded for "
+            f"{keras.backend.backend()} already; set KERAS_BACKEND to tensorflow or jax in your "
+            "shell, or to a literal value at the top level of a script"
         )
 
 

@@ -24,8 +24,9 @@ from tfx_convoy.run.status import WARNING
 from tfx_convoy.training import function_internals, keras_internals
 from tfx_convoy.training.collectives import mpi
 from tfx_convoy.training.export.programs import servable_exports
-from tfx_convoy.training.frontends.program import backend, evaluation, seeding, stand_ins
+from tfx_convoy.training.frontends.program import backend, evaluation, seeding
 from tfx_convoy.training.frontends.program.session import Session
+from tfx_convoy.training.frontends.program.stand_ins import meshes, strategies, tpus
 from tfx_convoy.training.frontends.program.task import FitTask
 from tfx_convoy.training.patching import wrapping
 from tfx_convoy.training.process import cluster, hardware
@@ -118,7 +119,11 @@ class _Driver:
     def run(self, program: Callable[[], None]) -> Session:
         session, patches = self._session, self._patches
         patches.enter_context(seeding.seeded(session.job.program.seed))
-        patches.enter_context(stand_ins.installed(session))
+        patches.enter_context(strategies.installed(session))
+        if keras_internals.is_on_jax():
+            patches.enter_context(meshes.installed(session.agent.notice))
+        if session.job.distribution.strategy == "tpu":
+            patches.enter_context(tpus.installed(session.devices.placement))
         patches.enter_context(hardware.compiling_as_asked(session.job, session.devices.placement))
         patches.enter_context(session.saves.of_tensorflow())
         patches.enter_context(session.files.managing())
@@ -148,7 +153,7 @@ class _Driver:
         if session.fits:
             session.begin_counting()
         else:
-            self._own_loop("calls no Keras fit")
+            self._own_loop("calls no Keras fit", trains=False)
         return session
 
     def _roll_call(self, *, fits: bool = False) -> list[bool]:
@@ -173,7 +178,9 @@ class _Driver:
         """Run `evaluate` or `predict`. One that only some workers call is not shared out."""
         session, name = self._session, method.__name__
         is_main = threading.current_thread() is threading.main_thread()
-        if self._is_in_fit or self._has_own_loop or not is_main or session.workers.size == 1:
+        is_alone = session.workers.size == 1 and not (session.devices.mesh and name == "evaluate")
+        is_alone |= keras_internals.is_on_jax()
+        if self._is_in_fit or self._has_own_loop or not is_main or is_alone:
             return method(model, *args, **kwargs)
         call = inspect.signature(method).bind(model, *args, **kwargs)
         call.apply_defaults()
@@ -210,8 +217,10 @@ class _Driver:
             self._own_loop("trains in a loop of its own")
         return update(*args, **kwargs)
 
-    def _own_loop(self, fact: str) -> None:
+    def _own_loop(self, fact: str, *, trains: bool = True) -> None:
         session = self._session
+        if session.devices.mesh and trains:
+            session.fail(session.off_the_mesh(fact))
         if session.is_chief and not self._has_own_loop:
             _tell_of_own_loop(session.agent, f"The program {fact}", session.workers.size)
         self._has_own_loop = True

@@ -32,7 +32,6 @@ def of_fit(
     if not session.is_chief:
         callbacks.silence()
     watchers = [*(bars if session.is_chief else ()), stock.History()]
-    push = session.devices.mirrors.refresh
     return Hooks(
-        callbacks, state, session.workers, session.agent, True, rebuild, push, watchers=watchers
+        callbacks, state, session.workers, session.agent, True, rebuild, watchers=watchers
     ), own

@@ -9,11 +9,10 @@ from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any, NoReturn
 
-import tensorflow as tf
 from pydantic import TypeAdapter
 
 from tfx_convoy.documents import Document
-from tfx_convoy.errors import StorageError
+from tfx_convoy.errors import InputError, StorageError
 from tfx_convoy.run import events, rundir
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.run.rundir import CheckpointId, FitEnd, Metrics, RunDirectory
@@ -78,8 +77,9 @@ class Session:
         steps, local = self.job.diagnostics.audit_steps, assignment.local_folder
         self.audit = AuditLog(local, assignment.term, assignment.attempt, steps) if steps else None
         folder = f"{local}/{rundir.TENSORBOARD}"
-        tracer = tf.profiler.experimental.start, tf.profiler.experimental.stop
-        profiler = Profiler(folder, self.job.diagnostics.profile_steps, agent.notice, tracer)
+        profiler = Profiler(
+            folder, self.job.diagnostics.profile_steps, agent.notice, devices.tracer
+        )
         # In a folder of their own, since the program's TensorBoard callback may write here too.
         summaries = Summaries(f"{folder}/run")
         self.monitor = Monitor(summaries, profiler, agent.send, None) if self.is_chief else None
@@ -121,8 +121,18 @@ class Session:
 
     def give_way(self) -> NoReturn:
         """Have the agent run the program from its top with its real strategy, which it needs."""
+        if self.devices.mesh:
+            self.fail(self.off_the_mesh("distributes its own work, as with strategy.run"))
         message = "the program distributes itself"
         self._end_attempt(events.Failure(message=message, is_planned=True, needs_own_strategy=True))
+
+    def off_the_mesh(self, fact: str) -> InputError:
+        """Say that training would use the hosts' CPUs, where the job has asked for a mesh."""
+        return InputError(
+            f"the program {fact}, and only Keras's fit reaches the devices of strategy "
+            f"{self.job.distribution.strategy}; train with fit, which takes a train_step of your "
+            "own, or choose another strategy"
+        )
 
     def _end_attempt(self, request: events.Failure) -> NoReturn:
         self.agent.enter("waiting")

@@ -17,10 +17,12 @@ from tfx_convoy.run import events
 from tfx_convoy.training import keras_internals
 from tfx_convoy.training.checkpoint.checkpointer import diverged
 from tfx_convoy.training.fit_internals import Bookmark, FitData, Keras2FitData
-from tfx_convoy.training.frontends.program import adapted, data, hooks, seeding, stand_ins
+from tfx_convoy.training.frontends.program import adapted, data, hooks, seeding
 from tfx_convoy.training.frontends.program.resume.stored_fit import Position, StoredFit
-from tfx_convoy.training.frontends.program.runner import Ran, Runners
+from tfx_convoy.training.frontends.program.runners.base import Ran
+from tfx_convoy.training.frontends.program.runners.cache import Runners
 from tfx_convoy.training.frontends.program.session import Session
+from tfx_convoy.training.frontends.program.stand_ins import strategies
 from tfx_convoy.training.frontends.program.validation import Validation
 from tfx_convoy.training.inputs.batches import Batches
 from tfx_convoy.training.inputs.cursor import Cursor
@@ -32,7 +34,7 @@ from tfx_convoy.training.loop.task import Task
 from tfx_convoy.training.model import plain_data
 from tfx_convoy.training.model.callbacks import TRAIN_BATCH_HOOKS
 from tfx_convoy.training.step.runner import StepsResult
-from tfx_convoy.training.step.state import State, as_logs, as_metrics
+from tfx_convoy.training.step.state import JaxState, State, as_logs, as_metrics
 from tfx_convoy.training.step.tracing import loss_in, numbers_in
 
 _NO_BATCH = "the data given to fit has no batch; check its files and its filters"
@@ -46,7 +48,8 @@ class FitTask(Task):
         call.apply_defaults()
         self._session, self._agent, self._model = session, session.agent, model
         self._given, self._library = call.arguments, keras_internals.library_of(model)
-        self._state, self._position = State(model), Position()
+        kind = JaxState if keras_internals.is_on_jax() else State
+        self._state, self._position = kind(model, session.devices), Position()
         self.hooks, self._callbacks = hooks.of_fit(session, self._state, self._given, self._rebuild)
         self.saver: Saver | None = None
         self.monitor = session.monitor
@@ -130,7 +133,7 @@ class FitTask(Task):
         ):
             model.optimizer.finalize_variable_values(model.trainable_weights)
         self.hooks.call("on_train_end", controller.logs)
-        self.hooks.push_state()
+        self._state.refresh_copies()
         if self.monitor:
             self.monitor.profiler.stop(session.step)
         if self._first_batch and self._are_weights_finite():
@@ -143,7 +146,7 @@ class FitTask(Task):
             self._session.files.settle(self._session.workers)
             self._feed.note_hooks()
             self._model.reset_metrics()
-            self.hooks.push_state()
+            self._state.refresh_copies()
         return has_epoch
 
     def has_ended_epoch(self, step: int) -> bool:
@@ -152,7 +155,7 @@ class FitTask(Task):
     def _is_sharded(self) -> bool:
         if self._first_batch:  # It is the validation that asks.
             return self._feed.joins
-        return stand_ins.shards_by_hand(self._session, self._model, self._given)
+        return strategies.shards_by_hand(self._session, self._model, self._given)
 
     def _peek(self, wanted: int, left: int | None) -> Batches | None:
         batches = self._feed.peek(wanted, left)
@@ -275,7 +278,7 @@ class FitTask(Task):
 
     def _go_on(self) -> None:
         self.saver = self._stored.begin_saving()
-        self.hooks.push_state()
+        self._state.refresh_copies()
         if self.monitor:
             self.monitor.restart_clock()
 

@@ -1,11 +1,13 @@
 """Runs the model's own `evaluate` on a feed, with each batch shared out among the workers."""
 
 import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from tfx_convoy.training import keras_internals
-from tfx_convoy.training.fit_internals import FitData
-from tfx_convoy.training.frontends.program.runner import Runners
+from tfx_convoy.training.fit_internals import FitData, jax_test_function
+from tfx_convoy.training.frontends.program.runners.cache import Runners
 from tfx_convoy.training.frontends.program.session import Session
 from tfx_convoy.training.inputs.feed import Feed
 from tfx_convoy.training.loop.hooks import TEST_HOOKS, Hooks
@@ -40,7 +42,7 @@ class TestFunction:
     def _test(self, feed: Feed, batches: Any, steps: int) -> int:
         session, model = self._session, self._model
         if not feed.index:  # The metrics have just been reset.
-            session.devices.mirrors.refresh()
+            session.devices.refresh()
         with feed.between_reads():
             runner = Runners.of(model).get(session, model, batches, "test_step", self._stock)
         ran = runner.run(feed, batches, steps)
@@ -65,7 +67,7 @@ class Validation:
         vars(forwarder).update({hook: functools.partial(self._on, hook) for hook in TEST_HOOKS})
         is_watched = self._hooks.uses(*TEST_BATCH_HOOKS)
         test = TestFunction(self._session, self._model, self._steps, is_watched=is_watched)
-        with replacing(self._model, "test_function", test):
+        with self._testing_by(test):
             return {f"val_{name}": value for name, value in self._data.validate(forwarder).items()}
 
     def pass_over(self, epoch: int) -> None:
@@ -80,8 +82,12 @@ class Validation:
 
         if self._data.validates_after(epoch):
             self._model.make_test_function()
-            with replacing(self._model, "test_function", read):
+            with self._testing_by(read):
                 self._data.validate(self._stock.Callback())
+
+    def _testing_by(self, test: Callable[[Feed], dict[str, Any]]) -> AbstractContextManager[None]:
+        adapted = jax_test_function(self._model, test) if keras_internals.is_on_jax() else test
+        return replacing(self._model, "test_function", adapted)
 
     def _on(self, hook: str, *arguments: Any, logs: Any = None) -> None:
         numbers = [each for each in arguments if isinstance(each, int)]

@@ -178,7 +178,8 @@ class Partitioner:
         if op.type == "Assert":  # The other inputs are only for the message.
             shown = [each for each in inputs[1:] if each.placement == REPLICATED]
             check = lambda _, holds, *data: tf.Assert(holds, data or [op.name]) and []  # noqa: E731
-            self.add(op.type, check, [*map(self.slot, [inputs[0], *shown])], has_effect=True)
+            given = [*map(self.slot, [inputs[0], *shown])]
+            self.add(op.type, check, given, has_effect=True, op=op)
             return []
         is_pure = not op.op_def.is_stateful
         known = folding.fold(op, inputs, self.batch_size) if is_pure else None
@@ -236,7 +237,7 @@ class Partitioner:
         made = [*map(Slot, kinds, shapes, padded(way.outputs, len(shapes)))]
         run = way.run or (lambda _, *tensors: function_internals.copy_op(op, tensors))
         flags = {"has_effect": traits.has_effect(op), "may_fuse": traits.may_fuse(op, inputs)}
-        self.add(op.type, run, given, *made, **flags)
+        self.add(op.type, run, given, *made, op=op, **flags)
         if finish := way.finish:
             whole = Slot(op.outputs[0].dtype, static_shape(op.outputs[0]))
             self.add(op.type, lambda _, x: finish(x), [self.slot(Value.of(made[0]))], whole)

@@ -48,6 +48,8 @@ class Instruction:
     """The ops in it that get the whole batch for lack of a rule."""
     may_fuse: bool = False
     """Whether XLA is known to take it, to give the same result, and to be no slower."""
+    op: Any = None
+    """It is the traced op that it copies, if any."""
 
     @property
     def exchanges(self) -> bool:

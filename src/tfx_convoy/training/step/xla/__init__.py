@@ -1,1 +1,1 @@
-"""The step on a mesh, where XLA partitions it through JAX."""
+"""The step on a mesh. TensorFlow lowers it to HLO, and XLA partitions and runs it through JAX."""

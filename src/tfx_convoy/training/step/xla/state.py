@@ -1,85 +1,98 @@
-"""A run's state when its variables are spread over the workers' devices."""
+"""The copies of the model's variables on a mesh's devices.
 
-from collections.abc import Iterator, Sequence
+The originals stay on the hosts, where callbacks, checkpoints and the export find them. A replicated
+variable comes back after each call. A sharded one comes back only when all workers ask for it.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax
-import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from tfx_convoy.config.options import Recipe
 from tfx_convoy.training.collectives.reducer import Reducer
-from tfx_convoy.training.model.survey import Survey
-from tfx_convoy.training.step.state import Block, ReadValues, Region, RunState
+from tfx_convoy.training.keras_internals import key_of
+
+Region = tuple[range, ...]
 
 
-class _HostVariable:
-    """JAX has no float64, which checkpoints of the other strategies hold."""
+def on_host(array: Any) -> NDArray[Any]:
+    """Return the values of a replicated array, with no exchange."""
+    return np.asarray(array.addressable_data(0))
 
-    def __init__(self, path: str, value: NDArray[Any]) -> None:
-        self.path, self.shape, self.dtype, self.value = path, value.shape, value.dtype.name, value
 
-    def numpy(self) -> NDArray[Any]:
-        return self.value
+class DeviceState:
+    def __init__(self, replicated: Any, hosts: Reducer, processes: list[int]) -> None:
+        """`processes` has JAX's number for each rank."""
+        self.shardings: dict[int, Any] = {}
+        """It has the variables that are not replicated."""
+        self._replicated, self._hosts, self._processes = replicated, hosts, processes
+        self._arrays: dict[int, tuple[Any, Any]] = {}
+        """It has each variable beside its copy, so that no other can get its key."""
+        self._newer: dict[int, Any] = {}
+        """It has the variables that a step has written since the host last had their values."""
 
-    def assign(self, value: Any) -> None:
-        self.value = np.array(value, self.dtype)
+    def sharding_of(self, variable: Any) -> Any:
+        return self.shardings.get(key_of(variable), self._replicated)
+
+    def arrays(self, variables: Iterable[Any]) -> list[Any]:
+        return [self._array(each) for each in variables]
+
+    def _array(self, variable: Any) -> Any:
+        if (key := key_of(variable)) not in self._arrays:
+            value, sharding = np.asarray(variable.numpy()), self.sharding_of(variable)
+            copy = jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+            self._arrays[key] = variable, copy
+        return self._arrays[key][1]
+
+    def store(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None:
+        for variable, array in zip(variables, arrays, strict=True):
+            self._arrays[key := key_of(variable)] = variable, array
+            self._newer[key] = variable
+
+    def refresh(self, unchanged: Collection[int] = ()) -> None:
+        """Have the next step take the hosts' values. What has not come back cannot have changed."""
+        kept = (key for key in self._arrays if key in self._newer or key in unchanged)
+        self._arrays = {key: self._arrays[key] for key in kept}
+
+    def forget(self, variables: Iterable[Any]) -> None:
+        for variable in variables:
+            self._arrays.pop(key_of(variable), None)
+
+    def pull(self) -> None:
+        """Bring the replicated variables back."""
+        keys = [key for key in self._newer if key not in self.shardings]
+        values = jax.device_get([self._arrays[key][1].addressable_data(0) for key in keys])
+        for key, value in zip(keys, values, strict=True):
+            self._newer.pop(key).assign(np.array(value))
+
+    def gather(self) -> None:
+        """Bring the sharded variables back too. Every worker must call it."""
+        self.pull()
+        for key in list(self._newer):
+            variable, array = self._arrays[key]
+            whole = np.empty(array.shape, array.dtype)
+            own = {_region(each.index, array.shape): each.data for each in array.addressable_shards}
+            for region, ranks in self._holders(variable).items():
+                box = tuple(slice(side.start, side.stop) for side in region)
+                part = np.array(own[region] if region in own else whole[box])
+                is_everywhere = len(ranks) == self._hosts.size
+                whole[box] = part if is_everywhere else self._hosts.broadcast(part, min(ranks))
+            self._newer.pop(key).assign(whole)
+
+    def own_regions(self, variable: Any) -> list[Region]:
+        """List the parts of a variable that this worker is the first to hold."""
+        holders = self._holders(variable).items()
+        return [region for region, ranks in holders if min(ranks) == self._hosts.rank]
+
+    def _holders(self, variable: Any) -> dict[Region, set[int]]:
+        shape, found = tuple(variable.shape), dict[Region, set[int]]()
+        for device, index in self.sharding_of(variable).devices_indices_map(shape).items():
+            rank = self._processes.index(device.process_index)
+            found.setdefault(_region(index, shape), set()).add(rank)
+        return found
 
 
 def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
     return tuple(range(size)[part] for part, size in zip(index, shape, strict=True))
-
-
-class MeshState(RunState):
-    is_spread = True
-
-    def __init__(
-        self, model: keras.Model, recipe: Recipe, replicas: int, survey: Survey, rank: int
-    ) -> None:
-        super().__init__(model, recipe, replicas, survey)
-        self._is_chief = rank == 0
-        self.last_rate = 0.0
-
-    def _own_variable(self, name: str, value: NDArray[Any]) -> Any:
-        return _HostVariable(name, value)
-
-    def learning_rate(self, step: int) -> float:
-        """As the last step found it, since the chief alone cannot compute on the mesh."""
-        return self.last_rate
-
-    def count_loss(self, loss: Any) -> None:
-        self._epoch_loss.assign(self._epoch_loss.value + [float(loss), 1])  # noqa: RUF005
-
-    def take_from_chief(self, workers: Reducer, which: Sequence[bool] | None = None) -> None:
-        """Whatever changes a variable has run on every worker."""
-
-    def blocks(self) -> Iterator[Block]:
-        for index, variable in enumerate(self.variables):
-            value = variable.value
-            if isinstance(variable, _HostVariable) or value.is_fully_replicated:
-                if self._is_chief:
-                    yield Block(index, (0,) * value.ndim, np.asarray(value))
-                continue
-            for shard in value.addressable_shards:
-                if shard.replica_id == 0:  # the others are copies of it
-                    start = tuple(side.start for side in _region(shard.index, value.shape))
-                    yield Block(index, start, np.asarray(shard.data))
-
-    def read(self, index: int, saved: ReadValues) -> Any:
-        variable = self.variables[index]
-        if isinstance(variable, _HostVariable):
-            return saved(None)
-        shape, sharding = variable.value.shape, variable.value.sharding
-        own = {_region(i, shape) for i in sharding.addressable_devices_indices_map(shape).values()}
-        return {region: saved(region) for region in own}
-
-    def assign(self, index: int, values: Any) -> None:
-        variable = self.variables[index]
-        if isinstance(variable, _HostVariable):
-            variable.assign(values)
-            return
-        shape, sharding = variable.value.shape, variable.value.sharding
-        variable.assign(
-            jax.make_array_from_callback(shape, sharding, lambda i: values[_region(i, shape)])
-        )

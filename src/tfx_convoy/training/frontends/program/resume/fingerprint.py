@@ -68,7 +68,8 @@ class Fingerprint:
         parts: Parts = {} if first_batch is None else {"first batch": first_batch}
         if self._session.is_chief:
             self._counted |= {
-                id(each.handle) for each in keras_internals.variables_of(self._model.optimizer)
+                keras_internals.key_of(each)
+                for each in keras_internals.variables_of(self._model.optimizer)
             }
             parts["state at the first step"] = self._of_new(variables)
         self._share(parts)
@@ -82,7 +83,7 @@ class Fingerprint:
         self._session.agent.enter("restoring")
         model, statistics = self._model, adapted.statistics(self._model)
         layers = keras_internals.layers_of(model)
-        self._counted |= {id(each.handle) for each in statistics}
+        self._counted |= {keras_internals.key_of(each) for each in statistics}
         owners = [*layers, model.optimizer, *keras.tree.flatten(model.loss)]
         pairs = (pair for owner in owners for pair in getattr(owner, "__dict__", {}).items())
         held = [value for name, value in pairs if name[0] != "_"]  # Keras 2 has counters there.
@@ -113,8 +114,14 @@ class Fingerprint:
             for metric in self._model.metrics
             for variable in keras_internals.variables_of(metric)
         )
-        self._counted |= {id(each.handle) for each in metrics}  # which each epoch resets
-        new = {id(each.handle): each for each in variables if id(each.handle) not in self._counted}
+        self._counted |= {
+            keras_internals.key_of(each) for each in metrics
+        }  # which each epoch resets
+        new = {
+            keras_internals.key_of(each): each
+            for each in variables
+            if keras_internals.key_of(each) not in self._counted
+        }
         self._counted |= new.keys()
         return digests.of_parts(digests.of_array(each.numpy()) for each in new.values())
 
@@ -127,7 +134,7 @@ class Fingerprint:
         for callback in self._callbacks:
             reached, stock = self._reach(callback), keras_internals.library_of(callback).callbacks
             variables = [each.variable for each in reached if isinstance(each, Variable)]
-            self._counted |= {id(each.handle) for each in variables}
+            self._counted |= {keras_internals.key_of(each) for each in variables}
             bases = {*type(callback).__mro__} - {stock.Callback, stock.LambdaCallback, object}
             is_foreign = any(not self._is_own(base) for base in bases)
             if is_foreign or variables or any(isinstance(v, Name) and v == MODEL for v in reached):

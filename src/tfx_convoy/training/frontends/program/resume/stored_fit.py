@@ -26,7 +26,7 @@ from tfx_convoy.training.frontends.program.resume.fingerprint import (
 from tfx_convoy.training.frontends.program.resume.records import Effects, Records
 from tfx_convoy.training.frontends.program.resume.rereading import Rereading
 from tfx_convoy.training.frontends.program.resume.saved_files import marks_of
-from tfx_convoy.training.frontends.program.runner import ProgramRunner
+from tfx_convoy.training.frontends.program.runners.base import ProgramRunner
 from tfx_convoy.training.frontends.program.session import Session
 from tfx_convoy.training.frontends.program.state.baseline import Changes
 from tfx_convoy.training.frontends.program.state.coding import LostError
@@ -131,7 +131,7 @@ class StoredFit:
             session.start_over()
         self._saved = saved = plain_data.decode(encoded)
         # On its way to the position, validation resets the metrics.
-        self._values = [variable.value.read_value() for variable in state.variables]
+        self._values = state.snapshot()
         self.skips_data = self.has_ended and self._reads_arrays and "data" in saved["fingerprint"]
         self._position = Position(**{x.name: saved[x.name] for x in dataclasses.fields(Position)})
         return self._position

@@ -38,11 +38,11 @@ class Baseline:
 
     def changed(self, saved: list[tf.Variable]) -> Iterator[tuple[str, Holder]]:
         """The `saved` variables are left out, since a checkpoint has them anyway."""
-        handles = {id(each.handle) for each in saved}
+        handles = {keras_internals.key_of(each) for each in saved}
 
         def is_saved(thing: Any) -> bool:
             is_variable = isinstance(thing, keras.Variable | tf.Variable)
-            return is_variable and id(keras_internals.tf_variable(thing).handle) in handles
+            return is_variable and keras_internals.key_of(thing) in handles
 
         for path, holder in self._walk.holders.items():
             if is_saved(self._walk.things.get(path)):

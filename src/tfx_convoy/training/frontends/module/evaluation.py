@@ -15,12 +15,20 @@ from tfx_convoy.training.model.module import CANNOT_EVALUATE, blaming_module
 from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.step.builder import Step
 from tfx_convoy.training.step.devices import Devices, Lane
-from tfx_convoy.training.step.runner import BatchHook, Reporter, rows_to_evaluate
+from tfx_convoy.training.step.runner import Reporter
 from tfx_convoy.training.step.seeds import Seeds
 from tfx_convoy.training.step.state import as_logs, as_metrics
 from tfx_convoy.training.step.tracing import Tracer
+from tfx_convoy.training.step.xla.tracing import for_xla
 
 _READ_BYTES = 4 << 20
+
+BatchHook = Callable[[int, Callable[[], dict[str, Any]] | None], None]
+"""It gets a test batch's number, with None before the batch and a way to its logs after it."""
+
+
+def _rows_to_evaluate(job: JobSpec, data: PackedSplit) -> int:
+    return min(data.records, (job.eval_steps or data.records) * job.training.global_batch_size)
 
 
 class _TestStep(NamedTuple):
@@ -38,7 +46,7 @@ class Evaluation:
         self._steps: dict[int, _TestStep] = {}
 
     def trace(self, data: PackedSplit) -> None:
-        rows, size = rows_to_evaluate(self._job, data), self._job.training.global_batch_size
+        rows, size = _rows_to_evaluate(self._job, data), self._job.training.global_batch_size
         for count in sorted({min(rows, size), rows % size} - {0} - self._steps.keys()):
             self._reporter.enter("building")
             with blaming_module(self._job.module, CANNOT_EVALUATE):
@@ -48,6 +56,8 @@ class Evaluation:
         tracer = Tracer(
             self._built.model, "test_step", is_module=True, parse=self._built.features.parse
         )
+        if self._devices.mesh:
+            return self._on_mesh(tracer, count)
         traced = tracer.trace(tf.TensorSpec([count], tf.string), count)
         step = Step(traced, count, self._devices, self._job.distribution, may_fuse=False)
         own = [step.slots[replica] for replica in self._devices.own_replicas]
@@ -61,13 +71,25 @@ class Evaluation:
         spec = tf.TensorSpec([len(rows)], tf.string)
         return _TestStep(self._devices.trace_each(step.for_each_lane(test), spec), rows)
 
-    def run(self, data: PackedSplit, step: int, hook: BatchHook | None) -> Metrics:
-        model, mirrors, logs = self._built.model, self._devices.mirrors, dict[str, Any]()
+    def _on_mesh(self, tracer: Tracer, count: int) -> _TestStep:
+        from tfx_convoy.training.step.xla.step import MeshStep  # JAX is an extra.
+
+        tracer.patches = [functools.partial(for_xla, tracer.model)]
+        traced = tracer.trace(tf.TensorSpec([count], tf.string), count)
+        step = MeshStep(traced.of_batch(), [True], count, self._devices, self._reporter.notice)
+
+        def test(records: Any) -> dict[str, Any]:
+            return dict(zip(traced.log_names, step.run([[records]]).logs, strict=True))
+
+        return _TestStep(test, step.rows_of(self._devices.reducer.rank))
+
+    def run(self, data: PackedSplit, step: int, hook: BatchHook | None = None) -> Metrics:
+        model, logs = self._built.model, dict[str, Any]()
         self.trace(data)
         self._reporter.enter("compiling")
         model.reset_metrics()
         self._seeds.set_for(step)
-        mirrors.refresh()
+        self._devices.refresh()
         for number, (test, records) in enumerate(self._batches(data)):
             if hook:
                 hook(number, None)
@@ -79,7 +101,7 @@ class Evaluation:
 
     def _batches(self, data: PackedSplit) -> Iterator[tuple[_TestStep, Any]]:
         """Read a few megabytes at a time."""
-        rows, size = rows_to_evaluate(self._job, data), self._job.training.global_batch_size
+        rows, size = _rows_to_evaluate(self._job, data), self._job.training.global_batch_size
         at_once = max(1, _READ_BYTES * data.records // max(1, data.record_bytes) // size) * size
         for start in range(0, rows, at_once):
             ids = data.in_file_order(range(start, min(start + at_once, rows)))

@@ -1,4 +1,4 @@
-"""Builds a module's model on TensorFlow, by tracing its step on a global batch."""
+"""Builds a module's model, by tracing its step on a global batch."""
 
 import functools
 from typing import Any
@@ -11,7 +11,6 @@ from tfx_convoy.errors import InputError
 from tfx_convoy.training import graphs, keras_internals
 from tfx_convoy.training.model.features import Features
 from tfx_convoy.training.model.survey import Survey, Surveyor, overrides
-from tfx_convoy.training.model.user_model import Builder
 from tfx_convoy.training.step import batch_norm
 from tfx_convoy.training.step.tracing import Tracer
 
@@ -32,31 +31,29 @@ def tracer_for(job: JobSpec, model: keras.Model) -> Tracer:
     return Tracer(model, is_module=True, patches=[within] if has_shards else [])
 
 
-class TensorFlowBuilder(Builder):
-    def survey(
-        self, job: JobSpec, model: keras.Model, matched: Features, sample: list[bytes]
-    ) -> Survey:
-        rows, surveyor = job.training.global_batch_size, Surveyor(model)
-        parsing, spec = batch_spec(matched.parse_for_training, rows)
-        if not overrides(model, "train_step"):
-            _build_for_keras_step(model, spec, has_labels=bool(job.training.label_keys))
-        step = tracer_for(job, model).trace(spec, rows, surveyor)
-        traces = [parsing, step.function]
-        if job.eval_files and not (overrides(model, "test_step") or overrides(model, "call")):
-            raise InputError(
-                "there is eval data, but the model has neither test_step nor call; "
-                "define test_step, or leave out --eval"
-            )
-        if job.eval_files and (overrides(model, "train_step") or overrides(model, "test_step")):
-            tracer = Tracer(model, "test_step", is_module=True)
-            traces.append(tracer.trace(batch_spec(matched.parse, rows)[1], rows, surveyor).function)
-        survey = surveyor.survey_of(*traces)
-        survey.step, own = step, [state.value for state in keras_internals.seed_states(model)]
-        survey.generators = list({id(each): each for each in own + survey.generators}.values())
-        if overrides(model, "train_step") or overrides(model, "compute_metrics"):
-            logs = zip(step.log_names, step.function.outputs[2:], strict=True)
-            survey.log_shapes = {k: list(v.shape) for k, v in logs if v.shape.is_fully_defined()}
-        return survey
+def survey(job: JobSpec, model: keras.Model, matched: Features) -> Survey:
+    """This also builds the layers, the loss, the metrics and the optimizer."""
+    rows, surveyor = job.training.global_batch_size, Surveyor(model)
+    parsing, spec = batch_spec(matched.parse_for_training, rows)
+    if not overrides(model, "train_step"):
+        _build_for_keras_step(model, spec, has_labels=bool(job.training.label_keys))
+    step = tracer_for(job, model).trace(spec, rows, surveyor)
+    traces = [parsing, step.function]
+    if job.eval_files and not (overrides(model, "test_step") or overrides(model, "call")):
+        raise InputError(
+            "there is eval data, but the model has neither test_step nor call; "
+            "define test_step, or leave out --eval"
+        )
+    if job.eval_files and (overrides(model, "train_step") or overrides(model, "test_step")):
+        tracer = Tracer(model, "test_step", is_module=True)
+        traces.append(tracer.trace(batch_spec(matched.parse, rows)[1], rows, surveyor).function)
+    found = surveyor.survey_of(*traces)
+    found.step, own = step, [state.value for state in keras_internals.seed_states(model)]
+    found.generators = list({id(each): each for each in own + found.generators}.values())
+    if overrides(model, "train_step") or overrides(model, "compute_metrics"):
+        logs = zip(step.log_names, step.function.outputs[2:], strict=True)
+        found.log_shapes = {k: list(v.shape) for k, v in logs if v.shape.is_fully_defined()}
+    return found
 
 
 def _build_for_keras_step(model: keras.Model, spec: Any, *, has_labels: bool) -> None:

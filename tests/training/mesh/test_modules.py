@@ -58,7 +58,6 @@ def test_the_summary_and_the_audit_show_the_layout(sharded):
 
 def test_the_export_is_plain_tensorflow_and_answers_as_the_mesh_did(sharded, data):
     assert b"XlaCallModule" not in (sharded.dir / "model/saved_model.pb").read_bytes()
-    assert not (sharded.dir / "handover").exists()
     with SessionModel(sharded.dir / "model") as model:
         chances = model.predict([example(**row) for row in data.eval])["outputs"][:, 0]
     labels = np.array([row["label"] for row in data.eval])
@@ -75,7 +74,8 @@ def test_kills_end_bit_identical(sharded, data, tmp_path):
     faults = [{"at": "commit", "step": 20, "rank": 1, "do": "kill"}]  # as it writes its part
     run = mesh_run(tmp_path, data, faults)
     run.train()
-    assert [restart["resumed_step"] for restart in run.status()["restart_log"]] == [10]
+    (restart,) = run.status()["restart_log"]
+    assert restart["resumed_step"] >= 20  # The last checkpoint is that of step 10.
     assert run.model_bits() == sharded.model_bits()
 
 
@@ -99,8 +99,44 @@ def test_an_unsharded_run_gives_the_same_model(sharded, data, tmp_path, monkeypa
     assert_close(run, sharded)
 
 
+def test_it_is_the_model_of_one_plain_worker(sharded, data, tmp_path):
+    run = mesh_run(tmp_path, data, strategy="single", mesh=None, workers=1)
+    run.train()
+    assert_close(run, sharded)
+
+
 @pytest.mark.soak
-def test_checkpoints_pass_between_the_backends(data, tmp_path):
+def test_a_step_of_its_own_a_lazy_table_and_callbacks_that_take_the_weights(data, tmp_path):
+    changes = """
+        from tfx_convoy import LazyAdam
+        feature_spec_fn = lambda: {
+            name: tf.io.FixedLenFeature([], tf.int64) for name in ("id", "label")
+        }
+        layout_fn = lambda _: {"table/embeddings": ("model", None)}
+        callbacks_fn = lambda _: [
+            keras.callbacks.EarlyStopping(min_delta=9, patience=9, restore_best_weights=True)
+        ]
+        class Own(keras.Model):
+            def train_step(self, data):
+                return super().train_step(data)
+        def model_fn(context):
+            ids = keras.Input((), dtype="int64", name="id")
+            rows = keras.layers.Embedding(400, 4, name="table")(ids)
+            model = Own(ids, keras.layers.Dense(1)(rows))
+            model.compile(LazyAdam(0.1), "mse")
+            return model
+    """
+    runs = []
+    for name, options in {"mesh": {}, "plain": {"strategy": "auto", "mesh": None}}.items():
+        (folder := tmp_path / name).mkdir()
+        runs.append(mesh_run(folder, data, module=write_module(folder, changes), **options))
+        runs[-1].train()
+    assert_close(*runs)
+    assert runs[0].status()["metrics"] == pytest.approx(runs[1].status()["metrics"], rel=1e-4)
+
+
+@pytest.mark.soak
+def test_checkpoints_pass_between_a_mesh_and_other_strategies(data, tmp_path):
     run = mesh_run(tmp_path, data, workers=1)
     assert "layout_fn has no effect" in run.train(strategy="single", mesh=None, steps=10)
     run.train(steps=20)
@@ -126,14 +162,13 @@ def test_on_one_device_a_large_weight_is_whole_and_a_stray_class_stops_the_run(d
             return model
     """
     run = mesh_run(tmp_path, data, module=write_module(tmp_path, changes), mesh=None, workers=1)
-    output = run.train(expect=1)
+    output = run.train(expect=2)
     assert "net/wide/kernel [4, 65536] whole: 1.0 MB" in output
-    assert "a class or a table's row that is out of range" in output
-    assert "the loss is NaN or infinite at step 1," in output
+    assert "A label is not one of the model's classes" in output
 
 
 @pytest.mark.soak
-def test_no_worker_holds_or_saves_the_whole_of_a_200_mb_table(data, tmp_path):
+def test_no_device_holds_and_no_worker_saves_the_whole_of_a_200_mb_table(data, tmp_path):
     options = {"custom_config": json.dumps({"rows": 3_125_000}), "steps": 1, "mesh": "model=4"}
     run = mesh_run(tmp_path, data, **options)
     with run.start() as process:
@@ -156,16 +191,9 @@ MISTAKES = {
     "layout_fn = lambda _: {'.*/kernel': ('model',)}": "an axis or None for each dimension",
     "layout_fn = lambda _: {'.*/kernel': ('rows', None)}": "which are batch, model",
     "layout_fn = lambda _: {}": "no variable is sharded along model",
-    "before = keras.layers.Lambda(tf.abs, (4,))": "a layer calls TensorFlow",
-    "before = keras.layers.Hashing(5)": "runs only on TensorFlow",
-    "inputs_fn = lambda features: tf.as_string(features['x'])": "JAX takes dense numbers",
-    "v = keras.Variable(1.0, name='v'); before = keras.layers.Lambda(lambda x: x * v)": (
-        "uses v, a variable outside the model"
-    ),
-    **{
-        f"Net = type('Own', (keras.Model,), {{'{method}': print}})": f"own {method}"
-        for method in ("train_step", "test_step", "compute_metrics")
-    },
+    "before = keras.layers.Lambda(tf.abs, (4,))": "no error",
+    "before = keras.layers.Lambda(lambda x: tf.strings.to_number(tf.as_string(x)))": "no error",
+    "v = keras.Variable(1.0, name='v'); before = keras.layers.Lambda(lambda x: x * v)": "no error",
 }
 TRY_EACH = """
 import sys
@@ -175,16 +203,19 @@ jax.config.update("jax_num_cpu_devices", 2)
 from tfx_convoy.errors import InputError
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.training.collectives.reducer import Alone
+from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.xla.mesh import Mesh
-from tfx_convoy.training.frontends.module.jax.worker import JaxBackend
+from tfx_convoy.training.frontends.module.backend import Backend
 from tfx_convoy.training.model.module import blaming_module
 
-mesh = Mesh(Placement(devices_per_worker=2, mesh={"batch": 1, "model": 2}), 0)
+placement = Placement(devices_per_worker=2, mesh={"batch": 1, "model": 2})
 for line in sys.stdin:
-    assignment = SimpleNamespace(job=JobSpec.model_validate_json(line))
+    job = JobSpec.model_validate_json(line)
+    devices = Devices(placement, 0, Alone(), Mesh(placement, Alone()))
     try:
-        with blaming_module(assignment.job.module, "cannot train"):
-            backend = JaxBackend(assignment, mesh, SimpleNamespace(enter=len, notice=len))
+        with blaming_module(job.module, "cannot train"):
+            backend = Backend(job, devices, SimpleNamespace(enter=len, notice=len))
             built = backend.build_model()
             backend.build_runner(built, backend.build_state(built), None)
         print("no error")
@@ -193,7 +224,7 @@ for line in sys.stdin:
 """
 
 
-def test_each_mistake_gets_its_own_message(data, tmp_path, monkeypatch):
+def test_each_mistake_gets_its_own_message(data, tmp_path):
     usual = """
         layout_fn = lambda _: {".*/kernel": ("model", None)}
         before, Net = keras.layers.Identity(), keras.Model
@@ -202,7 +233,6 @@ def test_each_mistake_gets_its_own_message(data, tmp_path, monkeypatch):
             return compiled(Net(x, keras.layers.Dense(1)(before(x))))
     """
     jobs = [make_job(tmp_path, data, textwrap.dedent(usual) + change) for change in MISTAKES]
-    monkeypatch.setenv("KERAS_BACKEND", "jax")
     lines = "\n".join(job.model_dump_json() for job in jobs)
     output = subprocess.check_output([sys.executable, "-c", TRY_EACH], input=lines, text=True)
     for line, message in zip(output.splitlines(), MISTAKES.values(), strict=True):

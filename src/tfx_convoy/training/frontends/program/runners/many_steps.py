@@ -1,13 +1,59 @@
-"""The graph of a program's call: a loop over batches that lie one after another in memory."""
+"""A program's call: a loop over batches that lie one after another in memory."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tfx_convoy.training import graphs
 from tfx_convoy.training.inputs.batches import Cut
 from tfx_convoy.training.step.builder import Step
-from tfx_convoy.training.step.devices import INDEX, Lane
+from tfx_convoy.training.step.devices import INDEX, Devices, Lane
+
+if TYPE_CHECKING:
+    from tfx_convoy.training.step.xla.step import MeshStep
+
+
+class Loop(NamedTuple):
+    run: Callable[..., Any]
+    """It takes what `input_specs` describes, and returns what `run_steps` does."""
+    cut: Cut
+    log_names: list[str]
+
+
+def on_mesh(step: "MeshStep", has_rows: list[bool], workers: int, log_names: list[str]) -> Loop:
+    def run(start: Any, stop: Any, *dealt: Any) -> list[Any]:
+        losses, is_finite, logs = step.run(batches_in(dealt, int(start), int(stop)))
+        return [[len(losses), is_finite, 0], *logs]
+
+    is_cut = tuple(each and not step.needs_whole_batch for each in has_rows)
+    return Loop(run, Cut((*map(step.rows_of, range(workers)),), is_cut), log_names)
+
+
+def batches_in(dealt: Any, start: int, stop: int) -> Iterator[list[Any]]:
+    """Yield the arrays of each batch from that place on, with no copy of any numbers."""
+    values = [
+        x.numpy() if x.dtype in (tf.string, tf.bfloat16) else np.asarray(memoryview(x))
+        for x in dealt[::2]
+    ]
+    shapes = [each.numpy() for each in dealt[1::2]]
+    ends = [np.cumsum([0, *each.prod(1)]) for each in shapes]
+    for place in range(start, stop):
+        parts = zip(values, ends, shapes, strict=True)
+        yield [flat[at[place] : at[place + 1]].reshape(shape[place]) for flat, at, shape in parts]
+
+
+def between_calls_of(mesh: Devices, hosts: Devices, loop: Loop) -> Loop:
+    """Let a loop on the hosts' CPUs take turns with those on the mesh."""
+
+    def run(*arguments: Any) -> Any:
+        hosts.refresh()
+        results = loop.run(*arguments)
+        mesh.refresh()
+        return results
+
+    return loop._replace(run=run)
 
 
 def cut_for(step: Step) -> Cut:

@@ -12,22 +12,20 @@ from tfx_convoy.errors import InputError
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.system import tpu
 from tfx_convoy.training.process import cluster, cuda, hardware
-from tfx_convoy.training.step.xla.mesh import Mesh
 
 
-def join(assignment: Assignment, notice: Callable[[str], None]) -> Mesh:
-    tf.config.set_visible_devices([], "GPU")  # TensorFlow only parses
-    cluster.set_tf_config(assignment)  # only so that a module can learn its rank in the same way
-    start = _on_tpu if assignment.job.distribution.strategy == "tpu" else _on_cpus_or_gpus
-    placement = start(assignment, notice)
-    hardware.switch_threads_sooner()
-    return Mesh(placement, assignment.rank)
+def start(assignment: Assignment, notice: Callable[[str], None]) -> Placement:
+    """Return once every peer has arrived. TensorFlow is left with the host's CPU."""
+    tf.config.set_visible_devices([], "GPU")
+    if assignment.job.distribution.strategy == "tpu":
+        return _on_tpu(assignment, notice)
+    return _on_cpus_or_gpus(assignment, notice)
 
 
 def _on_cpus_or_gpus(assignment: Assignment, notice: Callable[[str], None]) -> Placement:
     placement = hardware.choose_placement(assignment, cuda.count_gpus(), notice)
     if placement.device_type == "CPU":
-        _use_cpus(assignment, placement.devices_per_worker)
+        _use_cpus(placement.devices_per_worker)
         _meet(assignment)
         return placement
     own = list(placement.devices_of(hardware.place_of(assignment)[0]))
@@ -47,7 +45,7 @@ def _on_tpu(assignment: Assignment, notice: Callable[[str], None]) -> Placement:
     is_rehearsal = os.environ.get("JAX_PLATFORMS") == "cpu"
     if is_rehearsal:
         notice("JAX_PLATFORMS is cpu, so CPU devices stand in for the TPU's.")
-        _use_cpus(assignment, (job.cluster and job.cluster.resources.tpus) or asked or 1)
+        _use_cpus((job.cluster and job.cluster.resources.tpus) or asked or 1)
     else:
         jax.config.update("jax_platforms", "tpu,cpu")
     _meet(assignment)
@@ -74,8 +72,7 @@ def _not_started(cause: str) -> Exception:
     )
 
 
-def _use_cpus(assignment: Assignment, devices: int) -> None:
-    hardware.pin(*hardware.place_of(assignment))
+def _use_cpus(devices: int) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
 

@@ -1,5 +1,6 @@
 """Runs many of a module's steps in one call of a graph."""
 
+import abc
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,22 +9,64 @@ import tensorflow as tf
 
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.data.feed import Feed
-from tfx_convoy.data.packed import PackedSplit
-from tfx_convoy.run.rundir import Metrics
 from tfx_convoy.training import digests, graphs
 from tfx_convoy.training.diagnostics.audit import AuditLog
-from tfx_convoy.training.frontends.module.tensorflow.builder import tracer_for
-from tfx_convoy.training.frontends.module.tensorflow.evaluation import Evaluation
+from tfx_convoy.training.frontends.module.builder import tracer_for
+from tfx_convoy.training.frontends.module.evaluation import Evaluation
 from tfx_convoy.training.inputs.own_rows import for_own_rows
 from tfx_convoy.training.model.callbacks import TRAIN_BATCH_HOOKS
 from tfx_convoy.training.model.user_model import UserModel
 from tfx_convoy.training.step.builder import Step
-from tfx_convoy.training.step.devices import FLAG, INDEX, Devices, Lane
+from tfx_convoy.training.step.devices import FLAG, INDEX, Lane
 from tfx_convoy.training.step.kept_loop import KeptLoop, Loops
-from tfx_convoy.training.step.runner import BatchHook, Reporter, StepRunner, StepsResult
+from tfx_convoy.training.step.runner import Reporter, StepsResult
 from tfx_convoy.training.step.seeds import Seeds
 from tfx_convoy.training.step.sliced_update import NOT_SLICED, SlicedUpdate, obstacle
 from tfx_convoy.training.step.state import RunState
+
+
+class StepRunner(abc.ABC):
+    """One worker's traced step. All workers must make the same calls, the building included."""
+
+    def __init__(
+        self,
+        job: JobSpec,
+        user_model: UserModel,
+        state: RunState,
+        reporter: Reporter,
+        audit: AuditLog | None,
+    ) -> None:
+        self.state, self.feeds = state, list[Feed]()
+        self.seeds = Seeds(user_model.generators, job.training.seed)
+        self.evaluation = Evaluation(job, user_model, state.devices, reporter, self.seeds)
+        self._job, self._user_model, self._devices = job, user_model, state.devices
+        self._reporter, self._audit = reporter, audit
+
+    @abc.abstractmethod
+    def run(self, iterators: Sequence[Any], step: int, pause_at: int, *, stop: bool) -> StepsResult:
+        """Train from `step` to the earliest `pause_at` of any worker, or one step if any stops.
+
+        There is an iterator for each feed.
+        """
+
+    def _make_feeds(self, slots: list[range], lanes: list[Lane], *, needs_all: bool) -> None:
+        """Each lane has one. It reads only the lane's rows if nothing needs the others."""
+        features, size = self._user_model.features, self._job.training.global_batch_size
+        own, reason = (None, None) if needs_all else for_own_rows(features, slots, self._devices)
+        if reason:
+            self._reporter.notice(f"Each worker reads the whole batch, since {reason}.")
+        self._reads_whole = own is None
+        for lane in lanes:
+            rows = range(slots[lane.start].start, slots[lane.stop - 1].stop)
+            self.feeds.append(Feed(own(lane), rows) if own else Feed(features, range(size)))
+
+    def _note_records(self, step: int, replicas: range, ids: Any) -> None:
+        assert self._audit
+        slots = self._devices.placement.slots(self._job.training.global_batch_size)
+        first = 0 if self._reads_whole else slots[replicas.start].start
+        for number in replicas:
+            own = ids[slots[number].start - first : slots[number].stop - first]
+            self._audit.note(step, number, own)
 
 
 class DeviceRunner(StepRunner):
@@ -32,15 +75,12 @@ class DeviceRunner(StepRunner):
         job: JobSpec,
         user_model: UserModel,
         state: RunState,
-        devices: Devices,
         reporter: Reporter,
         audit: AuditLog | None,
         scratch_folder: str | None,
     ) -> None:
-        self.state = state
-        self._job, self._user_model, self._devices = job, user_model, devices
-        self._reporter, self._audit = reporter, audit
-        self._seeds = Seeds(user_model.generators, job.training.seed)
+        super().__init__(job, user_model, state, reporter, audit)
+        devices = state.devices
         self._traced = self._traced_step()
         given, compiles = (
             (self._traced.rows, devices, job.distribution),
@@ -49,11 +89,10 @@ class DeviceRunner(StepRunner):
         self.step = step = Step(self._traced, *given, votes=2, jit_compile=bool(compiles))
         for text in step.notices():
             reporter.notice(text)
-        self._make_feeds()
-        self._evaluation = Evaluation(job, user_model, devices, reporter, self._seeds)
+        self._make_feeds(step.slots, step.lanes, needs_all=step.needs_whole_batch)
 
         tensors = [each.value.handle for each in state.variables] + self.sliced.handles
-        tensors += [each.handle for each in self._seeds.states]
+        tensors += [each.handle for each in self.seeds.states]
         # Where XLA may refuse the user's code, its message must show the user's lines.
         folder = None if compiles or audit else scratch_folder
         kept = KeptLoop(folder, step, folder and digests.of_trace(self._traced.function), tensors)
@@ -73,19 +112,6 @@ class DeviceRunner(StepRunner):
         if reason:
             self._reporter.notice(NOT_SLICED.format(reason))
         return traced
-
-    def _make_feeds(self) -> None:
-        """Each lane has one. It reads only the lane's rows if nothing needs the others."""
-        step, features = self.step, self._user_model.features
-        own, reason = (None, None) if step.needs_whole_batch else for_own_rows(features, step)
-        if reason:
-            self._reporter.notice(f"Each worker reads the whole batch, since {reason}.")
-        self._reads_whole, self.feeds = own is None, []
-        for lane in step.lanes:
-            rows = range(step.slots[lane.start].start, step.slots[lane.stop - 1].stop)
-            self.feeds.append(
-                Feed(own(lane), rows) if own else Feed(features, range(self._traced.rows))
-            )
 
     def _trace_loops(self) -> Loops:
         step = self.step
@@ -110,7 +136,7 @@ class DeviceRunner(StepRunner):
                 ids, batch = Feed.split(iterator.get_next())
             batch, arrived = graphs.clocked(keras.utils.pack_x_y_sample_weight(*batch))
             self._note(step + 1, replica, len(lane), ids)
-            self._seeds.set_for(step)
+            self.seeds.set_for(step)
             # The wishes are summed with the gradients, so all leave the loop at the same step.
             stepped = self.step.emit(
                 lane,
@@ -138,12 +164,7 @@ class DeviceRunner(StepRunner):
             return
 
         def note(step: Any, replica: Any, ids: Any) -> None:
-            slots = self._devices.placement.slots(self._traced.rows)
-            first = 0 if self._reads_whole else slots[replica].start
-            for number in range(replica, replica + count):
-                log.note(
-                    step, number, ids[slots[number].start - first : slots[number].stop - first]
-                )
+            self._note_records(step, range(replica, replica + count), ids)
 
         def call() -> None:
             tf.numpy_function(note, [step, replica, ids], [])
@@ -157,15 +178,3 @@ class DeviceRunner(StepRunner):
         loss_sum, *seconds = sums.tolist()
         mean_loss = loss_sum / int(reached - step)
         return StepsResult(int(reached), mean_loss, bool(finite), bool(stopped), *seconds)
-
-    def push_state(self) -> None:
-        self._devices.mirrors.refresh()
-
-    def evaluate(self, data: PackedSplit, step: int, hook: BatchHook | None = None) -> Metrics:
-        return self._evaluation.run(data, step, hook)
-
-    def try_evaluation(self, data: PackedSplit) -> None:
-        self._evaluation.trace(data)
-
-    def seed_for(self, step: int) -> None:
-        self._seeds.set_for(step)

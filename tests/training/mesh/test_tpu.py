@@ -70,29 +70,28 @@ def test_a_host_learns_its_place_from_the_slices_variables():
 
 HOST = """
 import json, sys
-import jax, numpy as np, tensorflow as tf
+from types import SimpleNamespace
+import jax, numpy as np
 port, process, rank = map(int, sys.argv[1:])
 jax.config.update("jax_platforms", "cpu")
 jax.distributed.initialize(f"127.0.0.1:{port}", 2, process, cluster_detection_method="deactivate")
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.training.step.xla.mesh import Mesh
-mesh = Mesh(Placement(workers=2, mesh={"batch": 2}), rank)
-batch = mesh.spread(tf.constant(mesh.own_rows(4)), 4)
+hosts = SimpleNamespace(rank=rank, size=2, all_gather=lambda _: np.array([1, 0]))
+mesh = Mesh(Placement(workers=2, mesh={"batch": 2}), hosts)
+batch = mesh.spread(np.array(mesh.slots(4)[rank]))
 whole = jax.jit(lambda rows: rows, out_shardings=mesh.replicated)(batch)
-own = np.array(10 + rank)
-found = np.asarray(whole), mesh.workers.all_gather(own), mesh.workers.broadcast(own)
-print(json.dumps([each.tolist() for each in found]))
+print(json.dumps(np.asarray(whole).tolist()))
 """
 
 
 @pytest.mark.soak
 def test_hosts_that_the_runtime_numbers_in_another_order():
     command, environment = [sys.executable, "-c", HOST, str(free_port())], dict(os.environ)
-    environment["KERAS_BACKEND"] = "jax"
     hosts = [
         subprocess.Popen([*command, *numbers], stdout=subprocess.PIPE, env=environment)
         for numbers in ("01", "10")
     ]
     for host in hosts:
         last_line = host.communicate(timeout=200)[0].splitlines()[-1]
-        assert json.loads(last_line) == [[0, 1, 2, 3], [10, 11], 10]
+        assert json.loads(last_line) == [0, 1, 2, 3]

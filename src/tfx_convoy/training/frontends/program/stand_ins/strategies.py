@@ -59,6 +59,27 @@ class _Strategy:
             yield
 
 
+class _TpuStrategy(_Strategy):
+    """Its datasets go to `fit`, which shares them out by itself."""
+
+    def __init__(self, tpu_cluster_resolver: Any = None, *_: Any, **__: Any) -> None:
+        self.cluster_resolver = tpu_cluster_resolver
+
+    def experimental_distribute_dataset(self, dataset: Any, options: Any = None) -> Any:
+        return dataset
+
+    def distribute_datasets_from_function(self, dataset_fn: Any, options: Any = None) -> Any:
+        """The function makes one replica's batches, and a step takes one for each."""
+        replicas = self.num_replicas_in_sync
+        dataset = dataset_fn(tf.distribute.InputContext(num_replicas_in_sync=replicas))
+        rows = tf.nest.flatten(dataset.element_spec)[0].shape[0]
+        if rows is None:
+            rows = tf.nest.flatten(next(iter(dataset)))[0].shape[0]
+        return dataset.rebatch(rows * replicas)
+
+    experimental_distribute_datasets_from_function = distribute_datasets_from_function
+
+
 def _strategy_of(model: Any) -> _Strategy | None:
     """Find the one in whose scope the model or its optimizer was made."""
     held = [each for each in vars(model).values() if isinstance(each, tf.Variable)]
@@ -95,8 +116,10 @@ def installed(session: Session) -> Iterator[None]:
         "MultiWorkerMirroredStrategy": placement.shards or devices,
         "MirroredStrategy": placement.shards or placement.devices_per_worker,
         "CentralStorageStrategy": placement.shards or placement.devices_per_worker,
-        "OneDeviceStrategy": 1,
     }
+    if placement.mesh:
+        counts = dict.fromkeys(counts, placement.replicas)
+    counts["OneDeviceStrategy"] = 1
 
     def give_way(*_: Any, **__: Any) -> NoReturn:
         session.give_way()
@@ -112,6 +135,9 @@ def installed(session: Session) -> Iterator[None]:
         name: type(name, (), {"__init__": give_way})
         for name in ("ParameterServerStrategy", "TPUStrategy")
     }
+    if placement.strategy == "tpu":
+        facts = {"num_replicas_in_sync": placement.replicas, "give_way": give_way}
+        kinds["TPUStrategy"] = type("TPUStrategy", (_TpuStrategy,), facts)
     with contextlib.ExitStack() as stack:
         for api in (tf, tf.compat.v2):
             for owner in (api.distribute, api.distribute.experimental):

@@ -26,7 +26,7 @@ def _import_quietly(terminal: int) -> None:
     with open(os.devnull, "wb") as nowhere, imports.uncollected():
         os.dup2(nowhere.fileno(), 2)
         try:
-            importlib.import_module("tfx_convoy.training.frontends.module.tensorflow.worker")
+            importlib.import_module("tfx_convoy.training.frontends.module.worker")
         finally:
             os.dup2(terminal, 2)
 
@@ -43,7 +43,7 @@ def _work() -> None:
 
 
 def _train(given: events.Assignment, world: mpi.World) -> None:
-    from tfx_convoy.training.frontends.module.tensorflow import worker
+    from tfx_convoy.training.frontends.module import worker
     from tfx_convoy.training.process import failures
 
     with contextlib.suppress(OSError):  # on an object store, the folder is rank 0's alone

@@ -1,1 +1,0 @@
-"""CPUs and GPUs under TensorFlow, where each device holds the whole model."""

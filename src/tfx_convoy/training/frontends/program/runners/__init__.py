@@ -1,0 +1,1 @@
+"""Runs a program's steps, many in one call."""

@@ -1,0 +1,1 @@
+"""What a program gets in place of its own set-up of strategies and devices."""

@@ -1,0 +1,82 @@
+"""Has JAX compile a lowered step for the mesh."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from tfx_convoy.errors import InputError
+from tfx_convoy.run.status import WARNING
+from tfx_convoy.training import jax_internals
+from tfx_convoy.training.step.xla.lowering import Lowered
+from tfx_convoy.training.step.xla.mesh import Mesh
+
+_DYNAMIC = "a tensor's size depends on its values, as after tf.boolean_mask or tf.unique"
+_REMEDY = "mask the rows with tf.where instead"
+_BEFORE_THE_LOGS = 3  # They are the checks, the loss, and whether the step is finite.
+
+
+def jitted(
+    lowered: Lowered,
+    mesh: Mesh,
+    written: list[Any],
+    notice: Callable[[str], None],
+    *,
+    is_per_replica: bool,
+) -> Any:
+    """`written` has the shardings of the variables that the step changes.
+
+    The result takes their values, those of the other variables, and the arguments.
+    """
+    logs = len(lowered.results) - len(written) - _BEFORE_THE_LOGS
+    step, shardings = _as_jax_function(lowered, logs), (mesh.replicated, mesh.replicated, written)
+    if not jax_internals.has_dynamic_shapes(lowered.hlo):
+        step = _on_each_replica(mesh, lowered, logs) if is_per_replica else step
+        return jax.jit(step, donate_argnums=0, out_shardings=shardings)
+    if is_per_replica:
+        raise InputError(f"{_DYNAMIC}, which the replicas of a mesh cannot follow; {_REMEDY}")
+    notice(f"{WARNING}The whole batch is computed on one device, since {_DYNAMIC}; {_REMEDY}.")
+    return _on_one_device(mesh, step, shardings)
+
+
+def _as_jax_function(lowered: Lowered, logs: int, replicas: int = 1) -> Callable[..., Any]:
+    """It returns the loss and the checks as one vector, the logs, and the written variables."""
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype.as_numpy_dtype) for x in lowered.results]
+
+    def step(written: list[Any], fixed: list[Any], arguments: list[Any]) -> Any:
+        state = [*written, *fixed]
+        given = [*state, *arguments, *(state[place] for place in lowered.again)]
+        failed, loss, is_finite, *rest = jax_internals.call_hlo(
+            lowered.hlo, given, results, replicas
+        )
+        verdict = jax.numpy.concatenate([loss[None], is_finite[None], failed])
+        return verdict, rest[:logs], rest[logs:]
+
+    return step
+
+
+def _on_each_replica(mesh: Mesh, lowered: Lowered, logs: int) -> Any:
+    step = _as_jax_function(lowered, logs, mesh.replicas)
+    return jax.shard_map(
+        lambda written, fixed, stacked: step(written, fixed, [each[0] for each in stacked]),
+        mesh=mesh.devices,
+        in_specs=(mesh.replicated.spec, mesh.replicated.spec, mesh.by_rows.spec),
+        out_specs=mesh.replicated.spec,
+        check_vma=False,
+    )
+
+
+def _on_one_device(mesh: Mesh, step: Callable[..., Any], shardings: Any) -> Callable[..., Any]:
+    """Each worker runs the whole step on its first device, with no partitioner."""
+    gather = jax.jit(lambda *arrays: arrays, out_shardings=mesh.replicated)
+    compute, scatter = jax.jit(step), jax.jit(lambda *arrays: arrays, out_shardings=shardings)
+
+    def replicate(array: Any) -> Any:
+        copies = [jax.device_put(array, device) for device in mesh.devices.local_devices]
+        return jax.make_array_from_single_device_arrays(array.shape, mesh.replicated, copies)
+
+    def run(*arrays: Any) -> Any:
+        local = jax.tree.map(lambda each: each.addressable_data(0), gather(*arrays))
+        return scatter(*jax.tree.map(replicate, compute(*local)))
+
+    return run
