@@ -1,7 +1,7 @@
 # From the checkout's root:
 #   docker build -f infra/Dockerfile --target cpu -t tfx-convoy:cpu .
-# Targets: cpu, gpu, jax and tpu for training nodes; tfx and tfx-gpu for pipelines and run_fns;
-# beam for the workers of a remote Beam runner.
+# Targets: cpu, gpu, jax and tpu for training nodes; tfx, tfx-gpu and tfx-tpu for pipelines and
+# run_fns; beam for the workers of a remote Beam runner.
 # BASE needs Python 3.11 to 3.13 with pip, and for tfx glibc 2.39.
 ARG BASE=python:3.11-slim-trixie
 FROM $BASE AS base
@@ -40,6 +40,14 @@ RUN python -c "import importlib.metadata as m; \
 print(*(r.split(';')[0] for r in m.requires('tensorflow') if 'and-cuda' in r), sep=chr(10))" \
     > /source/cuda.txt && pip install --requirement /source/cuda.txt
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000
+
+FROM tfx AS tfx-tpu
+USER 0
+# The locked JAX pins its own libtpu, and the rest of the lock must not be resolved again.
+RUN python -c "import importlib.metadata as m; \
+print(*(r.split(';')[0] for r in m.requires('jax') if r.endswith('\"tpu\"')), sep=chr(10))" \
+    | grep libtpu > /source/tpu.txt && pip install --no-deps --requirement /source/tpu.txt
 USER 1000
 
 FROM tfx AS beam

@@ -32,6 +32,10 @@ TESTS = {
 }
 EVERYWHERE = ("tests/launchers/test_slurm.py", "tests/training/test_keras_internals.py")
 SHOWN = ("keras", "kubernetes", "ray", "google-cloud-aiplatform", "kfp", "s3fs", "gcsfs")
+SHOWN_BESIDE_KERAS = ("keras-hub", "keras-rs", "keras-tuner", "mlflow-skinny")
+BESIDE_KERAS = ("keras-hub", "keras-rs", "huggingface-hub", "safetensors", "alembic", "flask")
+KERAS_TESTS = ("tests/ecosystem", "tests/training/test_keras_internals.py", "tests/tuning")
+PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Cell(NamedTuple):
@@ -39,6 +43,8 @@ class Cell(NamedTuple):
     is_oldest: bool = False
     servers: tuple[str, ...] = ()
     """Arguments of fetch_servers.py. A cell with none starts neither server."""
+    has_libraries: bool = False
+    """Whether it tests Keras with the libraries that build on it, in place of the clients."""
 
 
 CELLS = {
@@ -46,6 +52,8 @@ CELLS = {
     "newest": Cell(("kubernetes", "ray", "vertex", "s3", "gcs"), False, ("--debian=testing",)),
     # Apart, since kfp holds the Kubernetes client back.
     "newest-kfp": Cell(("kubeflow", "vertex")),
+    "oldest-keras": Cell(("tune", "mlflow"), is_oldest=True, has_libraries=True),
+    "newest-keras": Cell(("tune", "mlflow"), has_libraries=True),
 }
 
 
@@ -62,8 +70,13 @@ def install(folder: Path, cell: Cell) -> None:
     python = str(Path(sys.base_prefix, "bin/python3"))
     subprocess.run([*uv, "venv", "--allow-existing", "--python", python, folder], check=True)
     wanted = ["--editable", f"{CHECKOUT}[{','.join(cell.extras)}]", *TOOLS]
-    wanted += oldest_allowed(cell.extras) if cell.is_oldest else []
+    wanted += oldest_allowed(() if cell.has_libraries else cell.extras) if cell.is_oldest else []
+    wanted += BESIDE_KERAS if cell.has_libraries else ()
     subprocess.run([*uv, "pip", "install", "--python", folder, *wanted], check=True)
+    if cell.has_libraries:  # The tests have no network.
+        files = ("config.json", "model.safetensors", "tokenizer_config.json", "vocab.txt")
+        download = [str(folder / "bin/hf"), "download", PRETRAINED, *files]
+        subprocess.run([*download, "--local-dir", FOLDER / "pretrained"], check=True)
     if cell.servers:
         fetch = [sys.executable, str(CHECKOUT / "infra/fetch_servers.py"), str(folder / "servers")]
         subprocess.run([*fetch, *cell.servers], check=True)
@@ -73,7 +86,7 @@ def versions(folder: Path) -> list[str]:
     """Read off the names of files that the packages bring."""
     found = [
         f"{name} {each.stem.partition('-')[2]}"
-        for name in SHOWN
+        for name in (*SHOWN, *SHOWN_BESIDE_KERAS)
         for each in folder.glob(f"lib/*/site-packages/{name.replace('-', '_')}-*.dist-info")
     ]
     for each in folder.glob("servers/kubernetes/conda-meta/kubernetes-server-*"):
@@ -86,8 +99,10 @@ def versions(folder: Path) -> list[str]:
 
 def passes(folder: Path, cell: Cell) -> bool:
     extras = cell.extras if cell.servers else cell.extras[:1]
-    tests = [path for extra in extras for path in TESTS[extra]] + [*EVERYWHERE] * bool(cell.servers)
+    tests = [*KERAS_TESTS] if cell.has_libraries else [x for name in extras for x in TESTS[name]]
+    tests += EVERYWHERE if cell.servers else ()
     environment = os.environ | {"CI": "true", "LOCKED_ENVIRONMENT": sys.prefix}
+    environment["PRETRAINED_MODEL"] = str(FOLDER / "pretrained")
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     pytest = [str(folder / "bin/python"), "-m", "pytest", "--numprocesses=2", "-m", "not locked"]
     return not subprocess.call([*pytest, *dict.fromkeys(tests)], cwd=CHECKOUT, env=environment)

@@ -9,7 +9,7 @@ TASK = """
 import os, sys, time
 from tfx_convoy.pipelines.remote import retries
 retries._LONGEST_PAUSE_SECONDS = 0
-retries.fork_for_each_try()
+retries.fork_for_each_try(os.environ.get('MARK'))
 print("try", flush=True)
 exec(sys.argv[1])
 """
@@ -30,7 +30,7 @@ def start(ending, used="0"):
     [
         ("pass", "0", 1, 0),
         ("sys.exit(1)", "0", 3, 1),
-        ("os.kill(os.getpid(), 9)", "1", 2, -9),
+        ("os.kill(os.getpid(), 9)", "1", 2, 128 + 9),
         ("sys.exit(2)", "0", 1, 2),  # the user's mistake
         ("sys.exit(1)", "", 1, 1),  # an older Kubeflow, which retries by itself
     ],
@@ -38,6 +38,15 @@ def start(ending, used="0"):
 def test_a_task_is_tried_again_in_its_container(ending, used, tries, status):
     with start(ending, used) as task:
         assert (task.stdout.read().count("try\n"), task.wait()) == (tries, status)
+
+
+def test_a_backend_that_retries_as_well_adds_no_try(tmp_path, monkeypatch):
+    """That is Kubeflow 2.16.1, which starts three Pods. Then a person retries the run."""
+    monkeypatch.setenv("MARK", str(tmp_path / "model.gave-up"))
+    for used, tries in (("0", 3), ("1", 0), ("2", 0), ("0", 3)):
+        with start("sys.exit(1)", used) as task:
+            assert task.stdout.read().count("try\n") == tries
+            assert task.wait()
 
 
 def test_a_pod_that_is_told_to_stop_tries_no_more():

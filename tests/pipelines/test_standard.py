@@ -24,8 +24,17 @@ def pipeline(**changes):
 
 def test_beam_runs_in_process_unless_a_runner_is_named():
     assert "--runner=FnApiRunner" in pipeline(beam_pipeline_args=["--a=1"]).beam_pipeline_args
-    for own in (["--runner=DataflowRunner", "--region=x"], ["--runner", "FlinkRunner"]):
+    for own in (
+        ["--runner=DataflowRunner", "--sdk_container_image=x"],
+        ["--runner", "FlinkRunner"],
+    ):
         assert pipeline(beam_pipeline_args=own).beam_pipeline_args == own
+
+
+@pytest.mark.parametrize("flags", ["--runner=DataflowRunner", "--runner=Flink --flink_master=a:1"])
+def test_remote_beam_workers_need_an_image(flags):
+    with pytest.raises(InputError, match="would lack tfx-convoy"):
+        pipeline(beam_pipeline_args=flags.split())
 
 
 def test_an_upper_bound_means_that_lower_is_better():

@@ -16,6 +16,7 @@ from tfx_convoy.agent.workers import LocalWorker
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run import rundir
 from tfx_convoy.run.events import Assignment
+from tfx_convoy.system import linux
 from tfx_convoy.system.scratch import Scratch, scratch_folder
 
 _PORTS = range(15000, 30000)  # below the ephemeral range, where a client could take one first
@@ -139,7 +140,7 @@ def opened_node(job: JobSpec, number: int) -> Iterator[Node]:
     keeps = job.checkpoints.in_memory and not job.has_external_ranks  # whose faults end the agent
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
-        memory = [os.memfd_create("tfx-convoy-state") for _ in range(2 if keeps else 0)]
+        memory = [linux.memory_file("tfx-convoy-state") for _ in range(2 if keeps else 0)]
         for descriptor in memory:
             stack.callback(os.close, descriptor)
         yield stack.enter_context(contextlib.closing(Node(job, number, scratch, memory)))

@@ -1,6 +1,8 @@
 """What a pipeline needs to be told when it is compiled for a remote orchestrator."""
 
 import contextvars
+import itertools
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -16,6 +18,11 @@ DESCRIPTION = "Compiled by tfx-convoy for {}."
 ASKED_FOR_GPUS = "TFX_CONVOY_ASKED_FOR_GPUS"
 """Is set in a task that pays for some, so that its Trainer does not fall back on the CPU."""
 _SCHEMES = {"kubeflow": ("gs://", "s3://", "minio://"), "vertex": ("gs://",)}
+_BEAM_CLUSTERS = "--flink_master", "--spark_master_url", "--job_endpoint"
+_BEAM_ENVIRONMENTS = """
+    --sdk_container_image --worker_harness_container_image --environment_type --environment_config
+    --environment_option --extra_package --extra_packages --setup_file --requirements_file
+""".split()  # noqa: SIM905
 
 being_compiled: contextvars.ContextVar["Deployment | None"] = contextvars.ContextVar(
     "being_compiled", default=None
@@ -76,3 +83,21 @@ class Deployment(Settings):
 def readable(url: str) -> str:
     """minio:// is Kubeflow's own name for an S3 store."""
     return f"s3://{url.removeprefix('minio://')}" if url.startswith("minio://") else url
+
+
+def beam_runner(beam_args: Sequence[str]) -> str | None:
+    """Return its name in lower case."""
+    words = [word for argument in beam_args for word in argument.split("=", 1)]
+    named = [after for word, after in itertools.pairwise(words) if word == "--runner"]
+    return named[-1].lower() if named else None
+
+
+def check_beam_workers(beam_args: Sequence[str]) -> None:
+    """Beam's own image lacks this package, which would show only once a worker has started."""
+    flags, runner = {each.partition("=")[0] for each in beam_args}, beam_runner(beam_args) or ""
+    is_remote = "dataflow" in runner or not flags.isdisjoint(_BEAM_CLUSTERS)
+    if is_remote and flags.isdisjoint(_BEAM_ENVIRONMENTS):
+        raise InputError(
+            "Beam's remote workers would lack tfx-convoy; build the image's beam target, and name "
+            "it with --sdk_container_image (see 'Beam on other machines' in docs/pipelines.md)"
+        )

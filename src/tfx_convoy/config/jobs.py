@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from tfx_convoy import storage
 from tfx_convoy.config.clusters import AnyCluster
 from tfx_convoy.config.data_files import DataFile, Split
+from tfx_convoy.config.deployment import check_beam_workers
 from tfx_convoy.config.flags import Flag
 from tfx_convoy.config.module_sources import read_module_file
 from tfx_convoy.config.options import OPTION_GROUPS, Recipe
@@ -49,6 +50,7 @@ def common_fields(run_dir: str, given: Given, cluster: AnyCluster | None) -> dic
     if not run_dir:
         raise InputError("--run-dir is empty; name a folder")
     groups = {name: group(**given.get(name, {})) for name, group in OPTION_GROUPS.items()}
+    check_beam_workers(given.get("packing", {}).get("beam_args") or ())
     return {"run_dir": storage.absolute(run_dir), "cluster": cluster, **groups}
 
 

@@ -32,7 +32,7 @@ from tfx_convoy.components.logbook.component import Logbook
 from tfx_convoy.components.logbook.executor import LogbookOptions
 from tfx_convoy.components.module_wheels import package_only_imports
 from tfx_convoy.components.trainer.options import listing_keywords
-from tfx_convoy.config.deployment import being_compiled
+from tfx_convoy.config.deployment import beam_runner, being_compiled, check_beam_workers
 from tfx_convoy.config.module_sources import read_module_file
 from tfx_convoy.config.options import Problem
 from tfx_convoy.data.tables.splits import EVAL_ONE_IN
@@ -161,7 +161,8 @@ def standard_pipeline(
     tuners = [Tuner(**training | {"base_model": None}, **dict(tuning))] if tuning else []
     chosen = tuners[0].outputs["best_hyperparameters"] if tuners else hyperparameters
     trainer = Trainer(**training, hyperparameters=chosen)
-    has_runner = any(argument.split("=")[0] == "--runner" for argument in beam_pipeline_args)
+    check_beam_workers(beam_pipeline_args)
+    has_runner = beam_runner(beam_pipeline_args) is not None
     # A cluster's nodes need not have Beam.
     if has_runner and not {"launcher", "packing"} & {k for k, v in trainer_options.items() if v}:
         trainer.with_beam_pipeline_args(beam_pipeline_args)

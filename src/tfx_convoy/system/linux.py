@@ -22,10 +22,18 @@ _CLONE_NEWUSER = 0x10000000
 _CLONE_NEWNET = 0x40000000
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 0x1
+_MFD_CLOEXEC = 0x1
 
 
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
+
+
+def memory_file(name: str) -> int:
+    """conda's Python has no `os.memfd_create`, since it is built for an older C library."""
+    if (descriptor := int(_libc().memfd_create(name.encode(), _MFD_CLOEXEC))) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor
 
 
 def die_with_parent(parent_pid: int) -> None:

@@ -17,6 +17,8 @@ import struct
 import threading
 import time
 
+from tfx_convoy.system import linux
+
 _WELCOME = b"\1"
 _HANDSHAKE_SECONDS = 10.0
 _MOST_STRANGERS = 300
@@ -46,7 +48,7 @@ def _context(secret: bytes, *, is_server: bool) -> ssl.SSLContext:
     if is_server:
         context.num_tickets = 0
     # OpenSSL takes a key only from a file, and this one is on no disk.
-    with open(os.memfd_create("tfx-convoy-key"), "wb", buffering=0) as file:
+    with open(linux.memory_file("tfx-convoy-key"), "wb", buffering=0) as file:
         file.write(_identity(secret))
         context.load_cert_chain(path := f"/proc/self/fd/{file.fileno()}")
         context.load_verify_locations(path)

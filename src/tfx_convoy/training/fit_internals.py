@@ -1,7 +1,6 @@
 """The private parts of `fit` in Keras 3 and Keras 2. test_as_when_run_alone.py pins each."""
 
 import contextlib
-import functools
 import itertools
 import random
 import sys
@@ -21,6 +20,9 @@ from tfx_convoy.training import keras_internals
 from tfx_convoy.training.patching import wrapping
 
 _ADAPTERS = "tf_keras.src.engine.data_adapter"
+_SHUFFLES_BY_EPOCH = hasattr(ArrayDataAdapter, "_tf_shuffle")
+"""Keras 3.16 seeds a shuffle by the epoch, where 3.15 draws from the global generators."""
+_NO_GLOBAL_SEED = tf.compat.v1.get_seed(0)[0]
 
 
 class Execution(NamedTuple):
@@ -51,8 +53,9 @@ class Indexed(NamedTuple):
     dataset: Any
     workers: int
     signature: Any
-    order: Callable[[], Sequence[int]]
-    fetch: Callable[[int], Any]
+    order: Callable[[], Sequence[Any]]
+    """It lists what `fetch` takes for each batch, which is a number or an array of them."""
+    fetch: Callable[[Any], Any]
     weighted: Callable[[Any], Any] = lambda batch: batch
 
 
@@ -62,8 +65,8 @@ OpenFeed = Callable[[Any, Indexed | None], Any]
 
 def _indexed(adapter: Any) -> Indexed | None:
     """Batches that other processes make are left to Keras."""
-    if keras_internals.is_on_jax() and isinstance(adapter, ArrayDataAdapter):
-        return _arrays_on_jax(adapter)
+    if isinstance(adapter, ArrayDataAdapter):
+        return _arrays(adapter) if keras_internals.is_on_jax() or _has_no_seed(adapter) else None
     if (data := getattr(adapter, "py_dataset", None)) is None or data.use_multiprocessing:
         return None
     adapter.enqueuer = None
@@ -71,31 +74,46 @@ def _indexed(adapter: Any) -> Indexed | None:
     def order() -> Sequence[int]:
         if data.num_batches is None or not adapter.shuffle:
             return range(sys.maxsize if data.num_batches is None else data.num_batches)
-        random.Random(adapter._epoch).shuffle(numbers := list(range(data.num_batches)))
+        draws = random.Random(adapter._epoch) if _SHUFFLES_BY_EPOCH else random
+        draws.shuffle(numbers := list(range(data.num_batches)))
         return numbers
 
     fetch = lambda number: adapter._standardize_batch(data[number])  # noqa: E731
     return Indexed(data, data.workers, adapter._output_signature, order, fetch)
 
 
-def _arrays_on_jax(adapter: Any) -> Indexed:
-    """Keras shuffles them with NumPy there. A batch's number also says which epoch it is of."""
-    count, size, rows = adapter._size, adapter._batch_size, adapter._num_samples
+def has_global_seed() -> bool:
+    return bool(tf.compat.v1.get_seed(0)[0] != _NO_GLOBAL_SEED)
+
+
+def _has_no_seed(adapter: Any) -> bool:
+    """Tell whether each worker would shuffle dense arrays in its own way, so that any will do."""
+    if _SHUFFLES_BY_EPOCH or not adapter._shuffle or has_global_seed():
+        return False
+    specs = tf.nest.flatten(adapter.get_tf_dataset().element_spec)
+    return not any(isinstance(x, tf.SparseTensorSpec | tf.RaggedTensorSpec) for x in specs)
+
+
+def _arrays(adapter: Any) -> Indexed:
+    """They are shuffled with NumPy, as on JAX. The order has each batch's rows, padded with -1."""
+    count, size, total = adapter._size, adapter._batch_size, adapter._num_samples
     inputs = array_slicing.convert_to_sliceable(adapter._inputs, target_backend="numpy")
-    permutation = functools.lru_cache(1)(lambda x: np.random.default_rng(x).permutation(rows))
 
-    def fetch(number: int) -> Any:
-        epoch, batch = divmod(number, count)
-        chosen = np.arange(batch * size, min((batch + 1) * size, rows))
-        if adapter._shuffle == "batch":
-            chosen = chosen[np.random.default_rng(epoch + batch).permutation(len(chosen))]
-        elif adapter._shuffle:
-            chosen = permutation(epoch)[chosen]
-        cut = lambda each: each.convert_to_numpy(each[chosen])  # noqa: E731
+    def permutation(length: int, batch: int = 0) -> Any:
+        draws = np.random.default_rng(adapter._epoch + batch) if _SHUFFLES_BY_EPOCH else np.random
+        return draws.permutation(length)
+
+    def order() -> Any:
+        is_whole = adapter._shuffle and adapter._shuffle != "batch"
+        rows = permutation(total) if is_whole else np.arange(total)
+        for batch in range(count) if adapter._shuffle == "batch" else ():
+            own = rows[batch * size : (batch + 1) * size]
+            own[:] = own[permutation(len(own), batch)]
+        return np.pad(rows, (0, count * size - total), constant_values=-1).reshape(count, size)
+
+    def fetch(rows: Any) -> Any:
+        cut = lambda each: each.convert_to_numpy(each[rows[rows >= 0]])  # noqa: E731
         return keras.tree.lists_to_tuples(keras.tree.map_structure(cut, inputs, none_is_leaf=False))
-
-    def order() -> Sequence[int]:
-        return list(range(adapter._epoch * count, (adapter._epoch + 1) * count))
 
     return Indexed(None, 1, adapter.get_tf_dataset().element_spec, order, fetch)
 

@@ -12,10 +12,8 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.tensorflow.layer import TFLayer
-from keras.src.backend.tensorflow.ops import nn
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random import seed_generator
-from keras.src.trainers.trainer import BaseTrainer
 from keras.src.utils import tracking
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.autograph.core import ag_ctx
@@ -197,7 +195,7 @@ def repeatable_archive() -> keras.export.ExportArchive:
 
 def auto_jit_only_if(is_allowed: bool) -> AbstractContextManager[None]:
     """Keras turns `jit_compile="auto"` into True on any machine that has a GPU."""
-    return wrapping(BaseTrainer, "_resolve_auto_jit_compile", lambda own, m: is_allowed and own(m))
+    return wrapping(keras.Model, "_resolve_auto_jit_compile", lambda own, m: is_allowed and own(m))
 
 
 @contextlib.contextmanager
@@ -209,6 +207,8 @@ def without_gpu_kernels(applies: Callable[[], bool] = lambda: True) -> Iterator[
         with replacing(layer, "use_cudnn", False if is_plain else layer.use_cudnn):
             return own(layer, *args, training=training, **kwargs)
 
+    home = "keras.src.backend.tensorflow"  # Keras 3.16 has moved the module.
+    nn = sys.modules.get(f"{home}.ops.nn") or sys.modules[f"{home}.nn"]
     with (
         wrapping(keras.layers.LSTM, "inner_loop", recur),
         wrapping(keras.layers.GRU, "inner_loop", recur),

@@ -105,13 +105,10 @@ class KubernetesCluster:
     def fail_next_requests(self):
         self.proxy.failures = 2
 
-    def furnish(self, shared):
-        def create(path, name, **fields):
-            self.api(
-                "POST", path, {"metadata": {"name": name} | fields.pop("metadata", {})} | fields
-            )
+    def _create(self, path, name, **fields):
+        self.api("POST", path, {"metadata": {"name": name} | fields.pop("metadata", {})} | fields)
 
-        create("/api/v1/namespaces", "training")
+    def add_nodes_without_a_kubelet(self):
         room = {"cpu": "8", "memory": "16Gi", "pods": "100"}
         nodes = {"node": ({}, room)}
         for pool, host in itertools.product("abc", range(2)):
@@ -121,17 +118,20 @@ class KubernetesCluster:
             nodes[f"tpu-{pool}-{host}"] = labels, room | size
         for name, (labels, has) in nodes.items():
             status = {"capacity": has, "allocatable": has}
-            create("/api/v1/nodes", name, metadata={"labels": labels}, status=status)
+            self._create("/api/v1/nodes", name, metadata={"labels": labels}, status=status)
+
+    def furnish(self, shared):
+        self._create("/api/v1/namespaces", "training")
         volume = {"accessModes": ["ReadWriteMany"]}
         size = {"storage": "1Gi"}
-        create(
+        self._create(
             "/api/v1/persistentvolumes",
             "runs",
             spec=volume | {"capacity": size, "hostPath": {"path": str(shared)}},
         )
         bound = {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
         claim = volume | {"volumeName": "runs", "resources": {"requests": size}}
-        create(f"{CORE}/persistentvolumeclaims", "runs", metadata=bound, spec=claim)
+        self._create(f"{CORE}/persistentvolumeclaims", "runs", metadata=bound, spec=claim)
         for item in yaml.safe_load_all((CHECKOUT / "infra/kubernetes/rbac.yaml").read_text()):
             group = "api" if item["apiVersion"] == "v1" else "apis"
             path = f"/{group}/{item['apiVersion']}/namespaces/training/{item['kind'].lower()}s"
@@ -166,7 +166,7 @@ def _kubeconfig(path, port, token):
 
 
 @contextlib.contextmanager
-def kubernetes_cluster(folder, python):
+def control_plane(folder, python, controllers):
     require_isolation()
     programs, shared = fetched("kubernetes") / "bin", folder.parent
     port, store, peers = (
@@ -217,12 +217,19 @@ def kubernetes_cluster(folder, python):
         cluster.furnish(shared)
         admin = _kubeconfig(folder / "admin.json", port, "admin")
         common = {"kubeconfig": admin, "leader_elect": "false", "secure_port": 0}
-        start("kube-controller-manager", controllers="job,garbagecollector", **common)
+        start("kube-controller-manager", controllers=controllers, **common)
         start("kube-scheduler", **common)
-        cluster.kubelet = stack.enter_context(contextlib.closing(Kubelet(cluster.api, folder)))
-        stack.enter_context(repeating(cluster.kubelet.tick))
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setenv(
             "KUBECONFIG", str(_kubeconfig(folder / "user.json", cluster.proxy.port, "submitter"))
         )
         yield cluster
+
+
+@contextlib.contextmanager
+def kubernetes_cluster(folder, python):
+    with control_plane(folder, python, "job,garbagecollector") as cluster:
+        cluster.add_nodes_without_a_kubelet()
+        cluster.kubelet = Kubelet(cluster.api, folder)
+        with contextlib.closing(cluster.kubelet), repeating(cluster.kubelet.tick):
+            yield cluster

@@ -1,6 +1,5 @@
 """Turns one TFX component into a step, or says why no task could do what it does."""
 
-import itertools
 import json
 import sys
 from typing import Any
@@ -17,7 +16,7 @@ from tfx_convoy import storage
 from tfx_convoy.components import Baseline, RunStorage, Trainer, Tuner
 from tfx_convoy.components.shared import OPTIONS_KEY, LookingDriver, options_in
 from tfx_convoy.components.trainer.options import TrainerOptions
-from tfx_convoy.config.deployment import Deployment
+from tfx_convoy.config.deployment import Deployment, beam_runner
 from tfx_convoy.config.module_sources import read_module_file
 from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines.parameters import RuntimeParameter, with_defaults
@@ -112,7 +111,7 @@ def step_of(node: Any, pipeline: tfx.dsl.Pipeline, deployment: Deployment) -> St
     if (file := properties.get("module_file")) and storage.is_local(file):
         module = packed(read_module_file(properties.pop("module_file")))
     beam_args = _beam_args(node, pipeline)
-    runner = _runner(beam_args)
+    runner = beam_runner(beam_args) or _LOCAL_RUNNERS[0]
     if runner not in _LOCAL_RUNNERS and deployment.target == "kubeflow":
         remedy = "on Kubeflow let Beam run in the task, with --direct_num_workers for speed"
         raise refuse(node, f"the Beam runner {runner}, which would not see its artifacts", remedy)
@@ -196,9 +195,3 @@ def _beam_args(node: Any, pipeline: tfx.dsl.Pipeline) -> list[str]:
     if not all(isinstance(argument, str) for argument in arguments):
         raise refuse(node, "a placeholder among its Beam arguments", "give plain text")
     return arguments
-
-
-def _runner(beam_args: list[str]) -> str:
-    words = [word for argument in beam_args for word in argument.split("=", 1)]
-    named = [after for word, after in itertools.pairwise(words) if word == "--runner"]
-    return named[-1].lower() if named else _LOCAL_RUNNERS[0]

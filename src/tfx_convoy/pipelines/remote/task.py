@@ -215,7 +215,9 @@ def main() -> None:
     parser.add_argument("--path", nargs=2, action="append", default=[])
     arguments = parser.parse_args()
     os.environ.setdefault("PIP_DISABLE_PIP_VERSION_CHECK", "1")
-    fork_for_each_try()
+    outputs = arguments.executor_input["outputs"].get("artifacts", {})
+    urls = sorted(each["uri"] for listing in outputs.values() for each in listing["artifacts"])
+    fork_for_each_try(f"{readable(urls[0]).rstrip('/')}.gave-up" if urls else None)
     try:
         step = Step.from_bytes(arguments.step.encode(), "the compiled pipeline")
         output = TaskRunner(step, arguments.executor_input, dict(arguments.path)).run()

@@ -1,7 +1,8 @@
-"""A PyDataset or a Sequence as a source. Its skeleton is the order of its batches."""
+"""A PyDataset, a Sequence or arrays as a source. Its skeleton is the order of its batches."""
 
 import functools
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ class IndexedSource(Source):
         self.python = [] if data.dataset is None else [data.dataset]
         self.threads, self.unshared = max(1, data.workers), []
         self._data, self.reorders = data, False
-        self._order: Sequence[int] | None = None
+        self._order: Sequence[Any] | None = None
         self._index = 0
 
     def begin_pass(self) -> None:
@@ -33,11 +34,13 @@ class IndexedSource(Source):
         assert self._order is not None
         if self._index >= len(self._order):
             return None
-        number, self._index = int(self._order[self._index]), self._index + 1
-        return Element(number % 2**32, functools.partial(self._make, self._data.fetch, number))
+        key, self._index = self._order[self._index], self._index + 1
+        if np.ndim(key):
+            return Element(zlib.crc32(key.tobytes()), functools.partial(self._make, key))
+        return Element(int(key) % 2**32, functools.partial(self._make, int(key)))
 
-    def _make(self, fetch: Callable[[int], Any], number: int) -> list[Any]:
-        tensors = dataset_internals.converted(fetch(number), self._data.signature)
+    def _make(self, key: Any) -> list[Any]:
+        tensors = dataset_internals.converted(self._data.fetch(key), self._data.signature)
         return flat_batch(self._data.weighted(tensors))
 
     def place(self, *, after_hooks: bool) -> Place:

@@ -69,7 +69,11 @@ class Step:
             plan = partition(
                 function, self.traced.has_rows, rows, devices.replicas, scope, votes=votes
             )
-            return Stages(plan, devices, Options("all" if jit_compile else fusing, wire or None))
+            given = plan.inputs[len(function.inputs) - len(function.captured_inputs) :]
+            captures = zip(given, function.captured_inputs, strict=False)
+            pinned = frozenset(slot for slot, tensor in captures if devices.is_pinned(tensor))
+            options = Options("all" if jit_compile else fusing, wire or None, pinned)
+            return Stages(plan, devices, options)
 
         self._stages = {count: staged(each.function) for count, each in self._traces.items()}
         stages = self._stages[min(counts)]

@@ -102,6 +102,10 @@ class Devices:
         if self.mesh:
             self.mesh.state.gather()
 
+    def is_pinned(self, handle: Any) -> bool:
+        """A user may keep a large table on the host, and TensorFlow keeps int32 variables there."""
+        return bool(handle.dtype == tf.resource and handle.device != self._order.device)
+
     def restart_keys(self) -> None:
         """Call before tracing a step, since all-reduces pair up by their places in the trace."""
         self._keys = itertools.count(1)
@@ -199,7 +203,11 @@ class Devices:
 
     def _mirror(self, traced: Any, lane: Lane) -> None:
         if lane.start != self.own_replicas.start:
-            self._mirrors.add([*traced.variables, self._order], lane.start, self._device_of(lane))
+            for variable in (*traced.variables, self._order):
+                device = (
+                    variable.device if self.is_pinned(variable.handle) else self._device_of(lane)
+                )
+                self._mirrors.add(variable, lane.start, device)
 
     def _call_each(self, calls: dict[Lane, tuple[Any, Any]]) -> list[Any]:
         if len(self._by_device) == len(calls) == 1:

@@ -40,6 +40,8 @@ class Options:
     """What XLA compiles. It follows from the graph and never from timing, so the bits repeat."""
     wire: tf.DType | None = None
     """The type to which gradients are compressed."""
+    pinned: frozenset[Slot] = frozenset()
+    """These variables are on another device than the step, so XLA cannot touch them."""
 
 
 class Stages:
@@ -340,9 +342,8 @@ def _grouped(stages: Stages, some: list[Instruction]) -> list[tuple[list[Instruc
     phases: dict[Instruction, int] = {}
     groups: dict[int, list[Instruction]] = collections.defaultdict(list)
     for each, needs in needs_of(some, stages.plan.inputs).items():
-        may_fuse = (
-            each.may_fuse or (fusing == "all" and _may_compile(each))
-        ) and each not in stages.queued
+        may_fuse = each.may_fuse or (fusing == "all" and _may_compile(each))
+        may_fuse &= each not in stages.queued and stages.options.pinned.isdisjoint(each.inputs)
         phase = max((phases[earlier] for earlier in needs), default=0)
         phases[each] = phase + (phase % 2 != may_fuse)
         groups[phases[each]].append(each)

@@ -4,7 +4,7 @@ There is one Keras model, and its variables are the originals. A function that w
 runs in another lane by being handed that lane's copies in their place.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import tensorflow as tf
@@ -18,13 +18,13 @@ class Mirrors:
         self._pairs: dict[int, tuple[Any, dict[int, Any]]] = {}
         """By an original's handle: it, and its copies by their lanes' first replicas."""
 
-    def add(self, variables: Iterable[Any], replica: int, device: str) -> None:
-        for variable in variables:
-            _, copies = self._pairs.setdefault(key_of(variable), (variable, {}))
-            if replica not in copies:
-                with tf.init_scope(), tf.device(device):
-                    value = variable.numpy()
-                    copies[replica] = tf.Variable(value, dtype=variable.dtype, trainable=False)
+    def add(self, variable: Any, replica: int, device: str) -> None:
+        _, copies = self._pairs.setdefault(key_of(variable), (variable, {}))
+        if replica not in copies:
+            with tf.init_scope(), tf.device(device):
+                copies[replica] = tf.Variable(
+                    variable.numpy(), dtype=variable.dtype, trainable=False
+                )
 
     def call(self, function: Any, replica: int, arguments: Any) -> Any:
         """Run a traced function on that lane's copies."""

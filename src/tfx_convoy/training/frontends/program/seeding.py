@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfx_convoy.training.fit_internals import has_global_seed
 from tfx_convoy.training.function_internals import eager_seeds_from
 from tfx_convoy.training.patching import wrapping
 
-_NO_GLOBAL_SEED = tf.compat.v1.get_seed(0)[0]
 _seeds = random.Random(0)
 _counts = collections.Counter[str]()
 
@@ -57,7 +57,7 @@ def draws() -> int:
 
 
 def _or_next(seed: Any) -> Any:
-    is_unseeded = seed is None and tf.compat.v1.get_seed(0)[0] == _NO_GLOBAL_SEED
+    is_unseeded = seed is None and not has_global_seed()
     return _seeds.randrange(1, 2**31 - 1) if is_unseeded else seed
 
 
