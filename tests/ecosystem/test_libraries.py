@@ -35,7 +35,7 @@ FINE_TUNING = """
     save(model.predict(unseen, verbose=0))
     model.export("model")
     if tfx_convoy.is_chief():
-        np.savez("request", **{name: np.array(ids) for name, ids in tokens(unseen).items()})
+        np.savez("request", **{name: np.int32(ids) for name, ids in tokens(unseen).items()})
 """
 RETRIEVAL = """
     import keras_rs
