@@ -33,7 +33,7 @@ TESTS = {
 EVERYWHERE = ("tests/launchers/test_slurm.py", "tests/training/test_keras_internals.py")
 SHOWN = ("keras", "kubernetes", "ray", "google-cloud-aiplatform", "kfp", "s3fs", "gcsfs")
 SHOWN_BESIDE_KERAS = ("keras-hub", "keras-rs", "keras-tuner", "mlflow-skinny")
-BESIDE_KERAS = ("keras-hub", "keras-rs", "huggingface-hub", "safetensors")
+BESIDE_KERAS = ("keras-hub", "keras-rs", "huggingface-hub", "safetensors", "pandas")
 KERAS_TESTS = ("tests/ecosystem", "tests/training/test_keras_internals.py", "tests/tuning")
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -5,16 +5,16 @@ import itertools
 import pytest
 
 from tests.support.data import customers
-from tfx_convoy.data.tables.dates import format_of
+from tests.support.tables import examples_in
+from tfx_convoy.data.tables.csv.dates import format_of
+from tfx_convoy.data.tables.kinds import columns_of
 from tfx_convoy.data.tables.options import CsvFormat, Spans
 from tfx_convoy.data.tables.profile import profile
 from tfx_convoy.data.tables.spans import find_window
-from tfx_convoy.data.tables.splits import row_hash
-from tfx_convoy.data.tables.survey import columns_of, open_table, sample_of, survey_file
+from tfx_convoy.data.tables.survey import sample_of, survey_file
 from tfx_convoy.errors import InputError
 from tfx_convoy.gate.spans.drift import Past, changes
 from tfx_convoy.gate.spans.summary import summarize
-from tfx_convoy.serving.requests import values_in
 
 CLEAN = customers()
 HEADER, BODY = CLEAN.split("\n", 1)
@@ -31,7 +31,7 @@ def read(folder, *texts, spans=None, **settings):
     columns = columns_of(surveys, layout)
     history, options = [], Spans(pattern="{SPAN}.csv", **spans or {})
     for name, survey in zip("12345678", surveys, strict=False):
-        summary = summarize([survey], columns, layout.decimal)
+        summary = summarize([survey], columns)
         if found := changes(name, summary, history, options):
             raise InputError(f"span {name}: {found}")
         history.append(Past(name, summary))
@@ -69,13 +69,7 @@ def test_what_gives_the_clean_files_result(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (f"Customers in May\n{CLEAN}", r"2\.csv, line 2.* if 'Customers in May' is a title"),
-        (f"Customers,,,,\n{CLEAN}", r"2\.csv has a column with no name in line 1.* title"),
         (CLEAN.encode("utf-16"), r"2\.csv is not UTF-8"),
-        (
-            with_column("fee", lambda cell: f'"{cell}"'.replace(".", ",")),
-            r"fee .*2\.csv, line 2.* decimal comma",
-        ),
         (CLEAN.replace(".", ","), r"2\.csv, line 2, has 6 cells"),
         (f"{CLEAN}c,old,pro,1,no", r"Age \(years\) holds numbers, but 'old' in .*2\.csv, line 602"),
         (CLEAN.replace("plan", "tariff"), r"2\.csv lacks plan, and has tariff"),
@@ -93,7 +87,7 @@ def test_what_gives_the_clean_files_result(tmp_path, text):
         ),
         (with_column("fee", lambda cell: ""), "fee: it is empty in 100% of the rows, and in 0%"),
     ],
-    ids=range(14),
+    ids=range(11),
 )
 def test_what_is_refused_with_its_file_and_cause(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
@@ -122,12 +116,6 @@ def test_chance_and_a_few_new_values_are_no_drift(tmp_path, rows):
     assert read(tmp_path, *spans)
 
 
-def examples_in(folder, text, **settings):
-    columns, _ = read(folder, text, **settings)
-    table = open_table(str(folder / "1.csv"), CsvFormat(**settings))
-    return [(row_hash(row, "."), values_in(record)) for row, record in table.examples(columns)]
-
-
 @pytest.mark.parametrize(
     "word", ["NA", "N/A", "#N/A", "null", "NULL", "NaN", "None", "?", "-", "\\N"]
 )
@@ -140,9 +128,9 @@ def test_a_word_for_no_number_is_an_empty_cell_and_among_texts_a_text(tmp_path, 
         read(tmp_path, text.format(word, word), required=["fee"])
 
 
-def test_a_separator_that_is_given_is_not_overruled(tmp_path):
+def test_a_separator_that_hides_a_needed_column_is_named(tmp_path):
     with pytest.raises(InputError, match=r"separated by semicolons.*separator=';'"):
-        read(tmp_path, CLEAN.replace(",", ";"), separator="|")
+        read(tmp_path, CLEAN.replace(",", ";"), separator="|", required=["churned"])
 
 
 @pytest.mark.parametrize("form", ["%d.%m.%Y", "%m/%d/%y", "%d/%m/%Y", "%Y/%m/%d", "%d-%b-%Y"])
@@ -216,9 +204,9 @@ def test_a_pattern_that_finds_nothing_is_named(tmp_path):
         find_window(str(tmp_path / "absent"), None)
 
 
-def test_init_says_why_it_leaves_out_amounts_that_are_text(tmp_path):
+def test_init_says_why_it_leaves_out_quantities_with_a_unit(tmp_path):
     serial = itertools.count(1000)
-    columns, rows = read(tmp_path, with_column("fee", lambda _: f'"${next(serial):,}.50"'))
-    left_out = profile(rows, columns, "churned", None, ".").left_out
-    assert "write amounts as plain numbers" in left_out["fee"]
+    columns, rows = read(tmp_path, with_column("fee", lambda _: f"{next(serial)} kg"))
+    left_out = profile(rows, columns, "churned", None).left_out
+    assert "write it as plain numbers of one unit" in left_out["fee"]
     assert left_out["Customer ID"] == "nearly every row has its own value"

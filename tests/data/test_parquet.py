@@ -13,13 +13,12 @@ from hypothesis import strategies as st
 from tests.support.modules import build, make_job, write_module
 from tests.support.packing import order_for
 from tests.support.runs import Run
+from tests.support.tables import examples_of
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.data.packing.orders import carry_out
 from tfx_convoy.data.parquet import columns
 from tfx_convoy.data.parquet.examples import encode
 from tfx_convoy.data.parquet.file import open_parquet
-from tfx_convoy.data.tables.options import CsvFormat
-from tfx_convoy.data.tables.survey import columns_of, open_table, survey_file
 from tfx_convoy.errors import InputError
 from tfx_convoy.serving.requests import values_in
 from tfx_convoy.storage import Store
@@ -195,10 +194,7 @@ def test_a_pipeline_reads_it_as_it_does_the_same_csv_and_keeps_each_zero(tmp_pat
     (tmp_path / "a.csv").write_text("n,Fee,day,city\n0,0,2026-01-31,\n,1.5,,NA\n7,,2026-02-01,b\n")
     days = [datetime.date(2026, 1, 31), None, datetime.date(2026, 2, 1)]
     arrays = {"n": [0, None, 7], "Fee": [0.0, 1.5, np.nan], "day": days, "city": [None, "NA", "b"]}
-    found = []
-    for url in (f"{tmp_path}/a.csv", str(written(tmp_path / "a", **arrays))):
-        kinds = columns_of([survey_file(url, CsvFormat())], CsvFormat())
-        found.append((kinds, list(open_table(url, CsvFormat()).examples(kinds))))
+    found = [*map(examples_of, [tmp_path / "a.csv", written(tmp_path / "a", **arrays)])]
     assert found[0] == found[1]
     first = {"n": [0], "Fee": [0], "day": [b"2026-01-31"], "city": []}
-    assert values_in(found[1][1][0][1]) == first
+    assert found[1][0][1] == first

@@ -1,6 +1,7 @@
 """From `tfx-convoy init` on a table of one's own to a prediction."""
 
 import datetime
+import io
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import runpy
 import shutil
 import signal
 import subprocess
+import unicodedata
 from pathlib import Path
 
 import keras
@@ -24,7 +26,7 @@ from sklearn.metrics import roc_auc_score, root_mean_squared_error
 from tests.support.data import customers
 from tests.support.pipelines import artifacts
 from tests.support.runs import CLI, MODELS, cli, is_gone, wait_for
-from tfx_convoy.data.tables.splits import row_hash
+from tests.support.tables import released_hash
 from tfx_convoy.serving.session import SessionModel
 
 
@@ -83,7 +85,7 @@ def test_the_threshold_asks_for_a_linear_models_score_on_the_eval_split(tmp_path
     output = init(tmp_path, label)
     table = pd.read_csv(tmp_path / "my data/customers.csv", dtype=str).iloc[:, 1:]
     cells = (row.dropna().rename(str.casefold).to_dict() for _, row in table.iterrows())
-    for_eval = np.array([row_hash(row, ".") % 5 == 4 for row in cells])
+    for_eval = np.array([released_hash(row) % 5 == 4 for row in cells])
     table = table.astype({"Age (years)": float, "fee": float}).fillna("none")
     truth = table.pop(label) if label == "fee" else table.pop(label) == "yes"
     inputs = pd.get_dummies(table)
@@ -176,9 +178,24 @@ def test_from_parquet_to_a_second_night_with_a_columns_first_gap(tmp_path):
     assert "The model is blessed." in cli("run", "churn/pipeline.py", cwd=tmp_path)
 
 
+def test_init_keeps_amounts_and_its_model_has_one_spelling_for_each_word(tmp_path):
+    table = pd.read_csv(io.StringIO(customers()))
+    table["fee"] = [f"${1000 * fee:,.2f}" for fee in table["fee"]]
+    output = init(tmp_path, text="sep=,\nCustomers in May\n\n" + table.to_csv(index=False))
+    assert "Numbers: Age (years), fee\n" in output
+    words = ["Zürich", "", "ÉCOLE", "서울", "Việt Nam", "ガス", "a\N{GRINNING FACE}"]
+    category = runpy.run_path(str(tmp_path / "churn/model.py"))["category"]
+    expected = [unicodedata.normalize("NFD", word.lower()).encode() for word in words]
+    for form in ("NFC", "NFD"):
+        spelled = tf.constant([[unicodedata.normalize(form, word)] for word in words])
+        assert category(spelled).numpy().tolist() == expected
+
+
 def test_init_names_its_own_flags_and_loses_no_file(tmp_path):
     german = customers().replace(",", ";").replace(".", ",")
-    assert "give --decimal ','" in init(tmp_path, "churned", german, expect=2)
+    assert "give --decimal ','" in init(tmp_path, "churned", german, "--decimal=.", expect=2)
+    assert "give its separator" in init(tmp_path, "churned", german, "--separator=,", expect=2)
+    assert "give --separator ';'" in init(tmp_path, "churned", german, "--separator=|", expect=2)
     assert "no column left; it has: Age (years), Customer ID" in init(tmp_path, "left", expect=2)
     assert "churned is empty in 1 rows of" in init(tmp_path, text=f"{customers()}c,1,,1,", expect=2)
     assert not (tmp_path / "churn").exists()

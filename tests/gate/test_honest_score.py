@@ -7,8 +7,9 @@ import tensorflow as tf
 
 from tests.gate.days import PATTERN, Root, day, name_of
 from tests.support.runs import cli
+from tfx_convoy.data.tables.blocks import Block
+from tfx_convoy.data.tables.hashes import row_hashes
 from tfx_convoy.data.tables.options import CsvFormat
-from tfx_convoy.data.tables.splits import row_hash
 from tfx_convoy.errors import InputError
 
 
@@ -47,9 +48,10 @@ def test_an_only_span_has_three_splits_of_its_own(tmp_path):
     ],
 )
 def test_a_rows_hash_follows_from_its_values(spellings):
-    hashes = {row_hash({"a": cell, "b": "x"}, ".") for cell in spellings}
-    assert hashes == {row_hash({"b": "x", "a": spellings[0], "c": "NA"}, ".")}
-    assert row_hash({"a": "41,5"}, ",") == row_hash({"a": "41.5"}, ".") not in hashes
+    rows = [{"a": cell, "b": "x"} for cell in (*spellings, "41.5")]
+    *hashes, other = row_hashes(Block.of_rows(["a", "b"], rows))
+    (with_gap,) = row_hashes(Block.of_rows(["c", "b", "a"], [rows[0] | {"c": "NA"}]))
+    assert set(hashes) == {with_gap} != {other}
 
 
 def test_a_corrected_day_gives_no_rows_to_judge_on_and_one_that_is_saved_anew_does(tmp_path):

@@ -57,6 +57,20 @@ def test_csv_out_has_a_column_for_each_value(predict, tmp_path):
     ]
 
 
+def test_a_key_that_begins_like_a_formula_stays_text_in_csv(predict, tmp_path):
+    keys = ["=1+2", "@SUM(A1)", "+cmd", "-A1", "-5", "+1.5", "a=b"]
+    rows = "".join(f"{key};[1, 2, 3.0, -9]\n" for key in keys)
+    (tmp_path / "in.csv").write_text(f"=id;x\n{rows}")
+    for name in ("out.csv", "out.jsonl"):
+        predict("./one", tmp_path / "in.csv", "--key", "=id", "--output", tmp_path / name)
+    header, *found = csv.reader((tmp_path / "out.csv").read_text().splitlines())
+    assert header[0] == "'=id"
+    assert [row[0] for row in found] == [*(f"'{key}" for key in keys[:4]), *keys[4:]]
+    assert {row[-1] for row in found} == {"-3"}
+    lines = (tmp_path / "out.jsonl").read_text().splitlines()
+    assert [json.loads(line)["=id"] for line in lines] == keys
+
+
 def test_parquet_keys_keep_their_types_through_a_folder_of_files(predict, tmp_path):
     days = [None, None, datetime.date(2026, 1, 31), None]
     keys = {"id": pa.array([2**64 - n for n in range(1, 5)], pa.uint64()), "day": days}

@@ -85,6 +85,8 @@ def scored(
         ("ROWS.CSV", "\ufeff" + CSV.replace("\n", "\r\n\r\n").replace(",a,2", ", a, 2") + ",,,\n"),
         ("rows.txt", CSV.replace("Trip Miles", "trip miles").replace("0123,", " 0123 ,")),
         ("rows.csv", "zip\tTrip Miles\tstops\n0123\t2\t[1, 2]\n7\t0.5\tN/A\n"),
+        ("rows.csv", "Trips in May\n" + CSV.replace("0.5", '"0,5"')),
+        ("rows.csv", "sep=,\n" + CSV.replace("0.5", "$0.50")),
         pytest.param("rows", parquet(ROWS), id="parquet"),
         ("rows.json", json.dumps([ROWS[0], ROWS[1] | {"stops": None}])),
         ("rows.json", json.dumps(ROWS)),
@@ -149,8 +151,11 @@ def test_a_model_that_is_not_ours(served, tmp_path):
     ("name", "text", "message"),
     [
         ("a.csv", CSV.replace("Trip Miles", "miles"), "needs Trip Miles, but the rows have miles"),
-        ("a.csv", "Trips\n" + CSV, "line 2, has 4 cells, .* if 'Trips' is a title"),
-        ("a.csv", CSV.replace("0.5", '"0,5"'), "line 3 of .* has '0,5' for Trip Miles.* --decimal"),
+        (
+            "a.csv",
+            CSV.replace("0.5", '"1,500"'),
+            "line 3 of .* has '1,500' for Trip Miles.* --decimal",
+        ),
         ("a.csv", CSV.replace("0.5,", "0.5,1.5"), "has '1.5' for stops; write a whole number"),
         ("a.csv", CSV.replace("0.5", ""), "line 3 of .*: Trip Miles is empty, but"),
         ("a.csv", CSV.replace("0.5", "NaN"), "line 3 of .*: Trip Miles is empty, but"),

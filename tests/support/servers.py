@@ -167,7 +167,16 @@ def proxy(bucket):
 @contextlib.contextmanager
 def mlflow_server(folder):
     port = free_port()
-    command = [LOCKED / "bin/python", "-m", "mlflow", "server", "--port", str(port), "--workers", "1"]
+    command = [
+        LOCKED / "bin/python",
+        "-m",
+        "mlflow",
+        "server",
+        "--port",
+        str(port),
+        "--workers",
+        "1",
+    ]
     command += [
         "--backend-store-uri",
         f"sqlite:///{folder}/db",

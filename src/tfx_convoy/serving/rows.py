@@ -18,13 +18,16 @@ class Row(NamedTuple):
     cells: Mapping[str, Any]
     keys: Mapping[str, Any] = {}
     """The cells that go with it into the output. Those of a typed file are Arrow scalars."""
+    plain_keys: Mapping[str, str | None] | None = None
+    """A CSV file also has those with each amount as a plain number."""
 
 
 class CsvCell(NamedTuple):
     """Text that may stand for a number, or for a list in JSON's form."""
 
     text: str
-    decimal: str
+    plain: str
+    """It is the same, but for an amount, which is a plain number here."""
 
     def __repr__(self) -> str:
         return repr(self.text)
@@ -82,17 +85,22 @@ def _key_columns(url: str, keys: Sequence[str], columns: Collection[str]) -> dic
 
 def _csv_rows(url: str, layout: CsvFormat, keys: Sequence[str]) -> Iterator[Row]:
     """By the standard pipeline's reader, so that a cell means what it did in training."""
-    from tfx_convoy.data.tables.csv_file import CsvFile
+    from tfx_convoy.data.tables.csv.file import CsvFile
 
     file = CsvFile(url, layout)
-    names: dict[str, str] = {}
-    for line, filled in file.rows():
-        if not names:
-            names = {name: key_of(name) for name in file.header if name}
-            _key_columns(url, keys, names)
-        cells = {key: CsvCell(text, layout.decimal) for key, text in filled.items()}
-        named = {name: cells.get(key) for name, key in names.items()}
-        yield Row(f"line {line} of {url}", named, {key: filled.get(key_of(key)) for key in keys})
+    if not sum(map(len, file.blocks())):  # Only all of a column shows its decimal mark.
+        return
+    names = {name: key_of(name) for name in file.header if name}
+    _key_columns(url, keys, names)
+    file.marks = file.evidence.marks(set(names.values()), layout.decimal)
+    for written, plain in file.as_written_and_plain():
+        for line, texts, numbers in zip(written.lines, written.rows(), plain.rows(), strict=True):
+            cells = {
+                name: CsvCell(texts[key], numbers[key]) if key in texts else None
+                for name, key in names.items()
+            }
+            own = ({key: row.get(key_of(key)) for key in keys} for row in (texts, numbers))
+            yield Row(f"line {line} of {url}", cells, *own)
 
 
 def _parquet_rows(url: str, keys: Sequence[str]) -> Iterator[Row]:

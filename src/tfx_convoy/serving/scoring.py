@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfx_convoy.data.tables.cells import is_gap, key_of, kind_of, number_in
+from tfx_convoy.data.tables.cells import is_gap, key_of, kind_of
 from tfx_convoy.errors import InputError, listed
 from tfx_convoy.run.training_record import NAMED_SIGNATURE
 from tfx_convoy.serving import graph, requests
@@ -145,11 +145,11 @@ def _items(cell: Any, kind: type) -> list[Any]:
         return []
     if cell.text.startswith("["):
         return _items(json.loads(cell.text), kind)
-    if kind_of(*cell) not in ("integer", "number") or not math.isfinite(number_in(*cell)):
+    if kind_of(cell.plain) not in ("integer", "number") or not math.isfinite(float(cell.plain)):
         raise ValueError
     with contextlib.suppress(ValueError):
-        return [int(cell.text)]
-    return [number_in(*cell)]
+        return [int(cell.plain)]
+    return [float(cell.plain)]
 
 
 def _plain(number: Any) -> Any:

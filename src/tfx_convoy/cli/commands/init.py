@@ -1,6 +1,5 @@
 """`tfx-convoy init`."""
 
-import heapq
 import re
 import shlex
 from pathlib import Path
@@ -13,11 +12,11 @@ from tfx_convoy.cli.flags.csv import as_flags, csv_format
 from tfx_convoy.cli.flags.groups import first_from
 from tfx_convoy.config.options import Problem
 from tfx_convoy.config.tuning import MAX_TRIALS
-from tfx_convoy.data.tables import dates
-from tfx_convoy.data.tables.cells import Column, Row, is_gap, key_of, without_gaps
+from tfx_convoy.data.tables.cells import Column, Row, is_gap, key_of
+from tfx_convoy.data.tables.csv import dates
 from tfx_convoy.data.tables.options import CsvFormat, Spans
 from tfx_convoy.data.tables.spans import find_window
-from tfx_convoy.data.tables.splits import Splitter, row_hash
+from tfx_convoy.data.tables.splits import Splitter
 from tfx_convoy.errors import InputError, listed
 
 if TYPE_CHECKING:
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 
 _PIPELINE, _MODEL = "pipeline.py", "model.py"
 _NEWEST_SPANS = 7
-_MANY_ROWS = 30_000
+_MANY_ROWS, _MOST_SAMPLED_ROWS = 30_000, 300_000
 _SPLITS = "the rows are split by it"
 _SCORES = {"regression": "an RMSE", "binary": "an AUC", "multiclass": "an accuracy"}
 
@@ -59,13 +58,13 @@ def init(
 ) -> None:
     """Write a pipeline and a model module for your own table."""
     from tfx_convoy.cli import scaffold
+    from tfx_convoy.data.tables.kinds import columns_of
     from tfx_convoy.data.tables.linear import linear_score
     from tfx_convoy.data.tables.profile import IS_A_KEY, profile
     from tfx_convoy.data.tables.survey import (
+        SAMPLE_ROWS,
         code_columns,
-        columns_of,
         long_integers,
-        open_table,
         sample_of,
         survey_file,
     )
@@ -75,27 +74,29 @@ def init(
     layout = layout.model_copy(update={"required": [label]})
     parts = Spans(pattern=spans, newest=_NEWEST_SPANS) if spans else None
     files = [file for span in find_window(data, parts) for file in span.files]
-    surveys = [survey_file(file.url, layout) for file in files]
+    sample_rows = max(SAMPLE_ROWS, min(_MANY_ROWS, _MOST_SAMPLED_ROWS // len(files)))
+    surveys = [survey_file(file.url, layout, text or [], sample_rows) for file in files]
     columns = columns_of(surveys, layout, [*(text or []), *code_columns(surveys)])
     texts = {k: c for k, c in columns.items() if k not in map(key_of, [label, *(text or [])])}
     if not surveys[0].has_types and (forms := _date_formats(sample_of(surveys, texts), texts)):
         layout = layout.model_copy(update={"date_formats": layout.date_formats | forms})
-        surveys = [survey_file(file.url, layout) for file in files]
+        surveys = [survey_file(file.url, layout, text or [], sample_rows) for file in files]
         columns = columns_of(surveys, layout, [*(text or []), *code_columns(surveys)])
     for given in (*(keep or []), *filter(None, [split_key])):
         if key_of(given) not in columns or key_of(given) == key_of(label):
             others = listed(c.name for key, c in columns.items() if key != key_of(label))
             raise InputError(f"{given} is not among the columns besides the label: {others}")
-    found = profile(sample_of(surveys, columns), columns, label, task, layout.decimal, keep or [])
-    every = (row for file in files for _, row in open_table(file.url, layout).rows())
-    many = heapq.nsmallest(_MANY_ROWS, every, key=lambda row: row_hash(row, layout.decimal))
-    many = [without_gaps(row, columns) for row in many]
+    if {survey.decimal for survey in surveys} - {None} == {","}:
+        # A later file may be too short to show it.
+        layout = layout.model_copy(update={"decimal": layout.decimal or ","})
+    found = profile(sample_of(surveys, columns), columns, label, task, keep or [])
+    many = sample_of(surveys, columns, _MANY_ROWS)
     split_key, found, advice = _with_key(split_key, found, many, columns, keep or [])
     long = long_integers(surveys)
     whole = [c.name for key, c in columns.items() if c.kind == "integer" and key in long]
     name, rows = re.sub(r"[^\w.-]+", "-", folder.resolve().name), sum(s.rows for s in surveys)
-    splitter = Splitter(scaffold.eval_one_in(rows), split_key, layout.decimal)
-    linear = None if parts else linear_score(many, found, splitter)
+    splitter = Splitter(scaffold.eval_one_in(rows), split_key)
+    linear = None if parts else linear_score(many, columns, found, splitter)
 
     pipeline = scaffold.pipeline_file(
         found, name, storage.absolute(data), layout, parts, rows, whole, linear, trials, split_key

@@ -22,9 +22,11 @@ class _FromFlags(CsvFormat):
 def csv_format(
     *,
     separator: Annotated[
-        str, Option(help="Between CSV cells. Semicolons, tabs and bars are found without it.")
-    ] = ",",
-    decimal: Annotated[Literal[".", ","], Option(help="The decimal mark in CSV files.")] = ".",
+        str | None, Option(help="Between CSV cells. Default: a comma, semicolon, tab or bar.")
+    ] = None,
+    decimal: Annotated[
+        Literal[".", ","] | None, Option(help="The decimal mark. Default: each column shows it.")
+    ] = None,
     missing: Annotated[
         list[str] | None,
         Option(metavar="TEXT", help="A CSV cell that counts as empty. Repeatable."),
@@ -38,7 +40,7 @@ def csv_format(
     if wrong := [form for column, _, form in pairs if not column]:
         raise InputError(f"--date-format is {wrong[0]!r}; name its column, as in 'day={wrong[0]}'")
     return _FromFlags(
-        separator=separator.replace("\\t", "\t"),
+        separator=separator and separator.replace("\\t", "\t"),
         decimal=decimal,
         missing=missing or [],
         date_formats={column: form for column, _, form in pairs},

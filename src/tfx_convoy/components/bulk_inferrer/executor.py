@@ -13,7 +13,7 @@ from tfx.utils import path_utils, proto_utils
 
 from tfx_convoy.components.shared import Artifacts, LookingDriver, options_in, without_absent
 from tfx_convoy.config.options import Name
-from tfx_convoy.data.tables.options import CsvFormat
+from tfx_convoy.data.tables.options import CsvFormat, without_default_marks
 from tfx_convoy.documents import Document, Record, Settings
 from tfx_convoy.errors import InputError
 from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
@@ -29,6 +29,8 @@ _OUTCOMES = "_outcomes"
 
 
 class ScoringOptions(Settings, Document):
+    migrations = (without_default_marks,)
+
     keys: list[Name]
     output_format: Format
     csv_format: CsvFormat

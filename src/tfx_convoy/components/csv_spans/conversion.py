@@ -3,16 +3,18 @@
 import collections
 import contextlib
 import gzip
-import math
 from collections.abc import Sequence
 from typing import IO
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from tfx_convoy.data.sources.tfrecord import framed
 from tfx_convoy.data.tables.cells import Column
-from tfx_convoy.data.tables.options import CsvFormat
-from tfx_convoy.data.tables.splits import Part, Splitter, row_hash
+from tfx_convoy.data.tables.hashes import Hashes, parts_of, row_hashes
+from tfx_convoy.data.tables.options import CsvFormat, DecimalMark
+from tfx_convoy.data.tables.splits import Part, Splitter
 from tfx_convoy.data.tables.survey import KEPT_HASHES, Survey, open_table
 from tfx_convoy.documents import Record
 from tfx_convoy.gate.manifest import Shard
@@ -38,8 +40,9 @@ class NewRows(Record):
         repeats = len(set(hashes)) < (1 - _REPEATS_BY_NATURE) * len(hashes)
         return cls(highest=min(cut, default=None), copies=set() if repeats else copies)
 
-    def __contains__(self, digest: int) -> bool:
-        return digest <= (self.highest or math.inf) and digest not in self.copies
+    def includes(self, hashes: Hashes) -> NDArray[np.bool_]:
+        is_known = hashes <= (self.highest or hashes.max())
+        return is_known & ~np.isin(hashes, np.fromiter(self.copies, np.int64))
 
 
 class Conversion(Record):
@@ -48,6 +51,7 @@ class Conversion(Record):
     number: int
     output: str
     layout: CsvFormat
+    marks: dict[str, DecimalMark]
     columns: dict[str, Column]
     splitter: Splitter
     splits: dict[Part, str | None]
@@ -70,15 +74,17 @@ def convert(task: str) -> str:
         return f"{folder}/data_tfrecord-{job.number:05}-{part}.gz"
 
     with contextlib.ExitStack() as stack:
-        for row, example in open_table(job.url, job.layout).examples(job.columns):
-            part = job.splitter.part_of(row, digest := row_hash(row, job.layout.decimal))
-            if part not in job.splits or (job.only and digest not in job.only):
-                continue
-            if part not in streams:
-                raw = stack.enter_context(output.writer(path_of(part)))
-                streams[part] = stack.enter_context(gzip.GzipFile("", "wb", 4, raw, mtime=0))
-            streams[part].write(framed(example))
-            counts[part] += 1
+        for block, examples in open_table(job.url, job.layout, job.marks).examples(job.columns):
+            parts = parts_of(job.splitter, block, hashes := row_hashes(block), job.columns)
+            is_wanted = job.only.includes(hashes) if job.only else True
+            for part in job.splits:
+                if not (rows := np.flatnonzero((parts == part) & is_wanted).tolist()):
+                    continue
+                if part not in streams:
+                    raw = stack.enter_context(output.writer(path_of(part)))
+                    streams[part] = stack.enter_context(gzip.GzipFile("", "wb", 1, raw, mtime=0))
+                streams[part].write(b"".join([framed(examples[row]) for row in rows]))
+                counts[part] += len(rows)
     shards = [
         Shard(span=job.span, part=part, split=job.splits[part], path=path_of(part), rows=rows)
         for part, rows in sorted(counts.items())

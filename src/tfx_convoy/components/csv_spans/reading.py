@@ -11,10 +11,16 @@ from pydantic import Field
 from tfx_convoy.components.csv_spans.conversion import Conversion, Converted, NewRows, convert
 from tfx_convoy.config.options import Name
 from tfx_convoy.data.tables.cells import Column, key_of
-from tfx_convoy.data.tables.options import CsvFormat, Spans, without_default_drift
+from tfx_convoy.data.tables.kinds import columns_of
+from tfx_convoy.data.tables.options import (
+    CsvFormat,
+    Spans,
+    without_default_drift,
+    without_default_marks,
+)
 from tfx_convoy.data.tables.spans import Arrivals, Span, find_window
 from tfx_convoy.data.tables.splits import EVAL_ONE_IN, PARTS, Part, Splitter
-from tfx_convoy.data.tables.survey import Survey, columns_of, digest_of, survey_file
+from tfx_convoy.data.tables.survey import Survey, digest_of, survey_file
 from tfx_convoy.documents import Document, Record, Settings, unchanged
 from tfx_convoy.errors import InputError, listed
 from tfx_convoy.gate.history import SpanHistory
@@ -28,7 +34,7 @@ Mapper = Callable[[Callable[[str], str], list[str]], list[str]]
 
 class DataOptions(Settings, Document):
     # 2 has dates, 3 the size of the eval split, and 4 a key, a test split and a history.
-    migrations = (unchanged, unchanged, without_default_drift)
+    migrations = (unchanged, unchanged, without_default_drift, without_default_marks)
 
     spans: Spans | None
     csv_format: CsvFormat
@@ -72,9 +78,7 @@ class _Window(NamedTuple):
 class Reader:
     def __init__(self, data_dir: str, options: DataOptions, run: Mapper) -> None:
         self._data_dir, self._options, self._run = data_dir, options, run
-        self._splitter = Splitter(
-            options.eval_one_in, options.split_key, options.csv_format.decimal
-        )
+        self._splitter = Splitter(options.eval_one_in, options.split_key)
 
     def read_into(self, output: str, say: Callable[[str], None]) -> Manifest:
         """Raises if the data is held."""
@@ -168,6 +172,7 @@ class Reader:
                 number=number,
                 output=output,
                 layout=self._options.csv_format,
+                marks=survey.marks,
                 columns=window.columns,
                 splitter=self._splitter,
                 splits=self._splits(window, span),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tfx_convoy.data.tables.cells import Column, Row, number_in
+from tfx_convoy.data.tables.cells import Column, Row
 
 _FEWEST_ROWS = 50
 _FEWEST_ERRORS = 10
@@ -21,9 +21,7 @@ _LARGEST_ENTITY = 0.03  # as a share of the rows
 _NAMES_AN_ID = re.compile(r"(id|key|(^|[\W_])(no|nr|number|customer|user|account|patient))$")
 
 
-def gives_label_away(
-    rows: Sequence[Row], key: str, column: Column, labels: NDArray[Any], decimal: str
-) -> bool:
+def gives_label_away(rows: Sequence[Row], key: str, column: Column, labels: NDArray[Any]) -> bool:
     """`labels` are each row's class as an integer, or its number as a float."""
     cells = [row.get(key, "") for row in rows]
     if len(rows) < _FEWEST_ROWS:
@@ -35,7 +33,7 @@ def gives_label_away(
         return False
     groups = np.unique(cells, return_inverse=True)[1]
     if column.kind != "text":
-        numbers = np.array([number_in(cell, decimal) if cell else np.inf for cell in cells])
+        numbers = np.array([float(cell) if cell else np.inf for cell in cells])
         groups = np.searchsorted(np.sort(numbers), numbers) // _BIN_ROWS
     limit = _LEFT_BY_VALUES if labels.dtype.kind == "i" else _LEFT_OF_VARIANCE
     return _error_left(groups, labels) <= limit

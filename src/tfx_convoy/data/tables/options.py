@@ -9,6 +9,7 @@ from tfx_convoy.documents import Settings
 from tfx_convoy.errors import InputError
 
 Kind = Literal["integer", "number", "date", "text"]
+DecimalMark = Literal[".", ","]
 DATE_TOKENS = ("{YYYY}", "{MM}", "{DD}")
 
 
@@ -22,9 +23,10 @@ class CsvFormat(Settings):
     }
     """For messages. The command line has its own."""
 
-    separator: Annotated[str, Field(min_length=1, max_length=1)] = ","
-    """With the comma, a file that is separated by semicolons, tabs or bars is read too."""
-    decimal: Literal[".", ","] = "."
+    separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """By default each file shows whether it has commas, semicolons, tabs or bars."""
+    decimal: DecimalMark | None = None
+    """By default each column shows it."""
     missing: list[str] = Field(default_factory=list)
     """Cells that count as empty in any column. Among numbers and dates, NA and the like do."""
     date_formats: dict[Name, Name] = Field(default_factory=dict)
@@ -33,6 +35,15 @@ class CsvFormat(Settings):
     """Columns that may have no empty cell, such as the label."""
     columns: dict[Name, Kind] | None = None
     """Read these and no others. By default all are read, as the narrowest kind that fits."""
+
+    @model_validator(mode="after")
+    def _check_separator(self) -> Self:
+        if self.separator and (not self.separator.isascii() or self.separator in '"\r\n'):
+            raise InputError(
+                f"the separator is {self.separator!r}; give an ASCII character that is no quote "
+                "or line break"
+            )
+        return self
 
 
 class Spans(Settings):
@@ -70,3 +81,10 @@ def without_default_drift(fields: dict[str, Any]) -> dict[str, Any]:
     spans = fields["spans"]
     is_default = spans and spans["max_drift"] == 0.25
     return fields | {"spans": spans | {"max_drift": None}} if is_default else fields
+
+
+def without_default_marks(fields: dict[str, Any]) -> dict[str, Any]:
+    """Migrate a document whose `csv_format` could not tell a given mark from a default one."""
+    old, defaults = fields.get("csv_format", {}), {"separator": ",", "decimal": "."}
+    kept = {name: value for name, value in old.items() if value != defaults.get(name)}
+    return fields | {"csv_format": kept}

@@ -6,27 +6,25 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from tfx_convoy.data.parquet import columns as arrow
 from tfx_convoy.data.parquet.columns import Leaf
 from tfx_convoy.data.parquet.examples import encode
 from tfx_convoy.data.parquet.file import Batch, ParquetFile, open_parquet
 from tfx_convoy.data.sources.base import ValueType
-from tfx_convoy.data.tables.cells import CellKind, Column, Row, Table, key_of, kind_of
+from tfx_convoy.data.tables import blocks
+from tfx_convoy.data.tables.blocks import Block, Table
+from tfx_convoy.data.tables.cells import Column, key_of
 from tfx_convoy.data.tables.options import CsvFormat, Kind
 from tfx_convoy.errors import InputError
 
 _TYPES: dict[Kind, ValueType] = {"integer": "int64", "number": "float32"}
-_KINDS: dict[ValueType, CellKind] = {"int64": "integer", "float32": "number"}
-
-
-def examples_of(values: Mapping[str, list[Any]], columns: Mapping[str, Column]) -> list[bytes]:
-    """From each column's values, with None for an empty cell."""
-    leaves, rows = {}, len(next(iter(values.values())))
-    for key, leaf in arrow.leaves_of(pa.RecordBatch.from_pydict(values)).items():
-        converted = arrow.converted(leaf.values, _TYPES.get(columns[key].kind, "string"))
-        leaves[columns[key].name] = leaf._replace(values=converted)
-    return encode(leaves, rows, with_empty=True)
+_KINDS: dict[ValueType, int] = {
+    "int64": blocks.INTEGER,
+    "float32": blocks.NUMBER,
+    "string": blocks.TEXT,
+}
 
 
 def by_row(leaf: Leaf, values: list[Any]) -> Iterator[list[Any]]:
@@ -47,28 +45,35 @@ class ParquetTable(Table):
         self._stated = (
             set(map(key_of, [*layout.columns, *layout.required])) if layout.columns else None
         )
-        self._kinds: dict[str, CellKind | None] = {}
+        self._kinds: dict[str, int] = {}
 
-    def kind_in(self, key: str, cell: str) -> CellKind:
-        return self._kinds[key] or ("date" if kind_of(cell, ".") == "date" else "text")
+    def kinds_in(self, block: Block) -> NDArray[np.int8]:
+        """Text that spells a number stays text here, but text that spells a date is one."""
+        spelled = block.kinds[block.codes]
+        typed = np.array([self._kinds[key] for key in block.keys], np.int8)[:, None]
+        is_as_spelled = (spelled == blocks.EMPTY) | (
+            (spelled == blocks.DATE) & (typed == blocks.TEXT)
+        )
+        return np.where(is_as_spelled, spelled, typed)
 
-    def rows(self) -> Iterator[tuple[int, Row]]:
+    def blocks(self) -> Iterator[Block]:
         with open_parquet(self.url) as file:
             names = [
                 n for key, n in self._open(file).items() if not self._stated or key in self._stated
             ]
-            batches = map(_without_nans, file.batches(names))
-            yield from enumerate((row for batch in batches for row in _rows(batch)), 1)
+            before = 0
+            for batch in map(_without_nans, file.batches(names)):
+                yield _block(batch, before)
+                before += batch.rows
 
-    def examples(self, columns: Mapping[str, Column]) -> Iterator[tuple[Row, bytes]]:
+    def examples(self, columns: Mapping[str, Column]) -> Iterator[tuple[Block, list[bytes]]]:
         with open_parquet(self.url) as file:
             names = self._open(file)
             wanted = {names[key]: _TYPES.get(c.kind, "string") for key, c in columns.items()}
             for batch in map(_without_nans, file.batches(wanted)):
                 found = file.converted(batch, wanted).items()
                 leaves = {columns[key_of(name)].name: leaf for name, leaf in found}
-                records = encode(leaves, batch.rows, with_empty=True)
-                yield from zip(_rows(batch), records, strict=True)
+                yield _block(batch, 0), encode(leaves, batch.rows, with_empty=True)
 
     def _open(self, file: ParquetFile) -> dict[str, str]:
         """The columns' names, by their keys."""
@@ -77,7 +82,9 @@ class ParquetTable(Table):
             if (key := key_of(name)) in names:
                 raise InputError(f"{self.url} names the column {key} twice; rename one")
             names[key], kind = name, leaf.values.type
-            self._kinds[key] = "date" if arrow.is_date(kind) else _KINDS.get(arrow.value_type(kind))
+            self._kinds[key] = (
+                blocks.DATE if arrow.is_date(kind) else _KINDS[arrow.value_type(kind)]
+            )
             self.lists |= {key} if leaf.lists else set()
         return names
 
@@ -93,17 +100,25 @@ def _without_nans(batch: Batch) -> Batch:
     return Batch(batch.rows, leaves)
 
 
-def _rows(batch: Batch) -> list[Row]:
-    rows: list[Row] = [{} for _ in range(batch.rows)]
-    for name, leaf in batch.leaves.items():
-        key, values = key_of(name), leaf.values
-        if pa.types.is_temporal(values.type) and not arrow.is_date(values.type):
-            values = arrow.numbers(values)
-        elif pa.types.is_boolean(values.type):
-            values = values.cast(pa.int8())
-        raw = arrow.converted(values, "string").to_pylist()
-        texts = [text.decode(errors="backslashreplace") for text in raw]
-        for row, cells in zip(rows, by_row(leaf, texts), strict=True):
-            if cells and (leaf.lists or cells[0]):
-                row[key] = json.dumps(cells) if leaf.lists else cells[0]
-    return rows
+def _block(batch: Batch, rows_before: int) -> Block:
+    lines = rows_before + 1 + np.arange(batch.rows)
+    return Block.of([*map(key_of, batch.leaves)], [*map(_cells, batch.leaves.values())], lines)
+
+
+def _cells(leaf: Leaf) -> pa.Array:
+    """Spell each row's value, or its list in JSON."""
+    values = leaf.values
+    if pa.types.is_temporal(values.type) and not arrow.is_date(values.type):
+        values = arrow.numbers(values)
+    elif pa.types.is_boolean(values.type):
+        values = values.cast(pa.int8())
+    raw = arrow.converted(values, "string")
+    try:
+        texts = raw.cast(pa.string())
+    except pa.ArrowInvalid:
+        texts = pa.array([each.decode(errors="backslashreplace") for each in raw.to_pylist()])
+    if leaf.lists:
+        rows = by_row(leaf, texts.to_pylist())
+        return pa.array([json.dumps(cells) if cells else "" for cells in rows], pa.string())
+    places = pa.array(leaf.offsets[:-1], mask=np.diff(leaf.offsets) == 0)
+    return texts.take(places).fill_null("")

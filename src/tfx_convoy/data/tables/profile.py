@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfx_convoy.config.options import Problem
-from tfx_convoy.data.tables.cells import Column, Row, key_of, number_in
+from tfx_convoy.data.tables.cells import Column, Row, key_of
 from tfx_convoy.data.tables.leaks import gives_label_away
 from tfx_convoy.errors import InputError
 
@@ -61,7 +61,6 @@ def profile(
     columns: Mapping[str, Column],
     label: str,
     task: Problem | None,
-    decimal: str,
     keep: Collection[str] = (),
 ) -> Profile:
     """The columns to `keep` are features even if they seem to give the label away."""
@@ -70,7 +69,7 @@ def profile(
     if column.is_list or column.kind == "date":
         held = "lists" if column.is_list else "dates"
         raise InputError(f"{column.name} holds {held}; name a --label with numbers or categories")
-    numbers = [] if column.kind == "text" else [number_in(cell, decimal) for cell in cells]
+    numbers = [] if column.kind == "text" else [*map(float, cells)]
     counts = collections.Counter(numbers or cells)
     task = task or _likeliest_task(column, len(counts))
     fits = {
@@ -99,7 +98,7 @@ def profile(
         each
         for each in kept
         if key_of(each.name) not in map(key_of, keep)
-        and gives_label_away(labelled, key_of(each.name), each, labels, decimal)
+        and gives_label_away(labelled, key_of(each.name), each, labels)
     ]
     if len(leaking) < len(kept):  # or else they are what there is to learn from
         kept = [each for each in kept if each not in leaking]
@@ -134,5 +133,8 @@ def _flaw(rows: Sequence[Row], key: str, column: Column) -> str | None:
     if not (is_key and len(set(cells)) > 0.9 * len(rows)):
         return None
     if all(map(_AMOUNT.fullmatch, cells)) and not all(cell.lstrip("-").isdigit() for cell in cells):
-        return f"it is text, such as {max(cells, key=len)!r}; write amounts as plain numbers"
+        return (
+            f"it is text, such as {max(cells, key=len)!r}; "
+            "write it as plain numbers of one unit, or give --decimal"
+        )
     return IS_A_KEY

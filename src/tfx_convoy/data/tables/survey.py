@@ -1,36 +1,31 @@
 """What one pass over a table's files shows: their columns, the kinds of cells, and a sample."""
 
-import array
 import heapq
 import itertools
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 from pydantic import Field
 
 from tfx_convoy.config.data_files import is_parquet
-from tfx_convoy.data.tables.cells import (
-    CellKind,
-    Column,
-    Row,
-    Table,
-    key_of,
-    without_gaps,
-)
-from tfx_convoy.data.tables.csv_file import CsvFile
-from tfx_convoy.data.tables.options import CsvFormat, Kind
+from tfx_convoy.data.tables import blocks
+from tfx_convoy.data.tables.blocks import KINDS, Block, Table, count_by_column, flags
+from tfx_convoy.data.tables.cells import CellKind, Column, Row, key_of, without_gaps
+from tfx_convoy.data.tables.csv.file import CsvFile
+from tfx_convoy.data.tables.hashes import Hashes, row_hashes
+from tfx_convoy.data.tables.options import CsvFormat, DecimalMark, Kind
 from tfx_convoy.data.tables.parquet_file import ParquetTable
-from tfx_convoy.data.tables.splits import row_hash
 from tfx_convoy.documents import Record
-from tfx_convoy.errors import InputError, listed
 
 SAMPLE_ROWS = 3000
 KEPT_HASHES = 50_000
 _FLOAT_DIGITS = 7
-_CODE = re.compile("0[0-9]+|[-+]?[0-9]{16,}")  # no quantity is written so
-_PROBLEMS_SHOWN = 12
-_OTHER_DECIMAL = {".": re.compile(r"[-+]?[0-9]+,[0-9]+"), ",": re.compile(r"[-+]?[0-9]+\.[0-9]+")}
+_CODE_DIGITS = 16  # No quantity has so many.
+_MOST_SAMPLED_CELLS = 3_000_000
 
 
 class Cells(Record):
@@ -43,16 +38,6 @@ class Cells(Record):
     codes: int = 0
     """Those that are digits, and yet name something: an id, or a postcode such as 01234."""
     fractions: int = 0
-
-    def note(self, kind: CellKind, line: int, cell: str) -> None:
-        self.counts[kind] = self.counts.get(kind, 0) + 1
-        self.firsts.setdefault(kind, (line, cell))
-        if kind == "integer":
-            self.longest_integer = max(self.longest_integer, len(cell.lstrip("+-")))
-        if kind in ("integer", "number"):
-            is_code = bool(_CODE.fullmatch(cell))
-            self.codes += is_code
-            self.fractions += kind == "number" and not is_code
 
     def filled(self, kind: Kind) -> int:
         return sum(self.counts.values()) - (0 if kind == "text" else self.counts.get("gap", 0))
@@ -68,49 +53,142 @@ class Survey(Record):
     place_name: str
     rows: int
     sample: list[tuple[int, Row]]
-    """The rows with the least hashes, so that the samples of several files merge."""
+    """It has the rows with the least hashes, in order, so that several files' samples merge."""
     least_hashes: list[int]
     """More than the sample has, in order. Equal rows have equal ones."""
     sum_of_hashes: int
     """Stays the same when the rows are spelled or sorted anew."""
+    marks: dict[str, DecimalMark] = Field(default_factory=dict)
+    """By its key, each column whose amounts have been rewritten has its decimal mark."""
+    decimal: DecimalMark | None = None
+    """All columns that leave no doubt have this mark."""
 
 
-def open_table(url: str, layout: CsvFormat) -> Table:
-    return (ParquetTable if is_parquet(url) else CsvFile)(url, layout)
+def open_table(url: str, layout: CsvFormat, marks: Mapping[str, DecimalMark] | None) -> Table:
+    """`marks` are those that the file's survey has found."""
+    return ParquetTable(url, layout) if is_parquet(url) else CsvFile(url, layout, marks)
 
 
-def survey_file(url: str, layout: CsvFormat) -> Survey:
-    file, cells, hashes = open_table(url, layout), dict[str, Cells](), array.array("Q")
-    stated = set(map(key_of, layout.columns or ()))
+def survey_file(
+    url: str, layout: CsvFormat, texts: Collection[str] = (), sample_rows: int = SAMPLE_ROWS
+) -> Survey:
+    """It reads a file with amounts twice. Those in the columns `texts` stay as they are written."""
+    stated = {key_of(name): kind for name, kind in (layout.columns or {}).items()}
+    numeric = [key for key, kind in stated.items() if kind in ("integer", "number")]
+    is_known = stated and layout.decimal == ","
+    table = open_table(url, layout, dict.fromkeys(numeric, ",") if is_known else None)
+    survey = _read(table, stated, sample_rows)
+    if isinstance(table, CsvFile):
+        if table.marks is None:
+            among = set(numeric if stated else survey.names) - set(map(key_of, texts))
+            table.marks = table.evidence.marks(among, layout.decimal)
+            survey = _read(table, stated, sample_rows) if table.marks else survey
+            survey.decimal = table.evidence.agreed_mark(among)
+        survey.marks = dict(table.marks)
+    return survey
 
-    def counted() -> Iterator[tuple[int, Row]]:
-        for line, row in file.rows():
-            for key, cell in row.items():
-                column = cells.get(key) or cells.setdefault(key, Cells())
-                column.note(file.kind_in(key, cell), line, cell)
-            read = {key: row[key] for key in row.keys() & stated} if stated else row
-            hashes.append(row_hash(read, layout.decimal))
-            yield hashes[-1], row
 
-    sample = heapq.nsmallest(SAMPLE_ROWS, counted(), key=lambda item: item[0])
+def _read(table: Table, stated: Collection[str], sample_rows: int) -> Survey:
+    tally, sample, least = _Tally(), _Sample(sample_rows), np.zeros(0, np.int64)
+    rows = sum_of_hashes = 0
+    for block in table.blocks():
+        tally.add(block, table.kinds_in(block))
+        hashes = row_hashes(block.only(key for key in block.keys if not stated or key in stated))
+        sample.add(block, hashes)
+        news = hashes[hashes < least[-1]] if len(least) == KEPT_HASHES else hashes
+        least = np.sort(np.append(least, news), kind="stable")[:KEPT_HASHES]
+        rows, sum_of_hashes = rows + len(block), sum_of_hashes + sum(hashes.tolist())
     return Survey(
-        url=url,
-        names={key_of(name): name for name in file.header if name},
-        cells=cells,
-        lists=sorted(file.lists),
-        has_types=file.has_types,
-        place_name=file.place_name,
-        rows=len(hashes),
-        sample=sample,
-        least_hashes=np.sort(hashes)[:KEPT_HASHES].tolist(),
-        sum_of_hashes=sum(hashes),
+        url=table.url,
+        names={key_of(name): name for name in table.header if name},
+        cells=tally.cells(),
+        lists=sorted(table.lists),
+        has_types=table.has_types,
+        place_name=table.place_name,
+        rows=rows,
+        sample=sample.rows(),
+        least_hashes=least.tolist(),
+        sum_of_hashes=sum_of_hashes,
     )
 
 
-def sample_of(surveys: Sequence[Survey], columns: Mapping[str, Column]) -> list[Row]:
-    items = (item for survey in surveys for item in survey.sample)
-    least = heapq.nsmallest(SAMPLE_ROWS, items, key=lambda item: item[0])
-    return [without_gaps(row, columns) for _, row in least]
+class _Tally:
+    """It counts the cells of all columns at once, since a table may have thousands."""
+
+    def __init__(self) -> None:
+        self._keys: list[str] = []
+
+    def add(self, block: Block, kinds: NDArray[np.int8]) -> None:
+        if not self._keys:
+            self._keys, self._firsts = block.keys, dict[tuple[int, int], tuple[int, str]]()
+            self._counts = np.zeros((len(kinds), blocks.EMPTY + 1), np.int64)
+            self._longest, self._codes, self._fractions = np.zeros((3, len(kinds)), np.int64)
+        counts = count_by_column(kinds, blocks.EMPTY + 1)
+        for column, kind in np.argwhere((counts > 0) & (self._counts == 0)).tolist():
+            row = int((kinds[column] == kind).argmax())
+            self._firsts[column, kind] = int(block.lines[row]), block.text(column, row)
+        self._counts += counts
+        unsigned = pc.ascii_ltrim(block.values, "+-")
+        digits = np.asarray(pc.binary_length(unsigned))
+        has_zero = flags(pc.starts_with(block.values, "0")) & (digits > 1)
+        is_code = (flags(pc.ascii_is_decimal(unsigned)) & (has_zero | (digits >= _CODE_DIGITS)))[
+            block.codes
+        ]
+        longest = np.where(kinds == blocks.INTEGER, digits[block.codes], 0).max(1, initial=0)
+        self._longest = np.maximum(self._longest, longest)
+        self._codes += (is_code & (kinds <= blocks.NUMBER)).sum(1)
+        self._fractions += (~is_code & (kinds == blocks.NUMBER)).sum(1)
+
+    def cells(self) -> dict[str, Cells]:
+        found = {}
+        for column, key in enumerate(self._keys):
+            seen = {kind: name for kind, name in enumerate(KINDS) if self._counts[column, kind]}
+            if seen:
+                found[key] = Cells(
+                    counts={name: int(self._counts[column, kind]) for kind, name in seen.items()},
+                    firsts={name: self._firsts[column, kind] for kind, name in seen.items()},
+                    longest_integer=int(self._longest[column]),
+                    codes=int(self._codes[column]),
+                    fractions=int(self._fractions[column]),
+                )
+        return found
+
+
+class _Sample:
+    """It keeps the rows with the least hashes, and fewer of a very wide table."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._highest = size, np.iinfo(np.int64).max
+        self._blocks: list[Block] = []
+
+    def add(self, block: Block, hashes: Hashes) -> None:
+        self._size = min(self._size, _MOST_SAMPLED_CELLS // max(1, len(block.keys)))
+        # The hashes take the place of the lines, and so stay with their rows.
+        self._blocks.append(replace(block, lines=hashes).take(hashes < self._highest))
+        if sum(map(len, self._blocks)) >= 2 * self._size:
+            self._highest = int(self._merged().lines[-1])
+
+    def _merged(self) -> Block:
+        some = self._blocks
+        starts = np.cumsum([0, *(len(each.values) for each in some)], dtype=np.int32)
+        codes = np.hstack([each.codes + start for each, start in zip(some, starts, strict=False)])
+        hashes = np.concatenate([each.lines for each in some])
+        whole = Block(some[0].keys, pa.concat_arrays([each.values for each in some]), codes, hashes)
+        self._blocks = [whole.take(np.argsort(hashes, kind="stable")[: self._size])]
+        return self._blocks[0]
+
+    def rows(self) -> list[tuple[int, Row]]:
+        if not self._blocks:
+            return []
+        merged = self._merged()
+        return list(zip(merged.lines.tolist(), merged.rows(), strict=True))
+
+
+def sample_of(
+    surveys: Sequence[Survey], columns: Mapping[str, Column], rows: int = SAMPLE_ROWS
+) -> list[Row]:
+    items = heapq.merge(*(survey.sample for survey in surveys), key=lambda item: item[0])
+    return [without_gaps(row, columns) for _, row in itertools.islice(items, rows)]
 
 
 def digest_of(surveys: Sequence[Survey]) -> str:
@@ -132,103 +210,3 @@ def long_integers(surveys: Sequence[Survey]) -> set[str]:
     """The keys of the columns that have one which a float32 might round."""
     pairs = (pair for survey in surveys for pair in survey.cells.items())
     return {key for key, cells in pairs if cells.longest_integer > _FLOAT_DIGITS}
-
-
-def columns_of(
-    surveys: Sequence[Survey],
-    layout: CsvFormat,
-    texts: Sequence[str] = (),
-    *,
-    lasting: bool = False,
-) -> dict[str, Column]:
-    """By key. Raises unless all files have those columns, with cells of the right kinds.
-
-    Kinds that are `lasting` must suit later files too, where a 3 may have become 3.5.
-    """
-    first = surveys[0]
-    if not any(survey.rows for survey in surveys):
-        raise InputError(f"{first.url} has a header line but no rows; add some, or remove it")
-    stated = {key_of(name): (name, kind) for name, kind in (layout.columns or {}).items()}
-    names = {key: name for key, (name, _) in stated.items()} or first.names
-    for survey in surveys:
-        _check_header(survey, names, "the pipeline" if stated else first.url, layout)
-    columns = {
-        key: Column(
-            name=name,
-            kind=stated[key][1] if stated else _likeliest_kind(surveys, key, layout, lasting),
-            is_list=any(key in survey.lists for survey in surveys),
-        )
-        for key, name in names.items()
-    }
-    for name in [*texts, *layout.required]:
-        if key_of(name) not in first.names:
-            raise InputError(
-                f"the data has no column {name}; it has: {listed(first.names.values())}"
-            )
-    for name in texts:
-        columns[key_of(name)].kind = "text"
-    problems = [
-        problem
-        for key, column in columns.items()
-        if (problem := next(filter(None, (_misfit(s, key, column, layout) for s in surveys)), None))
-    ]
-    for name, survey in itertools.product(layout.required, surveys):
-        kind = columns[key].kind if (key := key_of(name)) in columns else "text"
-        if gaps := survey.rows - survey.cells.get(key, Cells()).filled(kind):
-            problems.append(f"{name} is empty in {gaps} rows of {survey.url}; fill or remove those")
-    if problems:
-        raise InputError("\n  ".join(["the data breaks its schema:", *problems[:_PROBLEMS_SHOWN]]))
-    return columns
-
-
-def _check_header(survey: Survey, names: dict[str, str], model: str, layout: CsvFormat) -> None:
-    missing = [name for key, name in names.items() if key not in survey.names]
-    extra = [name for key, name in survey.names.items() if key not in names]
-    if missing or (extra and not layout.columns):
-        findings = [f"lacks {listed(missing)}"] if missing else []
-        findings += [f"has {listed(extra)}"] if extra else []
-        raise InputError(
-            f"the data breaks its schema: unlike {model}, {survey.url} {', and '.join(findings)}; "
-            f"mend its header, or {layout.remedies['columns']}"
-        )
-
-
-def _likeliest_kind(surveys: Sequence[Survey], key: str, layout: CsvFormat, lasting: bool) -> Kind:
-    """The oldest file decides between text and numbers, so that a newer one is blamed."""
-    seen = [s.cells[key] for s in surveys if key in s.cells and s.cells[key].filled("number")]
-    if not seen:
-        return "text"
-    if all(cells.counts.get("date") == cells.filled("date") for cells in seen):
-        return "date"
-    texts = seen[0].counts.get("text", 0) + seen[0].counts.get("date", 0)
-    first_text = seen[0].firsts.get("text", (0, ""))[1]
-    is_misread = not surveys[0].has_types and _OTHER_DECIMAL[layout.decimal].fullmatch(first_text)
-    if texts > seen[0].filled("number") / 2 and not is_misread:
-        return "text"
-    if any("number" in cells.counts for cells in seen):
-        return "number"
-    stays_whole = surveys[0].has_types or key in long_integers(surveys)
-    return "number" if lasting and not stays_whole else "integer"
-
-
-def _misfit(survey: Survey, key: str, column: Column, layout: CsvFormat) -> str | None:
-    firsts = survey.cells[key].firsts if key in survey.cells else {}
-    fitting = {"integer": ["integer"], "number": ["integer", "number"], "date": ["date"]}
-    wrong = {
-        k: first for k, first in firsts.items() if k not in ("gap", *fitting.get(column.kind, [k]))
-    }
-    if not wrong:
-        return None
-    line, cell = wrong.get("text") or min(wrong.values())
-    place = f"{survey.url}, {survey.place_name} {line}"
-    if column.kind == "date":
-        return f"{column.name} holds dates, but {cell!r} in {place}; {layout.remedies['date']}"
-    if wrong.keys() == {"number"}:
-        return f"{column.name} holds integers, but {cell} in {place}; mend it"
-    advice = f"mend it, or {layout.remedies['text'].format(cell)}"
-    if survey.has_types:
-        advice = "write the column with one type"
-    elif _OTHER_DECIMAL[layout.decimal].fullmatch(cell):
-        mark, name = (",", "comma") if layout.decimal == "." else (".", "point")
-        advice = f"if that is a decimal {name}, {layout.remedies['decimal'].format(mark)}"
-    return f"{column.name} holds numbers, but {cell!r} in {place}; {advice}"

@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 
 from tfx_convoy.data.tables.cells import Column, key_of
+from tfx_convoy.data.tables.kinds import columns_of
 from tfx_convoy.data.tables.options import CsvFormat, Spans
 from tfx_convoy.data.tables.spans import Arrivals, Span, place_of
-from tfx_convoy.data.tables.survey import Survey, columns_of, digest_of
+from tfx_convoy.data.tables.survey import Survey, digest_of
 from tfx_convoy.errors import InputError
 from tfx_convoy.gate.history import SpanHistory, SpanRecord
 from tfx_convoy.gate.manifest import Suspect
@@ -146,7 +147,7 @@ class Screening:
             stamp=span.stamp,
             digest=digest,
             rules=self._spans.model_dump_json(include={"max_drift", "may_drift"}),
-            summary=summarize(surveys, columns, self._layout.decimal),
+            summary=summarize(surveys, columns),
             changes=[],
             acceptance=self._acceptance(span, digest),
         )

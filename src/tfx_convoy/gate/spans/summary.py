@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from tfx_convoy.data.tables.cells import Column, number_in
+from tfx_convoy.data.tables.cells import Column
 from tfx_convoy.data.tables.options import Kind
 from tfx_convoy.data.tables.survey import Survey, sample_of
 from tfx_convoy.documents import Record
@@ -56,7 +56,7 @@ class Summary(Record):
     columns: dict[str, ColumnSummary]
 
 
-def summarize(surveys: Sequence[Survey], columns: Mapping[str, Column], decimal: str) -> Summary:
+def summarize(surveys: Sequence[Survey], columns: Mapping[str, Column]) -> Summary:
     sample = sample_of(surveys, columns)
     hashes = [digest for survey in surveys for digest in survey.least_hashes]
     return Summary(
@@ -65,23 +65,21 @@ def summarize(surveys: Sequence[Survey], columns: Mapping[str, Column], decimal:
         repeats=len(hashes) - len(set(hashes)),
         header={key: name for survey in surveys for key, name in survey.names.items()},
         columns={
-            key: _summarize(
-                column, [row[key] for row in sample if key in row], len(sample), decimal
-            )
+            key: _summarize(column, [row[key] for row in sample if key in row], len(sample))
             for key, column in columns.items()
             if sample
         },
     )
 
 
-def _summarize(column: Column, cells: list[str], rows: int, decimal: str) -> ColumnSummary:
+def _summarize(column: Column, cells: list[str], rows: int) -> ColumnSummary:
     numbers = np.array([])
     if column.is_list:
         cells = [""] * len(cells)  # only whether a row has a list is compared
     elif column.kind == "date":
         numbers = np.array(_seconds(cells))
     elif column.kind != "text":
-        numbers = np.array([number_in(cell, decimal) for cell in cells])
+        numbers = np.array([*map(float, cells)])
         cells = [f"{number:.10g}" for number in numbers]
     counts, numbers = collections.Counter(cells), numbers[np.isfinite(numbers)]
     logarithms = np.log(np.abs(numbers[numbers != 0]))

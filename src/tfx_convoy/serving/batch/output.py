@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
@@ -18,6 +19,7 @@ from tfx_convoy.storage import Store, mode_for_copy
 Format = Literal["csv", "parquet", "jsonl"]
 Scored = dict[str, Any]
 _ROWS_AT_ONCE = 20_000
+_FORMULA, _SIGNED_NUMBER = r"^\s*[-+=@]", r"^[-+][0-9.,]*([eE][-+]?[0-9]+)?$"
 
 
 def format_of(url: str) -> str:
@@ -40,10 +42,25 @@ def write_rows(url: str, rows: Iterable[Scored], sources: list[str]) -> int:
             return sum(bool(stream.write(f"{json_line(row)}\n".encode())) for row in rows)
         writer = None
         for table in _tables(iter(rows)):
+            table = _without_formulas(table) if kind == "csv" else table
             writer = writer or stack.enter_context(_writer(kind, stream, table.schema))
             writer.write_table(table)
             count += len(table)
     return count
+
+
+def _without_formulas(table: pa.Table) -> pa.Table:
+    """A spreadsheet would run a cell that begins like a formula, unless an apostrophe leads it."""
+
+    def as_text(cells: Any) -> Any:
+        is_formula = pc.match_substring_regex(cells, _FORMULA)
+        is_number = pc.match_substring_regex(cells, _SIGNED_NUMBER)
+        led = pc.binary_join_element_wise("'", cells.cast(pa.string()), "")
+        return pc.if_else(pc.and_not(is_formula, is_number), led, cells.cast(pa.string()))
+
+    texts = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
+    columns = [as_text(each) if each.type in texts else each for each in table.columns]
+    return pa.table(columns, as_text(pa.array(table.column_names)).to_pylist())
 
 
 def _writer(kind: str, stream: BinaryIO, schema: Any) -> Any:

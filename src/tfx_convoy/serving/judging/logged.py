@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfx_convoy.data.sources.tfrecord import is_tfrecord, read_records
-from tfx_convoy.data.tables.cells import is_gap, key_of, kind_of, number_in
+from tfx_convoy.data.tables.cells import is_gap, key_of, kind_of
 from tfx_convoy.data.tables.options import CsvFormat
 from tfx_convoy.errors import InputError, listed
 from tfx_convoy.gate.models.scores import Floats
@@ -54,7 +54,7 @@ def read_requests(
             tf.train.SequenceExample.FromString(b"".join(parts)).SerializeToString()
         )
         for column, found in logged.cells.items():
-            found.append(_text(row.keys[column], layout.decimal))
+            found.append(_text((row.plain_keys or row.keys)[column]))
     if not logged.records:
         raise InputError(logged.unread[0])
     return logged
@@ -71,13 +71,13 @@ def _encoders(rows: list[Row], models: Sequence[LoadedModel]) -> Iterator[scorin
                 raise
 
 
-def _text(cell: Any, decimal: str = ".") -> str | None:
+def _text(cell: Any) -> str | None:
     """One spelling for a key or a label, whichever kind of file it comes from."""
     cell = cell.as_py() if hasattr(cell, "as_py") else cell
     if isinstance(cell, bytes):
         cell = cell.decode(errors="replace")
-    if isinstance(cell, str) and kind_of(cell, decimal) == "number":
-        cell = number_in(cell, decimal)
+    if isinstance(cell, str) and kind_of(cell) == "number":
+        cell = float(cell)
     if isinstance(cell, bool) or (isinstance(cell, float) and cell.is_integer()):
         cell = int(cell)
     return None if cell is None or cell == "" or cell != cell else str(cell)  # NaN is not itself
@@ -92,10 +92,8 @@ def late_labels(
         if len(others) != 1:
             raise InputError(f"{url} has {listed(others)} besides {key}; name one as --label-key")
         (label_key,) = others
-    rows = (row.keys for row in read_rows(url, layout, [key, label_key]))
-    pairs = (
-        (_text(row[key], layout.decimal), _text(row[label_key], layout.decimal)) for row in rows
-    )
+    rows = (row.plain_keys or row.keys for row in read_rows(url, layout, [key, label_key]))
+    pairs = ((_text(row[key]), _text(row[label_key])) for row in rows)
     return label_key, {name: label for name, label in pairs if name and label}
 
 
@@ -110,7 +108,7 @@ def truth_of(
     texts, some = [str(labels[place]) for place in places], [records[place] for place in places]
     found = _transformed(model, some, column, texts, output) if places else np.zeros((0, 1))
     if found is None:
-        if wrong := [text for text in texts if kind_of(text, ".") not in ("integer", "number")]:
+        if wrong := [text for text in texts if kind_of(text) not in ("integer", "number")]:
             raise InputError(
                 f"{column} holds {wrong[0]!r}, and the model makes no label from that column; "
                 "name the column that it was trained on, or give numbers"
@@ -145,9 +143,9 @@ def _transformed(
 def _with(record: bytes, column: str, text: str, kind: type | None) -> bytes:
     example = tf.train.SequenceExample.FromString(record)
     example.context.feature.pop(column, None)
-    if kind is int and kind_of(text, ".") == "integer":
+    if kind is int and kind_of(text) == "integer":
         example.context.feature[column].int64_list.value.append(int(text))
-    elif kind is float and kind_of(text, ".") in ("integer", "number"):
+    elif kind is float and kind_of(text) in ("integer", "number"):
         example.context.feature[column].float_list.value.append(float(text))
     elif kind:
         example.context.feature[column].bytes_list.value.append(text.encode())

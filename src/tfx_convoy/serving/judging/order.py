@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from tfx_convoy.config.options import Name, Problem
-from tfx_convoy.data.tables.options import CsvFormat
+from tfx_convoy.data.tables.options import CsvFormat, without_default_marks
 from tfx_convoy.documents import Document, Settings
 from tfx_convoy.errors import InputError
 from tfx_convoy.gate.options import TOLERANCE
@@ -13,6 +13,8 @@ from tfx_convoy.serving.options import Server
 
 
 class JudgeOptions(Settings, Document):
+    migrations = (without_default_marks,)
+
     serving_dir: Name
     requests: Name
     label_key: Name | None = None
