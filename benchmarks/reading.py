@@ -1,5 +1,7 @@
 """Input alone, on one core, from data too large to stay parsed: ours, and a tuned tf.data's."""
 
+import gc
+import itertools
 import json
 import os
 import shutil
@@ -16,14 +18,15 @@ import tensorflow as tf
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.config.options import Recipe
 from tfx_convoy.data.feed import Feed
+from tfx_convoy.data.layout import layout_for
 from tfx_convoy.data.order import DataOrder
-from tfx_convoy.data.packed import PackedFile, PackedSplit
+from tfx_convoy.data.packed import PackedSplit
 from tfx_convoy.data.packing.orders import Order, carry_out
 from tfx_convoy.data.sources.registry import source_of
 from tfx_convoy.run import rundir
 from tfx_convoy.training.model.features import Features, keys_read_by
 
-FILES, ROWS, BATCH = 4, 76_800, 256
+FILES, ROWS, BATCH, EPOCHS = 4, 76_800, 256, 4
 NUMBERS = {"x": tf.io.FixedLenFeature([64], tf.float32), "y": tf.io.FixedLenFeature([], tf.int64)}
 VARIED = {"title": tf.io.FixedLenFeature([], tf.string), "seen": tf.io.RaggedFeature(tf.int64)}
 SPECS = {"numbers": NUMBERS, "text and lists": NUMBERS | VARIED}
@@ -45,7 +48,7 @@ def write(folder, spec):
         table = str(folder / f"{number}.parquet")
         pq.write_table(pa.table({key: columns[key] for key in spec}), table, use_dictionary=False)
         with tf.io.TFRecordWriter(str(folder / f"{number}.gz"), "GZIP") as writer:
-            for record in source_of(table).read(table, keys_read_by(spec), len):
+            for record in itertools.chain(*source_of(table).read(table, keys_read_by(spec), len)):
                 writer.write(record)
 
 
@@ -87,6 +90,9 @@ def from_parquet(urls, spec):
     )
 
 
+KINDS = {"GZIP TFRecords": ("*.gz", from_tfrecords), "Parquet": ("*.parquet", from_parquet)}
+
+
 def pack(urls, features, folder):
     """As a worker does, with the check of each record."""
     run, files, manifests = rundir.RunDirectory(str(folder)), find_data_files("train", urls), []
@@ -96,10 +102,15 @@ def pack(urls, features, folder):
             "folder": rundir.pack_folder("train", place),
             "cache_dir": None,
         }
-        order = Order(file=file, wanted=features.wanted, mix_key=0, term=None, **where)
-        manifests.append(carry_out(order).result())
-        for records in PackedFile(run, "train", place, manifests[-1]).parts_in_order():
-            features.check_records(records, file.url, 0)
+        order = Order(
+            layout=layout_for(features.spec),
+            file=file,
+            wanted=features.wanted,
+            mix_key=0,
+            term=None,
+            **where,
+        )
+        manifests.append(carry_out(order, features.check_records).result())
     return PackedSplit(run, "train", files, manifests)
 
 
@@ -111,36 +122,50 @@ def seconds_for_an_epoch(iterator):
 
     take(iterator, tf.constant(100))
     started = time.monotonic()
-    take(iterator, tf.constant(FILES * ROWS // BATCH))
-    return time.monotonic() - started
+    take(iterator, tf.constant(EPOCHS * FILES * ROWS // BATCH))
+    return (time.monotonic() - started) / EPOCHS
 
 
-def epochs(urls, spec, peer, folder):
-    """The seconds of our first epoch, of a later one, and of the peer's."""
+def seconds_of(side, kind, content, place):
+    """Return those of the first epoch and of a later one. The peer's are all alike."""
+    (pattern, peer), spec = KINDS[kind], SPECS[content]
+    urls = sorted(map(str, place.glob(pattern)))
+    if side == "theirs":
+        return [seconds_for_an_epoch(iter(peer(urls, spec)))] * 2
     model = keras.Model()
     model.compile(loss="mse")
     features = Features(spec, Recipe(label_key="y", global_batch_size=BATCH), model, None)
     started = time.monotonic()
-    data = pack(urls, features, folder)
+    data = pack(urls, features, place / "packed")
     packing = time.monotonic() - started
     order = DataOrder.for_data(data.records, data.record_bytes, BATCH, seed=0)
-    ours = seconds_for_an_epoch(Feed(features, range(BATCH)).start(data, order, 0))
-    theirs = seconds_for_an_epoch(iter(peer(urls, spec)))
-    shutil.rmtree(folder)
-    return packing + ours, ours, theirs
+    later = seconds_for_an_epoch(Feed(features, range(BATCH)).start(data, order, 0))
+    shutil.rmtree(place / "packed")
+    return [packing + later, later]
+
+
+def forked(function, *arguments):
+    """Each timing has its own process, since a generator's dataset changes malloc's settings."""
+    receiver, sender = os.pipe()
+    if not (child := os.fork()):
+        os.write(sender, json.dumps(function(*arguments)).encode())
+        os._exit(0)
+    os.close(sender)
+    with open(receiver) as stream:
+        answer = json.load(stream)
+    os.waitpid(child, 0)
+    return answer
 
 
 def measure(folder, rounds):
     """Yield a title, and for each round our records a second and the peer's."""
+    gc.freeze()  # A worker does that too, after its imports.
     for number, (content, spec) in enumerate(SPECS.items()):
-        write(place := folder / f"input-{number}", spec)
-        for kind, pattern, peer in (
-            ("GZIP TFRecords", "*.gz", from_tfrecords),
-            ("Parquet", "*.parquet", from_parquet),
-        ):
-            urls = sorted(map(str, place.glob(pattern)))
-            seconds = [epochs(urls, spec, peer, folder / "packed") for _ in range(rounds)]
-            first, later, theirs = FILES * ROWS / np.array(seconds).T
+        forked(write, place := folder / f"input-{number}", spec)
+        for kind in KINDS:
+            sides = ["ours", "theirs"] * rounds
+            seconds = [forked(seconds_of, side, kind, content, place) for side in sides]
+            first, later, theirs, _ = FILES * ROWS / np.reshape(seconds, (rounds, 4)).T
             yield f"{kind}, {content}", later, theirs
             yield "The same, first epoch", first, theirs
 
@@ -148,4 +173,3 @@ def measure(folder, rounds):
 if __name__ == "__main__":
     for title, *rates in measure(Path(sys.argv[1]), int(sys.argv[2])):
         print(json.dumps([title, *map(list, rates)]), flush=True)
-    os._exit(0)  # the peers' generators never end

@@ -68,7 +68,12 @@ def test_records_reach_the_graph_byte_for_byte(tmp_path):
     _, data = packed(tmp_path, RECORDS)
     order = DataOrder.for_data(data.records, data.record_bytes, 4, seed=0)
     spec = {"text": tf.io.FixedLenFeature([], tf.string)}
-    features = SimpleNamespace(spec=spec, parse_for_training=lambda x: (x, x))
+    features = SimpleNamespace(
+        spec=spec,
+        read=tf.identity,
+        for_training=lambda x: (x, x),
+        with_rows_told=lambda batch, _: batch,
+    )
     iterator = Feed(features, range(4)).start(data, order, 0)
     for _ in range(3):
         assert sorted(next(iterator)[1].numpy()) == sorted(RECORDS)

@@ -18,7 +18,7 @@ from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.data.packing.orders import carry_out
 from tfx_convoy.data.parquet import columns
 from tfx_convoy.data.parquet.examples import encode
-from tfx_convoy.data.parquet.file import open_parquet
+from tfx_convoy.data.sources.registry import source_of
 from tfx_convoy.errors import InputError
 from tfx_convoy.serving.requests import values_in
 from tfx_convoy.storage import Store
@@ -35,8 +35,8 @@ def written(path, table=None, **arrays):
 
 
 def read(path, **wanted):
-    with open_parquet(str(path)) as file:
-        return [values_in(record) for record in file.examples(wanted)]
+    batches = source_of(str(path)).read(str(path), wanted, len)
+    return [values_in(record) for batch in batches for record in batch]
 
 
 def as_table(rows, *names):

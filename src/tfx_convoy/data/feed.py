@@ -1,8 +1,9 @@
 """One lane's endless stream of parsed batches, each with the numbers of its records."""
 
+import functools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import keras
@@ -10,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from tfx_convoy.data.layout import layout_for
 from tfx_convoy.data.order import DataOrder
 from tfx_convoy.data.packed import PackedSplit, Records
 from tfx_convoy.data.sources import feature_lists
@@ -29,6 +31,8 @@ _REMEMBERED_BYTES = 64 << 20
 Columns = list[NDArray[Any]]
 """Arrays with a row for each record."""
 Read = Callable[[NDArray[np.int64]], Columns]
+Kinds = list[tuple[tf.DType, list[int]]]
+ToFeatures = Callable[[Sequence[tf.Tensor]], dict[str, Any]]
 
 
 class Batching(Protocol):
@@ -43,24 +47,44 @@ class Batching(Protocol):
     def for_training(self, features: dict[str, Any]) -> tuple[Any, Any, Any]:
         """Inputs, labels, and sample weights or None."""
 
-    def parse_for_training(self, serialized: Any) -> tuple[Any, Any, Any]:
-        """The same, from records."""
+    def read(self, serialized: Any) -> dict[str, Any]:
+        """Parse records into features."""
+
+    def with_rows_told(self, batch: tuple[Any, Any, Any], rows: int) -> tuple[Any, Any, Any]:
+        """Give the number of rows to those inputs whose trace has lost it."""
+
+
+def _in_pieces(
+    read: Callable[[NDArray[np.int64]], list[Any]], order: DataOrder, first_step: int, slots: range
+) -> Iterator[list[Any]]:
+    """Yield the records' numbers and what `read` makes of them, for some whole steps at a time."""
+    rows = len(slots)
+    fitting = min(_HANDOVER_RECORDS, int(_HANDOVER_SPANS * order.span * rows / order.batch_size))
+    enough = max(1, fitting // rows) * rows
+    pending: list[Any] = []
+    for ids in filter(len, order.record_ids(first_step, slots)):
+        new = [ids, *read(ids)]
+        if pending:
+            lacking = enough - len(pending[0])
+            pending = [_joined(old, more[:lacking]) for old, more in zip(pending, new, strict=True)]
+            if len(pending[0]) < enough:
+                continue
+            yield pending
+            new = [column[lacking:] for column in new]
+        while len(new[0]) >= enough:
+            yield [column[:enough] for column in new]
+            new = [column[enough:] for column in new]
+        pending = new if len(new[0]) else []
+
+
+def _joined(first: Any, second: Any) -> Any:
+    return (np if isinstance(first, np.ndarray) else first).concatenate([first, second])
 
 
 def handovers(read: Read, order: DataOrder, first_step: int, slots: range) -> Iterator[Columns]:
     """Yield the records' numbers and then their columns, shaped (some steps, slots, ...)."""
-    rows = len(slots)
-    fitting = min(_HANDOVER_RECORDS, int(_HANDOVER_SPANS * order.span * rows / order.batch_size))
-    enough = max(1, fitting // rows) * rows
-    pending: Columns = []
-    for ids in order.record_ids(first_step, slots):
-        new = [ids, *read(ids)]
-        pending = (
-            [np.concatenate(pair) for pair in zip(pending, new, strict=True)] if pending else new
-        )
-        while len(pending[0]) >= enough:
-            yield [column[:enough].reshape(-1, rows, *column.shape[1:]) for column in pending]
-            pending = [column[enough:] for column in pending]
+    for piece in _in_pieces(read, order, first_step, slots):
+        yield [column.reshape(-1, len(slots), *column.shape[1:]) for column in piece]
 
 
 def _with_nones(part: Any) -> Any:
@@ -107,54 +131,61 @@ class Feed:
         self.error: Exception | None = None
         """What the reader raised, which tf.data passes on only as text."""
         self._streams: list[Iterator[Columns]] = []
-        self._spec = spec = features.spec
+        self._features, self._spec = features, features.spec
         self._is_dense = all(
             isinstance(item, tf.io.FixedLenFeature) and item.dtype != tf.string
-            for item in spec.values()
+            for item in self._spec.values()
         )
-        kinds = [(item.dtype, item.shape) for item in spec.values()] if self._is_dense else []
-        kinds = [(tf.int64, []), *(kinds or [(tf.string, [])])]
-
-        def fetch(stream: Any) -> tuple[Any, ...]:
-            columns = tf.numpy_function(
-                self._next_handover, [stream], [dtype for dtype, _ in kinds]
-            )
-            shapes = ([None, self.rows, *shape] for _, shape in kinds)
-            return tuple(map(tf.ensure_shape, columns, shapes))
-
-        def finish(ids: Any, *columns: Any) -> Any:
-            if self._is_dense:
-                batch = features.for_training(dict(zip(spec, columns, strict=True)))
-            else:
-                batch = features.parse_for_training(columns[0])
-            # unbatch takes no None
-            return ids, *keras.tree.map_structure(lambda x: () if x is None else x, batch)
-
-        self._fetch, self._finish = map(tf.autograph.experimental.do_not_convert, (fetch, finish))
-        self._is_ready = self._is_dense and features.only_picks
-        self._threads = min(threads.of_a_worker(), _MOST_THREADS)
-        specs = [tf.TensorSpec([self.rows, *shape], dtype) for dtype, shape in kinds]
-        if self._threads > 1 and (self._is_ready or _needs_order(finish, specs)):
-            self._threads = 1
-        self._first = self._dataset(0)
+        self._parsed = self._stages(*self._form_of_records())
+        self._first = self._parsed(0)
         element_spec = self._first.element_spec
         self.iterator_spec = tf.data.IteratorSpec(element_spec)
         self.batch_spec = self.split(element_spec)[1]
 
-    def _dataset(self, stream: int) -> Any:
-        # Not from_generator, which lowers malloc's trim threshold for the whole process.
-        dataset = tf.data.Dataset.from_tensors(stream).repeat().map(self._fetch)
-        if self._is_ready:  # nothing is left to do for each step
-            dataset = dataset.map(self._finish).prefetch(2).unbatch()
-        else:
-            calls = self._threads if self._threads > 1 else None
-            dataset = dataset.prefetch(2).unbatch().map(self._finish, num_parallel_calls=calls)
-            dataset = dataset.prefetch(_PREFETCHED_BATCHES)
-        options = tf.data.Options()
-        options.autotune.enabled = False
-        options.experimental_optimization.apply_default_optimizations = False
-        options.threading.private_threadpool_size = self._threads
-        return dataset.with_options(options)
+    def _form_of_records(self) -> tuple[Kinds, ToFeatures]:
+        if not self._is_dense:
+            return [(tf.string, [self.rows])], lambda arrays: self._features.read(arrays[0])
+        kinds = [(item.dtype, [self.rows, *item.shape]) for item in self._spec.values()]
+        return kinds, lambda arrays: dict(zip(self._spec, arrays, strict=True))
+
+    def _stages(self, kinds: Kinds, to_features: ToFeatures) -> Callable[[int], Any]:
+        """Return what makes the dataset for a stream, whose steps have arrays of these kinds."""
+        kinds, features = [(tf.int64, [self.rows]), *kinds], self._features
+
+        def fetch_steps(stream: Any) -> tuple[Any, ...]:
+            types = [dtype for dtype, _ in kinds]
+            arrays = tf.numpy_function(self._next_handover, [stream], types)
+            return tuple(map(tf.ensure_shape, arrays, ([None, *shape] for _, shape in kinds)))
+
+        def finish_step(ids: Any, *arrays: Any) -> Any:
+            batch = features.for_training(to_features(arrays))
+            batch = batch if self._is_dense else features.with_rows_told(batch, self.rows)
+            # `unbatch` takes no None.
+            return ids, *keras.tree.map_structure(lambda x: () if x is None else x, batch)
+
+        fetch, finish = map(tf.autograph.experimental.do_not_convert, (fetch_steps, finish_step))
+        is_ready = self._is_dense and features.only_picks  # Nothing is left to do for each step.
+        cores = min(threads.of_a_worker(), _MOST_THREADS)
+        specs = [tf.TensorSpec(shape, dtype) for dtype, shape in kinds]
+        if cores > 1 and (is_ready or _needs_order(finish, specs)):
+            cores = 1
+
+        def dataset_for(stream: int) -> Any:
+            # `from_generator` would lower malloc's trim threshold for the whole process.
+            dataset = tf.data.Dataset.from_tensors(stream).repeat().map(fetch)
+            if is_ready:
+                dataset = dataset.map(finish).prefetch(2).unbatch()
+            else:
+                calls = cores if cores > 1 else None
+                dataset = dataset.prefetch(2).unbatch().map(finish, num_parallel_calls=calls)
+                dataset = dataset.prefetch(_PREFETCHED_BATCHES)
+            options = tf.data.Options()
+            options.autotune.enabled = False
+            options.experimental_optimization.apply_default_optimizations = False
+            options.threading.private_threadpool_size = cores
+            return dataset.with_options(options)
+
+        return dataset_for
 
     @staticmethod
     def split(element: Any) -> tuple[Any, Any]:
@@ -170,6 +201,9 @@ class Feed:
         return [parsed[key].numpy() for key in self._spec]
 
     def start(self, data: PackedSplit, order: DataOrder, first_step: int) -> Any:
+        if data.layout and data.layout == layout_for(self._spec):
+            return self._start_on_columns(data, order, first_step)
+
         def read(ids: NDArray[np.int64]) -> Columns:
             return self.columns_of(data.read(ids))
 
@@ -181,9 +215,27 @@ class Feed:
         reader = _remembering(read, data.records) if fits else read
         return self.iterate(handovers(reader, order, first_step, self.slots))
 
+    def _start_on_columns(self, data: PackedSplit, order: DataOrder, first_step: int) -> Any:
+        from tfx_convoy.data.parquet.pages import Layout
+        from tfx_convoy.data.tensors import Tensors
+
+        layout = Layout(data.layout or [])
+        tensors = Tensors(self._spec, layout, self.rows)
+        everything = functools.cache(lambda: data.read_rows(np.arange(data.records), layout))
+
+        def read(ids: NDArray[np.int64]) -> list[Any]:
+            is_small = data.records <= order.span
+            return [everything().take(ids) if is_small else data.read_rows(ids, layout)]
+
+        self._streams.append(
+            [ids.reshape(-1, self.rows), *tensors.arrays(rows)]
+            for ids, rows in _in_pieces(read, order, first_step, self.slots)
+        )
+        return iter(self._stages(tensors.kinds, tensors.features)(len(self._streams) - 1))
+
     def iterate(self, stream: Iterator[Columns]) -> Any:
         self._streams.append(stream)
-        return iter(self._dataset(len(self._streams) - 1) if self._streams[1:] else self._first)
+        return iter(self._parsed(len(self._streams) - 1) if self._streams[1:] else self._first)
 
     def _next_handover(self, stream: int) -> Columns:
         try:

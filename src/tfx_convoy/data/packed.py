@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +13,11 @@ from tfx_convoy.config.data_files import DataFile, Split
 from tfx_convoy.data.packing import parts
 from tfx_convoy.errors import ConvoyError, InputError, StorageError
 from tfx_convoy.run import rundir
-from tfx_convoy.run.rundir import PackManifest, RunDirectory
+from tfx_convoy.run.rundir import PackedColumn, PackManifest, RunDirectory
 from tfx_convoy.storage import DamagedFileError, MissingFileError, Store
+
+if TYPE_CHECKING:
+    from tfx_convoy.data.parquet.pages import Layout, Rows
 
 Records = NDArray[np.object_]
 
@@ -37,7 +41,7 @@ class PackedFile:
             if len(data) < size:
                 raise self.damaged()
             table = np.frombuffer(data, parts.ROW, count)[np.argsort(self.places(part))]
-            if (records := parts.decode(table.tolist(), data, 0)) is None:
+            if (records := parts.decode(table, data, 0)) is None:
                 raise self.damaged()
             yield records
 
@@ -65,7 +69,7 @@ class PackedSplit:
         self._files: list[PackedFile] = []
         self._parts: list[tuple[int, int]] = []
         self.record_bytes = 0
-        counts = [0]
+        counts, page_rows = [0], list[int]()
         for index, manifest in enumerate(manifests or run.pack_manifests(split, len(files))):
             if manifest is None:
                 folder = run.url(rundir.pack_folder(split, index))
@@ -73,22 +77,65 @@ class PackedSplit:
             self._files.append(PackedFile(run, split, index, manifest))
             self._parts += [(index, part) for part in range(len(manifest.part_records))]
             counts += manifest.part_records
+            page_rows += [manifest.page_rows] * len(manifest.part_records)
             self.record_bytes += manifest.record_bytes
         self._first_ids = np.cumsum(counts)
         self.records = int(self._first_ids[-1])
         if not self.records:
             raise empty_split(split, files)
+        # A part's entries are its pages, or else its records.
+        self._page_rows = np.array(page_rows)
+        self._first_entries = np.cumsum([0, *-(-np.diff(self._first_ids) // self._page_rows)])
+        of_parts = [self._files[file].manifest.layout for file, _ in self._parts]
+        self._layouts = [layout for layout, _ in itertools.groupby(of_parts)]
+        sizes = [len(list(run)) for _, run in itertools.groupby(of_parts)]
+        self._layout_edges = self._first_ids[np.cumsum([0, *sizes])]
         # One request can then hold ranges of many files.
         self._roots = [file.folder.rsplit("/", 1)[0] for file in self._files]
         self._stores = {root: Store(root) for root in set(self._roots)}
 
+    @property
+    def layout(self) -> list[PackedColumn] | None:
+        """Return the one that all files are packed in, if there is one."""
+        return self._layouts[0] if len(self._layouts) == 1 else None
+
     def read(self, ids: NDArray[np.int64]) -> Records:
         """Consecutive ids, in whatever order they are given, are fetched together."""
-        result = np.empty(len(ids), object)
-        if len(ids):
-            order = np.argsort(ids)
-            result[order] = np.array(self._read_sorted(ids[order]), object)
+        order, result = np.argsort(ids), np.empty(len(ids), object)
+        edges = np.searchsorted(ids[order], self._layout_edges).tolist()
+        for layout, (start, stop) in zip(self._layouts, itertools.pairwise(edges), strict=True):
+            if len(places := order[start:stop]):
+                result[places] = np.array(self._records(ids[places], layout), object)
         return result
+
+    def _records(self, ids: NDArray[np.int64], columns: list[PackedColumn] | None) -> list[bytes]:
+        if not columns:
+            numbers = self._part_numbers(ids)
+            entries = ids - self._first_ids[numbers] + self._first_entries[numbers]
+            return self._read_entries(entries)
+        from tfx_convoy.data.parquet.examples import encode
+        from tfx_convoy.data.parquet.pages import Layout
+
+        layout = Layout(columns)
+        return encode(layout.leaves(self.read_rows(ids, layout)), len(ids))
+
+    def read_rows(self, ids: NDArray[np.int64], layout: "Layout") -> "Rows":
+        """The files that have these ids must be packed in that layout."""
+        ordered = ids[order := np.argsort(ids)]
+        numbers = self._part_numbers(ordered)
+        page, slot = np.divmod(ordered - self._first_ids[numbers], self._page_rows[numbers])
+        entries = self._first_entries[numbers] + page
+        firsts = np.flatnonzero(np.diff(entries, prepend=-1))
+        left_in_part = self._first_ids[numbers[firsts] + 1] - (ordered - slot)[firsts]
+        counts = np.minimum(self._page_rows[numbers[firsts]], left_in_part)
+        places = np.empty(len(ids), np.intp)
+        places[order] = slot + np.repeat(
+            np.cumsum(counts) - counts, np.diff(firsts, append=len(ids))
+        )
+        return layout.rows_in(self._read_entries(entries[firsts]), counts).take(places)
+
+    def _part_numbers(self, sorted_ids: NDArray[np.int64]) -> NDArray[np.intp]:
+        return np.searchsorted(self._first_ids, sorted_ids, side="right") - 1
 
     def _places(self, number: int) -> NDArray[np.intp]:
         file, part = self._parts[number]
@@ -111,10 +158,11 @@ class PackedSplit:
             in_part = self._places(index)[one - first]
             yield file, int(first - self._first_ids[index - part] + in_part)
 
-    def _read_sorted(self, ids: NDArray[np.int64]) -> list[bytes]:
-        numbers = np.searchsorted(self._first_ids, ids, side="right") - 1
-        rows, size = ids - self._first_ids[numbers], parts.ROW.itemsize
-        breaks = np.flatnonzero((np.diff(ids) != 1) | (np.diff(numbers) != 0)) + 1
+    def _read_entries(self, ids: NDArray[np.int64]) -> list[bytes]:
+        """The ids count the entries of all parts, and are sorted."""
+        numbers = np.searchsorted(self._first_entries, ids, side="right") - 1
+        rows, size = ids - self._first_entries[numbers], parts.ROW.itemsize
+        breaks: NDArray[np.intp] = np.flatnonzero((np.diff(ids) != 1) | (np.diff(numbers) != 0)) + 1
         table_ranges = []
         for first, after in itertools.pairwise([0, *breaks.tolist(), len(ids)]):
             file, part = self._parts[numbers[first]]
@@ -127,11 +175,12 @@ class PackedSplit:
         ):
             if len(raw) != stop - start:
                 raise self._files[file].damaged()
-            tables.append(table := np.frombuffer(raw, parts.ROW).tolist())
-            start, stop = table[0][0], table[-1][0] + table[-1][1]
+            tables.append(table := np.frombuffer(raw, parts.ROW))
+            (start, _, _), (last, length, _) = table[0].item(), table[-1].item()
+            stop = last + length
             data_ranges.append((file, part, start, max(start, stop)))
 
-        records = []
+        records: list[bytes] = []
         for (file, _, start, _), table, data in zip(
             data_ranges, tables, self._fetch(data_ranges), strict=True
         ):

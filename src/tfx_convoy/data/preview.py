@@ -72,7 +72,7 @@ class Preview:
     def sample(self, split: Split, wanted: Wanted) -> Sample:
         files, samples = self._job.splits[split], self._found.samples
         for url in () if split in samples else (file.url for file in files):
-            stream = source_of(url).read(url, wanted, lambda _: None)
+            stream = itertools.chain.from_iterable(source_of(url).read(url, wanted, len))
             if records := list(itertools.islice(stream, _SAMPLE_RECORDS)):
                 samples[split] = Sample(url=url, records=records)
                 break

@@ -5,7 +5,7 @@ import json
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tfx_convoy.config.data_files import Split
 from tfx_convoy.config.spec import JobSpec
@@ -95,11 +95,20 @@ def oldest_first(checkpoints: Iterable[CheckpointId]) -> list[CheckpointId]:
     return [distinct[key] for key in sorted(distinct)]
 
 
+class PackedColumn(Record):
+    name: str
+    value_type: Literal["int64", "float32", "string"]
+    width: int | None
+    """A row has this many values or none. None allows any number."""
+    is_required: bool
+
+
 class PackManifest(Document):
     """Commits the repacked copy of one data file."""
 
     # 2: the parts may be in a cache, and may be of some of the source's columns.
-    migrations = (unchanged,)
+    # 3: the parts may hold pages of rows.
+    migrations = (unchanged, unchanged)
 
     source_url: str
     source_stamp: str
@@ -112,6 +121,9 @@ class PackManifest(Document):
     """Of the shuffle within each part. None stands for the file's place in its split."""
     cached_at: str | None = None
     """The folder of the parts, unless they are beside this file."""
+    layout: list[PackedColumn] | None = None
+    """With this, the parts hold pages of these columns, and not records."""
+    page_rows: int = 1
     is_whole: bool = True
     """False once a reader has found a part damaged."""
 

@@ -1,23 +1,34 @@
 """Packs one file. An order says all that it takes, so any process or machine can carry it out."""
 
+import contextlib
 import hashlib
+import itertools
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tfx_convoy import storage
-from tfx_convoy.config.data_files import DataFile
+from tfx_convoy.config.data_files import DataFile, is_parquet
 from tfx_convoy.data.packing import parts
 from tfx_convoy.data.packing.cache import Cache, Entry, key_for
-from tfx_convoy.data.sources.base import ValueType
+from tfx_convoy.data.sources.base import Tap, ValueType
 from tfx_convoy.data.sources.registry import source_of
-from tfx_convoy.documents import Document
+from tfx_convoy.documents import Document, unchanged
 from tfx_convoy.errors import ConvoyError, InputError, error_named
-from tfx_convoy.run.rundir import PackManifest, RunDirectory
+from tfx_convoy.run.rundir import PackedColumn, PackManifest, RunDirectory
 from tfx_convoy.storage import Store
 from tfx_convoy.storage.permissions import PUBLIC
 
+# An epoch reads neighbours in blocks of about 64 kB or 256 rows, and a page is read whole.
+_PAGE_BYTES, _PAGE_ROWS = 8 << 10, 32
+
+Check = Callable[[list[bytes], str, int], None]
+"""It gets some records, their file, and how many came before them."""
+
 
 class Order(Document):
+    migrations = (unchanged,)  # 2 has a layout.
+
     file: DataFile
     wanted: dict[str, ValueType]
     mix_key: int
@@ -26,6 +37,8 @@ class Order(Document):
     folder: str
     """In the run directory. The parts go there unless there is a cache."""
     cache_dir: str | None
+    layout: list[PackedColumn] | None = None
+    """With this, a Parquet file stays in columns."""
 
 
 class Outcome(Document):
@@ -53,9 +66,10 @@ def look_up(order: Order) -> Outcome | None:
     return packer.outcome(manifest, entry, is_reused=True) if manifest else None
 
 
-def carry_out(order: Order) -> Outcome:
+def carry_out(order: Order, check: Check | None = None) -> Outcome:
+    """`check` sees the records on their way, unless the cache has them already."""
     try:
-        packer = _Packer(order)
+        packer = _Packer(order, check)
         if not (order.cache_dir and (entry := packer.entry(may_read=True))):
             run = RunDirectory(order.run_dir, order.term)
             return packer.outcome(packer.pack(Store(run.url(order.folder), run.check_term)))
@@ -74,20 +88,29 @@ def carry_out_into(order: str, folder: str) -> None:
     Store(folder).write(key_for(order), carry_out_json(order).encode())
 
 
+class _Written(NamedTuple):
+    part_records: list[int]
+    record_bytes: int
+    layout: list[PackedColumn] | None = None
+    page_rows: int = 1
+
+
 class _Packer:
-    def __init__(self, order: Order) -> None:
-        self._order = order
+    def __init__(self, order: Order, check: Check | None = None) -> None:
+        self._order, self._check = order, check
         self._url = url = order.file.url
         self._mark = storage.write_mark(url)
         self._source = source_of(url)
         self._selection = self._source.selection(url, order.wanted)
         self._ranges = self._selection.byte_ranges if self._selection else None
         self._digest: str | None = None
+        self._layout = order.layout if is_parquet(url) else None
 
     def entry(self, *, may_read: bool) -> Entry | None:
         order, settings = self._order, self._selection and self._selection.settings
         assert order.cache_dir
-        cache, form = Cache(order.cache_dir), [self._source.name, settings, order.mix_key]
+        layout = [column.model_dump() for column in self._layout or ()]
+        cache, form = Cache(order.cache_dir), [self._source.name, settings, order.mix_key, *layout]
         memo = cache.memo_for([self._url, self._mark, form])
         self._digest = cache.recall(memo)
         if not self._digest and may_read:
@@ -103,16 +126,10 @@ class _Packer:
 
     def pack(self, folder: Store) -> PackManifest:
         order, digest = self._order, hashlib.sha256()
-        tap: Callable[[bytes], None] = (lambda _: None) if self._digest else digest.update
+        tap: Tap = (lambda _: None) if self._digest else digest.update
         folder.delete_unfinished()
         folder = folder.with_mode(storage.mode_for_copy([self._url], folder.root))
-        counts: list[int] = []
-        record_bytes = 0
-        for records in parts.cut(self._source.read(self._url, order.wanted, tap)):
-            mixed = parts.mixed(order.mix_key, len(counts), len(records)).tolist()
-            folder.write(parts.name_of(len(counts)), parts.encode([records[i] for i in mixed]))
-            counts.append(len(records))
-            record_bytes += sum(map(len, records))
+        written = self._write_pages(folder) or self._write_records(folder, tap)
         if self._ranges and not self._digest:
             self._digest = storage.file_digest(self._url, self._ranges)
         self._check_unchanged()
@@ -121,10 +138,44 @@ class _Packer:
             source_stamp=order.file.stamp,
             source_sha256=self._digest or digest.hexdigest(),
             source_ranges=self._ranges,
-            part_records=counts,
-            record_bytes=record_bytes,
             mix_key=order.mix_key,
+            **written._asdict(),
         )
+
+    def _write_records(self, folder: Store, tap: Tap) -> _Written:
+        counts: list[int] = []
+        record_bytes = 0
+        batches = self._source.read(self._url, self._order.wanted, tap)
+        for pieces, size in parts.cut((batch, parts.sizes(batch)) for batch in batches):
+            records = list(itertools.chain.from_iterable(pieces))
+            if self._check:
+                self._check(records, self._url, sum(counts))
+            mixed = parts.mixed(self._order.mix_key, len(counts), len(records)).tolist()
+            folder.write(parts.name_of(len(counts)), parts.encode([records[i] for i in mixed]))
+            counts.append(len(records))
+            record_bytes += size
+        return _Written(counts, record_bytes)
+
+    def _write_pages(self, folder: Store) -> _Written | None:
+        """Return None if a row does not fit. The check of its record will then say why."""
+        if not self._layout:
+            return None
+        from tfx_convoy.data.parquet.file import open_parquet
+        from tfx_convoy.data.parquet.pages import Layout, MisfitError
+
+        layout, counts = Layout(self._layout), list[int]()
+        record_bytes = page_rows = 0
+        with open_parquet(self._url) as file, contextlib.suppress(MisfitError):
+            for rows, size in layout.cut(file.converted_batches(self._order.wanted)):
+                page_rows = page_rows or max(1, min(_PAGE_ROWS, _PAGE_BYTES * len(rows) // size))
+                mixed = rows.take(parts.mixed(self._order.mix_key, len(counts), len(rows)))
+                folder.write(
+                    parts.name_of(len(counts)), parts.encode(layout.pages(mixed, page_rows))
+                )
+                counts.append(len(rows))
+                record_bytes += size
+            return _Written(counts, record_bytes, self._layout, page_rows or 1)
+        return None
 
     def _check_unchanged(self) -> None:
         if storage.write_mark(self._url) != self._mark:

@@ -1,17 +1,26 @@
 """The stored form of packed records.
 
 Each source file becomes parts of a few megabytes. A part is a table with a row for each record
-(offset, length, CRC-32), followed by the records.
+(offset, length, CRC-32), followed by the records. Where Parquet stays in columns, a page of a few
+rows takes the place of a record.
 """
 
 import itertools
-import zlib
 from collections.abc import Iterable, Iterator
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
+from isal import isal_zlib
 from numpy.typing import NDArray
 
 from tfx_convoy.data.order import scramble
+
+
+class _Sliceable(Protocol):
+    def __getitem__(self, some: slice, /) -> Any: ...
+
+
+Batch = TypeVar("Batch", bound=_Sliceable)
 
 ROW = np.dtype([("offset", "<u4"), ("length", "<u4"), ("crc", "<u4")])
 _PART_BYTES = 4 << 20
@@ -25,35 +34,45 @@ def name_of(part: int) -> str:
 
 def mixed(key: int, part: int, records: int) -> NDArray[np.intp]:
     """Neighbours in a source are often alike, and an epoch moves neighbours together."""
-    return np.argsort(scramble(key, part, np.arange(records)), stable=True)
+    return np.argsort(scramble(key, part, np.arange(records)))  # No two scramble alike.
 
 
-def cut(records: Iterable[bytes]) -> Iterator[list[bytes]]:
-    part: list[bytes] = []
-    size = 0
-    for record in records:
-        part.append(record)
-        size += len(record)
-        if size >= _PART_BYTES or len(part) >= _PART_RECORDS:
-            yield part
-            part, size = [], 0
-    if part:
-        yield part
+def cut(batches: Iterable[tuple[Batch, NDArray[np.int64]]]) -> Iterator[tuple[list[Batch], int]]:
+    """Each batch comes with its records' sizes. Yield each part's pieces and its size."""
+    pieces: list[Batch] = []
+    count = size = 0
+    for batch, sizes in batches:
+        start = 0
+        while start < len(sizes):
+            totals = size + np.cumsum(sizes[start : start + _PART_RECORDS - count])
+            taken = min(len(totals), int(np.searchsorted(totals, _PART_BYTES)) + 1)
+            pieces.append(batch[start : start + taken])
+            start, count, size = start + taken, count + taken, int(totals[taken - 1])
+            if size >= _PART_BYTES or count == _PART_RECORDS:
+                yield pieces, size
+                pieces, count, size = [], 0, 0
+    if pieces:
+        yield pieces, size
+
+
+def sizes(records: list[bytes]) -> NDArray[np.int64]:
+    return np.fromiter(map(len, records), np.int64, len(records))
 
 
 def _checksums(records: list[bytes]) -> list[int]:
-    return list(map(zlib.crc32, records, itertools.repeat(_CRC_START)))
+    return list(map(isal_zlib.crc32, records, itertools.repeat(_CRC_START)))
 
 
 def encode(records: list[bytes]) -> bytes:
     table = np.empty(len(records), ROW)
-    table["length"] = list(map(len, records))
+    table["length"] = sizes(records)
     table["offset"] = table.nbytes + np.cumsum(table["length"]) - table["length"]
     table["crc"] = _checksums(records)
     return b"".join([table.tobytes(), *records])
 
 
-def decode(table: list[tuple[int, int, int]], data: bytes, start: int) -> list[bytes] | None:
-    """The records of some rows, from the part's bytes after `start`. None if one is damaged."""
-    records = [data[offset - start : offset - start + length] for offset, length, _ in table]
-    return records if _checksums(records) == [crc for _, _, crc in table] else None
+def decode(table: NDArray[np.void], data: bytes, start: int) -> list[bytes] | None:
+    """Cut some rows' records out of the part's bytes after `start`. None means damage."""
+    rows = zip(table["offset"].tolist(), table["length"].tolist(), strict=True)
+    records = [data[offset - start : offset - start + length] for offset, length in rows]
+    return records if _checksums(records) == table["crc"].tolist() else None

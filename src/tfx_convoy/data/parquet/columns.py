@@ -45,15 +45,15 @@ def _leaves(name: str, column: Leaf) -> Iterator[tuple[str, Leaf]]:
             yield from _leaves(f"{name}.{field.name}", column._replace(values=child))
     elif pa.types.is_nested(kind):
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
-        offsets = _offsets(lengths)[column.offsets]
+        offsets = offsets_of(lengths)[column.offsets]
         yield from _leaves(name, Leaf(array.flatten(), offsets, (*column.lists, lengths)))
     elif column.lists or not array.null_count:
         yield name, column
     else:
-        yield name, Leaf(array.drop_null(), _offsets(array.is_valid().to_numpy(False)))
+        yield name, Leaf(array.drop_null(), offsets_of(array.is_valid().to_numpy(False)))
 
 
-def _offsets(lengths: NDArray[Any]) -> NDArray[np.int64]:
+def offsets_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 

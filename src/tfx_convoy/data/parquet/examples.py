@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tfx_convoy.data.parquet.columns import Leaf
+from tfx_convoy.data.parquet.columns import Leaf, offsets_of
 
 _BYTES = pa.large_binary()
 _NOTHING = pa.scalar(b"", _BYTES)
@@ -28,6 +28,36 @@ def encode(columns: Mapping[str, Leaf], rows: int, *, with_empty: bool = False) 
         is_there = np.diff(leaf.offsets) > 0
         entries.append(entry if with_empty else pc.if_else(is_there, entry, _NOTHING))
     return list(_field(1, _joined(*entries)).to_numpy(False))
+
+
+def sizes(columns: Mapping[str, Leaf], rows: int) -> NDArray[np.int64]:
+    """Return the length that each of the records of `encode` would have."""
+    entries = np.zeros(rows, np.int64)
+    for name, leaf in columns.items():
+        values, counts = leaf.values, np.diff(leaf.offsets)
+        if values.type == pa.float32():
+            content = _field_size(4 * counts)
+        elif values.type == _BYTES:
+            each = _field_size(pc.binary_length(values).to_numpy())
+            content = np.diff(offsets_of(each)[leaf.offsets])
+        else:
+            content = _field_size(
+                np.diff(offsets_of(_varint_size(values.to_numpy()))[leaf.offsets])
+            )
+        key = _field_size(np.array([len(name.encode())]))
+        entries += _field_size(key + _field_size(_field_size(content))) * (counts > 0)
+    return _field_size(entries)
+
+
+def _field_size(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    return lengths + _varint_size(lengths) + 1
+
+
+def _varint_size(numbers: NDArray[np.int64]) -> NDArray[np.int8]:
+    unsigned, size = numbers.view(np.uint64), np.ones(len(numbers), np.int8)
+    for bits in range(7, int(unsigned.max(initial=0)).bit_length(), 7):
+        size += unsigned >= 1 << bits
+    return size
 
 
 def _feature(leaf: Leaf) -> Any:

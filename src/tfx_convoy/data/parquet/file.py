@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from tfx_convoy import storage
 from tfx_convoy.config.data_files import partition_of
-from tfx_convoy.data.parquet import columns, examples
+from tfx_convoy.data.parquet import columns
 from tfx_convoy.data.parquet.columns import Leaf
 from tfx_convoy.data.sources.base import Wanted
 from tfx_convoy.errors import InputError
@@ -144,6 +144,5 @@ class ParquetFile:
                 ) from None
         return found
 
-    def examples(self, wanted: Wanted) -> Iterator[bytes]:
-        for batch in self.batches(wanted):
-            yield from examples.encode(self.converted(batch, wanted), batch.rows)
+    def converted_batches(self, wanted: Wanted) -> Iterator[Batch]:
+        return (Batch(each.rows, self.converted(each, wanted)) for each in self.batches(wanted))

@@ -39,8 +39,8 @@ class RecordSource(Protocol):
     def claims(self, url: str) -> bool:
         """Whether the file is of this kind."""
 
-    def read(self, url: str, wanted: Wanted, tap: Tap) -> Iterator[bytes]:
-        """Yield the records in order. With no `selection`, show `tap` the file's raw bytes."""
+    def read(self, url: str, wanted: Wanted, tap: Tap) -> Iterator[list[bytes]]:
+        """Yield the records in order, in batches. With no `selection`, `tap` gets the raw bytes."""
 
     # The rest is for files that have a schema.
 

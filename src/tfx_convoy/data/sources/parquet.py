@@ -29,9 +29,12 @@ class Parquet(RecordSource):
     def claims(self, url: str) -> bool:
         return is_parquet(url)
 
-    def read(self, url: str, wanted: Wanted, tap: Tap) -> Iterator[bytes]:
+    def read(self, url: str, wanted: Wanted, tap: Tap) -> Iterator[list[bytes]]:
+        from tfx_convoy.data.parquet.examples import encode
+
         with _opened(url) as file:
-            yield from file.examples(wanted)
+            for batch in file.converted_batches(wanted):
+                yield encode(batch.leaves, batch.rows)
 
     def selection(self, url: str, wanted: Wanted) -> Selection:
         with _opened(url) as file:

@@ -5,18 +5,21 @@ TensorFlow's own reader knows neither s3:// nor which record it failed on.
 
 import contextlib
 import functools
-import gzip
 import io
 import struct
-import zlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import google_crc32c
+import numpy as np
+from isal import igzip, isal_zlib
+from numpy.typing import NDArray
 
 from tfx_convoy import storage
 from tfx_convoy.data.sources.base import RecordSource, Tap, Wanted
 from tfx_convoy.errors import InputError
+
+Crc = TypeVar("Crc", int, NDArray[np.int64])
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
@@ -31,18 +34,30 @@ class TfRecords(RecordSource):
         """TFRecords have no magic number, and `read` says what is wrong with any other file."""
         return True
 
-    def read(self, url: str, wanted: Wanted, tap: Tap) -> Iterator[bytes]:
-        return read_records(url, tap)
+    def read(self, url: str, wanted: Wanted, tap: Tap) -> Iterator[list[bytes]]:
+        return _batches(url, tap)
+
+
+def _masked(crc: Crc) -> Crc:
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def _checksum(data: bytes) -> int:
     crc: int = google_crc32c.value(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return _masked(crc)
 
 
-@functools.lru_cache(4096)  # lengths repeat
+@functools.lru_cache(4096)  # Lengths repeat.
+def _length_in(header: bytes) -> int | None:
+    """Return None unless it is a whole header with the right checksum."""
+    if len(header) < _HEADER.size:
+        return None
+    length, checksum = _HEADER.unpack(header)
+    return length if checksum == _checksum(header[:8]) else None
+
+
 def _is_header(header: bytes) -> bool:
-    return len(header) == _HEADER.size and _HEADER.unpack(header)[1] == _checksum(header[:8])
+    return _length_in(header) is not None
 
 
 class _Tapped(io.RawIOBase):
@@ -64,8 +79,8 @@ def is_tfrecord(url: str) -> bool:
     with storage.open_input(url, reads_ahead=False) as raw:
         start = raw.read(4096)
     if start.startswith(_GZIP_MAGIC) and not _is_header(start[: _HEADER.size]):
-        with contextlib.suppress(zlib.error):
-            start = zlib.decompressobj(wbits=31).decompress(start, _HEADER.size)
+        with contextlib.suppress(isal_zlib.error):
+            start = isal_zlib.decompressobj(wbits=31).decompress(start, _HEADER.size)
     return _is_header(start[: _HEADER.size])
 
 
@@ -75,30 +90,57 @@ def framed(record: bytes) -> bytes:
     return length + _FOOTER.pack(_checksum(length)) + record + _FOOTER.pack(_checksum(record))
 
 
-def read_records(url: str, tap: Tap = lambda _: None) -> Iterator[bytes]:
-    """Yield each record. `tap` sees the file's raw bytes on the way."""
+def read_records(url: str) -> Iterator[bytes]:
+    for records in _batches(url, len):
+        yield from records
+
+
+def _batches(url: str, tap: Tap) -> Iterator[list[bytes]]:
+    """Yield the records, some at a time. `tap` sees the file's raw bytes on the way."""
     with storage.open_input(url) as raw:
         start = raw.read(_HEADER.size)
         raw.seek(0)
-        stream: Any = io.BufferedReader(_Tapped(raw, tap), _BUFFER_BYTES)
+        stream: IO[bytes] = io.BufferedReader(_Tapped(raw, tap), _BUFFER_BYTES)
         # A plain file's first length can spell GZIP's magic number, so its checksum decides.
         if start.startswith(_GZIP_MAGIC) and not _is_header(start):
-            stream = io.BufferedReader(gzip.GzipFile(fileobj=stream, mode="rb"), _BUFFER_BYTES)
-        count = 0
+            stream = igzip.IGzipFile(fileobj=stream, mode="rb")
+        count, rest = 0, b""
         try:
-            while header := stream.read(_HEADER.size):
-                if not _is_header(header):
-                    raise _damaged(url, count, "a bad header") if count else _foreign(url, header)
-                length = _HEADER.unpack(header)[0]
-                record, footer = stream.read(length), stream.read(_FOOTER.size)
-                if len(footer) < _FOOTER.size:
-                    raise _damaged(url, count, "the file is cut short")
-                if _FOOTER.unpack(footer)[0] != _checksum(record):
+            # A long record is read in one go, and so is copied only once.
+            while more := stream.read(max(_BUFFER_BYTES, _length_in(rest[: _HEADER.size]) or 0)):
+                records, sound, rest = _cut(rest + more)
+                yield records[:sound]
+                count += sound
+                if sound < len(records):
                     raise _damaged(url, count, "a wrong checksum")
-                count += 1
-                yield record
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                if len(rest) >= _HEADER.size and not _is_header(rest[: _HEADER.size]):
+                    break
+        except (EOFError, isal_zlib.error, igzip.BadGzipFile) as error:
             raise _damaged(url, count, f"GZIP: {error}") from None
+        if _is_header(header := rest[: _HEADER.size]):
+            raise _damaged(url, count, "the file is cut short")
+        if header:
+            raise _damaged(url, count, "a bad header") if count else _foreign(url, header)
+
+
+def _cut(data: bytes) -> tuple[list[bytes], int, bytes]:
+    """Return the whole records, how many of the first are sound, and the bytes after them."""
+    records, footers = [], []
+    start, last_stop, header_size, footer_size = (
+        0,
+        len(data) - _FOOTER.size,
+        _HEADER.size,
+        _FOOTER.size,
+    )
+    while (length := _length_in(data[start : (first := start + header_size)])) is not None:
+        if (stop := first + length) > last_stop:
+            break
+        start = stop + footer_size
+        records.append(data[first:stop])
+        footers.append(data[stop:start])
+    crcs = np.fromiter(map(google_crc32c.value, records), np.int64, len(records))
+    wrong = np.flatnonzero(_masked(crcs) != np.frombuffer(b"".join(footers), "<u4"))
+    return records, int(wrong[0]) if len(wrong) else len(records), data[start:]
 
 
 def _damaged(url: str, count: int, cause: str) -> InputError:

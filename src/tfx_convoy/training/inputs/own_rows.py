@@ -42,7 +42,10 @@ def for_own_rows(
             outputs = emit(self._lane, graphs.tensors_in(parsed))
             return graphs.shaped_like(function.structured_outputs, outputs)
 
-        def parse_for_training(self, serialized: Any) -> Any:
-            return self.for_training(features.read(serialized))
+        def read(self, serialized: Any) -> dict[str, Any]:
+            return features.read(serialized)
+
+        def with_rows_told(self, batch: Any, rows: int) -> Any:
+            return batch
 
     return OwnRows, None

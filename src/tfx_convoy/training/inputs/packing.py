@@ -11,6 +11,7 @@ from tfx_convoy import storage
 from tfx_convoy.config.data_files import DataFile, Split
 from tfx_convoy.config.options import CACHE_SIZE_GB
 from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.data.layout import layout_for
 from tfx_convoy.data.packed import PackedFile, PackedSplit
 from tfx_convoy.data.packing.cache import Cache, key_for, whole_manifest
 from tfx_convoy.data.packing.helpers import in_another_process
@@ -104,11 +105,14 @@ class Packing:
         from_beam = self._on_beam(tasks, orders) if job.packing.beam_args else {}
 
         def pack(task: _Task) -> bool:
-            order = orders[task.folder]
+            order, is_checked = orders[task.folder], False
             if not (outcome := from_beam.get(task.folder) or self._look_up(task, order)):
-                is_large = threads > 1 and task.file.size >= _WORTH_A_PROCESS
-                outcome = in_another_process([order])[0] if is_large else carry_out(order)
-            self._commit(task, outcome.result())
+                if threads > 1 and task.file.size >= _WORTH_A_PROCESS:
+                    (outcome,) = in_another_process([order])
+                else:
+                    outcome = carry_out(order, self._features.check_records)
+                    is_checked = not outcome.is_reused
+            self._commit(task, outcome.result(), is_checked=is_checked)
             return outcome.is_reused
 
         # Waiting for a store takes no core.
@@ -128,6 +132,8 @@ class Packing:
             term=self._run.term,
             folder=task.folder,
             cache_dir=self._job.packing.cache_dir,
+            # Evaluation parses records inside its own step.
+            layout=layout_for(self._features.spec) if task.split == "train" else None,
         )
 
     def _look_up(self, task: _Task, order: Order) -> Outcome | None:
@@ -152,7 +158,7 @@ class Packing:
             )
         return outcomes
 
-    def _commit(self, task: _Task, manifest: PackManifest) -> None:
+    def _commit(self, task: _Task, manifest: PackManifest, *, is_checked: bool) -> None:
         if task.before and task.before.source_sha256 != manifest.source_sha256:
             raise InputError(
                 f"{task.file.url} has changed since this run first read it, and its packed copy "
@@ -160,9 +166,9 @@ class Packing:
             )
         packed = PackedFile(self._run, task.split, task.place, manifest)
         folder, mark = Store(packed.folder), f"checked-{key_for(self._features.demands)}"
-        if not (manifest.cached_at and folder.exists(mark)):
+        if not (manifest.layout or (manifest.cached_at and folder.exists(mark))):
             before = 0
-            for records in packed.parts_in_order():
+            for records in () if is_checked else packed.parts_in_order():
                 self._features.check_records(records, task.file.url, before)
                 before += len(records)
             if manifest.cached_at:

@@ -99,10 +99,10 @@ class Features:
         return features
 
     def parse(self, serialized: Any) -> tuple[Any, Any, Any]:
-        return self._told_rows(self._batch(self.read(serialized)), serialized.shape[0])
+        return self.with_rows_told(self._batch(self.read(serialized)), serialized.shape[0])
 
     def parse_for_training(self, serialized: Any) -> tuple[Any, Any, Any]:
-        return self._told_rows(self.for_training(self.read(serialized)), serialized.shape[0])
+        return self.with_rows_told(self.for_training(self.read(serialized)), serialized.shape[0])
 
     def find_rows(self, record: bytes) -> None:
         """Which outputs of `inputs_fn` have a row for each record, even if its lists are empty.
@@ -118,7 +118,7 @@ class Features:
                 if isinstance(tensor, tf.Tensor) and tensor.shape[:1] == [_PROBE_ROWS]
             ]
 
-    def _told_rows(self, batch: tuple[Any, Any, Any], rows: int | None) -> tuple[Any, Any, Any]:
+    def with_rows_told(self, batch: tuple[Any, Any, Any], rows: int | None) -> tuple[Any, Any, Any]:
         flat = tf.nest.flatten(batch[0])
         unaware = [n for n in self._with_rows if flat[n].shape.rank and flat[n].shape[0] is None]
         for place in unaware:
