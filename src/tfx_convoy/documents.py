@@ -9,7 +9,7 @@ import pydantic
 from tfx_convoy.errors import InputError
 
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
-"""Turns a document's JSON into that of its next format version."""
+"""It turns a document's JSON into that of its next format version."""
 
 
 class Record(pydantic.BaseModel):
@@ -18,7 +18,7 @@ class Record(pydantic.BaseModel):
 
     @classmethod
     def build_all(cls) -> None:
-        """The validators of this class and all below it, for a process that is to fork."""
+        """Build the validators of this class and all below it, for a process that is to fork."""
         cls.model_rebuild()
         for kind in cls.__subclasses__():
             kind.build_all()
@@ -51,7 +51,7 @@ class NewerFormatError(InputError):
 
 
 def unchanged(fields: dict[str, Any]) -> dict[str, Any]:
-    """The migration to a version that only adds fields with defaults, or bars older readers."""
+    """Migrate to a version that only adds fields with defaults, or bars older readers."""
     return fields
 
 
@@ -62,7 +62,7 @@ class Document(Record):
     """
 
     migrations: ClassVar[tuple[Migration, ...]] = ()
-    """From version 1 to 2, from 2 to 3, and so on."""
+    """They lead from version 1 to 2, from 2 to 3, and so on."""
 
     format_version: int = 1
 
@@ -73,7 +73,7 @@ class Document(Record):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _migrate(cls, fields: Any) -> Any:
-        """Here, so that it also happens to a document inside another."""
+        """Migrate here, so that it also happens to a document inside another."""
         if not isinstance(fields, dict):
             return fields
         version = fields.get("format_version", cls.newest_version())

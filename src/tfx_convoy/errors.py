@@ -58,7 +58,7 @@ class StoppedError(ConvoyError):
 class RelaunchError(StoppedError):
     """A cluster's node must go, and the run goes on once the platform has started another."""
 
-    exit_code = 143  # a TFJob replaces only those Pods that end above 127
+    exit_code = 143  # A TFJob replaces only those Pods that end above 127.
 
 
 class OutageError(RelaunchError):
@@ -81,7 +81,7 @@ def error_named(name: str, message: str) -> ConvoyError:
 
 
 def listed(names: Iterable[str]) -> str:
-    """For a message."""
+    """Join them for a message."""
     ordered = sorted(names)
     more = f" and {len(ordered) - _NAMES_SHOWN} more" if len(ordered) > _NAMES_SHOWN else ""
     return (", ".join(ordered[:_NAMES_SHOWN]) or "nothing") + more
@@ -102,7 +102,7 @@ def require_utf8(role: str, text: str) -> None:
 
 
 def require_extra(extra: str, module: str, purpose: str) -> None:
-    parts = module.split(".")  # looking for a module imports its parents
+    parts = module.split(".")  # Looking for a module imports its parents.
     names = (".".join(parts[: depth + 1]) for depth in range(len(parts)))
     if not all(map(importlib.util.find_spec, names)):
         raise InputError(f"{purpose} needs the [{extra}] extra: install tfx-convoy[{extra}]")

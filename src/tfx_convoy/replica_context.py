@@ -12,12 +12,12 @@ rank = 0
 
 
 def is_chief() -> bool:
-    """True on one worker of a run, and outside a run."""
+    """Return True on one worker of a run, and outside a run."""
     return rank == 0
 
 
 def all_gather(x: TensorT) -> TensorT:
-    """The global batch's rows of `x`, in order and differentiable.
+    """Return the global batch's rows of `x`, in order and differentiable.
 
     Wherever `x` has them all already, as on one device or outside a run, it is `x` itself.
     """

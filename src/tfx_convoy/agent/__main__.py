@@ -29,7 +29,7 @@ def main(clock: Clock = time.monotonic) -> None:
         status = lead(job, stop, supervisor.offer, node, Peers(job, 0), clock=clock)
     supervisor.offer(status)
     supervisor.close()
-    os._exit(0)  # a store's client may have threads that never end
+    os._exit(0)  # A store's client may have threads that never end.
 
 
 if __name__ == "__main__":

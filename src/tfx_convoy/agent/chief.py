@@ -22,7 +22,7 @@ from tfx_convoy.storage import outlasting
 
 
 def _folders_for_programs(job: JobSpec) -> list[str]:
-    """Those in which the run has other code write, under names of that code's choosing."""
+    """Return those in which the run has other code write, under names of that code's choosing."""
     if job.run_fn:
         return [rundir.WORK, rundir.TENSORBOARD, rundir.BESIDE_MODEL, rundir.MODEL]
     return [rundir.TENSORBOARD, rundir.MODEL] if job.recipe else []

@@ -36,7 +36,7 @@ _CONNECT_SECONDS = 3.0
 class Follower:
     def __init__(self, launch: Launch, node: Node, stop: StopRequest) -> None:
         self.own_addresses: list[str] = []
-        """The one from which it has reached a chief, if it has."""
+        """It is the one from which it has reached a chief, if it has."""
         self._launch = launch
         self._number = node.number
         self._node = node
@@ -48,7 +48,7 @@ class Follower:
         self._reported: tuple[float, object] = (0, None)
 
     def run(self, grace_seconds: float = math.inf) -> bool:
-        """True when the launch is over, and False when no chief has been in reach for so long.
+        """Return True once the launch is over, or False if no chief has been in reach.
 
         Raises `StoppedError` if this node must go sooner.
         """
@@ -56,9 +56,9 @@ class Follower:
         try:
             while chief := self._find_chief(grace_seconds):
                 if self._serve(chief):
-                    chief.connection.detach()  # the chief waits for it to close with this process
+                    chief.connection.detach()  # The chief waits for it to close with this process.
                     return True
-                is_frozen = chief.is_open  # and its kernel would take a new connection too
+                is_frozen = chief.is_open  # Its kernel would take a new connection too.
                 chief.close()
                 if is_frozen:
                     return False
@@ -72,7 +72,7 @@ class Follower:
         self._logs.close()
 
     def _find_chief(self, grace_seconds: float) -> Channel[Message] | None:
-        """None once the launch or the grace time is over."""
+        """Return None once the launch or the grace time is over."""
         folder, job = self._launch.folder, self._launch.job
         patience = job.seconds_for_a_node * (job.recovery.max_restarts + 2)
         started, problem = time.monotonic(), "it has not started"
@@ -103,7 +103,7 @@ class Follower:
         connection = socket.create_connection((host, point.port), _CONNECT_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # This side sends all the time, so the kernel can tell when the chief is out of reach.
-        limit = int(2000 * self._launch.job.recovery.node_timeout_seconds)  # in milliseconds
+        limit = int(2000 * self._launch.job.recovery.node_timeout_seconds)  # It is in milliseconds.
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
         self.own_addresses = [connection.getsockname()[0]]
         chief = Channel(tls.secured(connection, point.token.encode()), message_parser())
@@ -111,7 +111,7 @@ class Follower:
         return chief
 
     def _serve(self, chief: Channel[Message]) -> bool:
-        """True if dismissed, and False if the connection has ended or fallen silent."""
+        """Return True if dismissed, and False if the connection has ended or fallen silent."""
         heard, timeout = time.monotonic(), 2 * self._launch.job.recovery.node_timeout_seconds
         while chief.is_open and not (self._may_lead and time.monotonic() - heard > timeout):
             lines = filter(None, [worker.connection() for worker in self._gang.workers])

@@ -25,12 +25,12 @@ class Gang:
         self.has_trained = False
 
     def add(self, workers: Iterable[Worker]) -> None:
-        """One by one, so that those before a failed start are still ended."""
+        """Add them one by one, so that those before a failed start are still ended."""
         for worker in workers:
             self.workers.append(worker)
 
     def wait(self, timeout: float) -> None:
-        """Until a worker may have news."""
+        """Wait until a worker may have news."""
         connections = {worker.connection() for worker in self.workers}
         select.select(list(filter(None, connections)), [], [], timeout)
 
@@ -52,7 +52,7 @@ class Gang:
         hung = [worker for worker in self.workers if worker.rank in ranks]
         for worker in hung:
             worker.signal(DUMP_AND_DIE)
-            worker.signal(signal.SIGCONT)  # a stopped process handles no signal
+            worker.signal(signal.SIGCONT)  # A stopped process handles no signal.
         _await_exits(hung, _STACK_SECONDS)
 
     def dismiss(self) -> None:

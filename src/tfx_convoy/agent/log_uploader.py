@@ -38,7 +38,7 @@ class LogUploader:
         if self._local.root == self._run.root:
             return
         with contextlib.suppress(StorageError, SupersededError):
-            if self._inherited is None:  # from a node that this one replaces
+            if self._inherited is None:  # This node may replace another, and inherits from that.
                 logs = self._run.logs().items()
                 self._inherited = {name: max(p.stop for p in log) for name, log in logs}
             self._run.at_once(lambda item: self._add(*item, is_last), self._sizes(rundir.LOGS))

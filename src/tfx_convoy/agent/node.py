@@ -19,7 +19,8 @@ from tfx_convoy.run.events import Assignment
 from tfx_convoy.system import linux
 from tfx_convoy.system.scratch import Scratch, scratch_folder
 
-_PORTS = range(15000, 30000)  # below the ephemeral range, where a client could take one first
+# They lie below the ephemeral range, where a client could take one first.
+_PORTS = range(15000, 30000)
 
 
 def free_ports(count: int, share: int = 0, shares: int = 1) -> list[int]:
@@ -41,9 +42,9 @@ class Node:
         self._scratch = scratch
         self._memory = memory
         self.local_folder = job.run_dir if storage.is_on_disk(job.run_dir) else scratch.folder
-        """Where logs and summaries go: the run directory, or a stand-in that is uploaded."""
+        """Logs and summaries go here: to the run directory, or to a stand-in for it."""
         self.standby_log = ""
-        """Within that folder. It must be named before a standby starts."""
+        """It lies within that folder, and must be named before a standby starts."""
         self._standby: Standby | None = None
         self._refusal: str | None = None
         self._meeting_folder = f"{scratch.folder}/meeting"
@@ -67,7 +68,7 @@ class Node:
 
     @property
     def open_ports_notice(self) -> str | None:
-        """Known once the node is prepared."""
+        """Return it once the node is prepared, since it is not known before."""
         if not self._should_hide or (self._isolate and not self._refusal):
             return None
         reason = "the workers must reach an object store"
@@ -81,7 +82,7 @@ class Node:
         )
 
     def warm_up(self) -> Standby:
-        """Returns at once, while the standby imports TensorFlow."""
+        """Return at once, while the standby imports TensorFlow."""
         if not (self._standby and self._standby.is_running()):
             self.close()
             log = Path(self.local_folder, self.standby_log)
@@ -137,7 +138,8 @@ class Node:
 @contextlib.contextmanager
 def opened_node(job: JobSpec, number: int) -> Iterator[Node]:
     """Its memory has no name, so the kernel frees it whenever the agent ends."""
-    keeps = job.checkpoints.in_memory and not job.has_external_ranks  # whose faults end the agent
+    # The faults of external ranks end the agent.
+    keeps = job.checkpoints.in_memory and not job.has_external_ranks
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
         memory = [linux.memory_file("tfx-convoy-state") for _ in range(2 if keeps else 0)]

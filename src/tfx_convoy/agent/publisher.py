@@ -66,4 +66,4 @@ class Publisher:
         except SupersededError as error:
             self._superseded = error
         except StorageError:
-            pass  # if the store stays down, the next checkpoint fails and names the cause
+            pass  # If the store stays down, the next checkpoint fails and names the cause.

@@ -126,7 +126,7 @@ class StatusRecorder:
         self.status.restart_log.append(Restart(cause=cause, step=self.status.step))
         self.status.state = "recovering"
         self._turn_to("recovery")
-        if not self.status.counts_steps:  # it reports no progress, and so has worked until now
+        if not self.status.counts_steps:  # It reports no progress, and so has worked until now.
             self._last_progress = time.monotonic()
         self._log({"kind": "restart", "cause": cause})
 
@@ -192,7 +192,7 @@ class StatusRecorder:
             self._steady_examples += event.steps * size
             self._steady_seconds += event.seconds
             status.examples_per_second = self._steady_examples / self._steady_seconds
-        self._warm = True  # an attempt's first call includes compilation
+        self._warm = True  # An attempt's first call includes compilation.
 
     def _share_out(self, rows: int) -> None:
         distribution, shown = self._job.distribution, self.status.workers

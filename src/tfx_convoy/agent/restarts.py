@@ -27,11 +27,11 @@ from tfx_convoy.run.rundir import RunDirectory
 
 _LONGEST_PAUSE_SECONDS = 30
 _LATE_SECONDS = 15
-_PATIENCE_WITH_CRASHES = 3  # times that with exceptions
+_PATIENCE_WITH_CRASHES = 3  # It is a multiple of the patience with exceptions.
 
 
 def _gist(failure: Failure) -> str:
-    """Without the rank that came first, and the temporary folder of the attempt."""
+    """Leave out the rank that came first, and the temporary folder of the attempt."""
     return re.sub(r"rank.\d+|/tmp\w+", "", failure.message)
 
 
@@ -66,7 +66,7 @@ class RestartLoop:
     def run(self) -> None:
         """Return once the model is exported; raise if the run stops or fails."""
         status, failure = self._recorder.status, None
-        if status.faults_in_a_row:  # counted by an earlier chief of this launch
+        if status.faults_in_a_row:  # An earlier chief of this launch has counted them.
             self._check_patience(Failure(message=status.restart_log[-1].cause))
         while True:
             kept, saved = self._kept_by_run_fn(), status.saved
@@ -107,7 +107,7 @@ class RestartLoop:
             if not self._job.recipe and (failure.one_retry or (has_kept_more and not has_saved)):
                 self._check_excuses(failure)
             self._recorder.restart(failure.message.splitlines()[0])
-            if failure.error == StorageError.__name__:  # an outage needs time, not new processes
+            if failure.error == StorageError.__name__:  # An outage needs time, not new processes.
                 self._pause(min(2**faults - 2, _LONGEST_PAUSE_SECONDS))
 
     def _check_patience(self, failure: Failure) -> None:

@@ -31,7 +31,7 @@ def open_log(path: Path) -> int:
 
 
 def worker_defaults(workers: int, threads: int | None = None) -> dict[str, str]:
-    """What the user's own environment may override."""
+    """Return what the user's own environment may override."""
     threads = threads or max(1, len(os.sched_getaffinity(0)) // workers)
     return {
         "TF_NUM_INTRAOP_THREADS": str(threads),
@@ -39,7 +39,8 @@ def worker_defaults(workers: int, threads: int | None = None) -> dict[str, str]:
         # Or malloc would return each step's large tensors to the kernel, and fault them in again.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-        "TF_ENABLE_ONEDNN_OPTS": "1",  # for convolutions; the default on some CPUs only
+        # It speeds up convolutions, and is the default on only some CPUs.
+        "TF_ENABLE_ONEDNN_OPTS": "1",
         # A launching thread for each GPU; with one, the order of its ops is fixed.
         "TF_GPU_THREAD_MODE": "gpu_private",
         "TF_GPU_THREAD_COUNT": "1",
@@ -53,14 +54,14 @@ def worker_environment(job: JobSpec, scratch_folder: str | None = None) -> dict[
         "KERAS_BACKEND": "tensorflow",
         # Importing TFX sets it to 1, and children inherit that.
         "TF_USE_LEGACY_KERAS": "1" if job.run_fn and job.run_fn.legacy_keras else "0",
-        "PYTHONHASHSEED": "0",  # a vocabulary built from a set must be the same on every rank
+        "PYTHONHASHSEED": "0",  # A vocabulary built from a set must be the same on every rank.
         "PYTHONUNBUFFERED": "1",
     }
     # A container sees all of its machine's cores, however few it may use.
     threads = job.cluster.resources.cpus if job.cluster else None
     share = threads or len(os.sched_getaffinity(0)) // len(job.ranks_of(0))
     fixed[SHARE_OF_CORES] = str(max(1, int(share)))
-    if job.distribution.shards:  # an op's result depends on how many threads share it
+    if job.distribution.shards:  # An op's result depends on how many threads share it.
         threads = 1
     defaults = worker_defaults(len(job.ranks_of(0)), threads)
     if scratch_folder and not {"'", '"', "\\"} & set(scratch_folder):

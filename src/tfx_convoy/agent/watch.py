@@ -18,7 +18,7 @@ from tfx_convoy.run.events import Command, Event, Failure, Placed, Preempted
 from tfx_convoy.system.linux import describe_exit
 
 TICK_SECONDS = 0.05
-_LONGEST_TICK_SECONDS = 1.0  # a longer one means that the agent itself was paused
+_LONGEST_TICK_SECONDS = 1.0  # A longer one means that the agent itself was paused.
 _ROOT_CAUSE_SECONDS = 2.0
 # Each round looks at every node. A round for each message would cost the square of their count.
 _REST_SECONDS_PER_NODE = 3e-4
@@ -53,7 +53,7 @@ class Watch:
         self._placements: dict[int, Placement] = {}
 
     def until_end(self, tick: Callable[[], None], term: int) -> Failure | None:
-        """None means that no fault ended the attempt."""
+        """Return None if no fault ended the attempt."""
         gang = self._gang
         reported_at = None
         told_to_stop = False
@@ -73,7 +73,7 @@ class Watch:
             tick()
             now = self._clock()
             passed, last_tick = min(now - last_tick, _LONGEST_TICK_SECONDS), now
-            if any(peer.is_quiet for peer in self._peers):  # which is no worker's fault
+            if any(peer.is_quiet for peer in self._peers):  # That is no worker's fault.
                 passed = 0
 
             if all(worker.phase == "done" for worker in gang.workers):

@@ -13,12 +13,12 @@ from tfx_convoy.system.linux import ProcessStat, process_stat
 # Below the time after which TensorFlow gives up on a silent peer, without saying which.
 _FROZEN_SECONDS = 5.0
 _STEPS_OF_PATIENCE = 10
-_IDLE_TICKS = 0.1 * os.sysconf("SC_CLK_TCK")  # a second; heartbeats and health checks use fewer
+_IDLE_TICKS = 0.1 * os.sysconf("SC_CLK_TCK")  # Heartbeats and health checks use fewer in a second.
 # In any other phase a worker may rightly take as long as its model or data demands.
 _PACED_PHASES = ("training", "evaluating", "waiting", "done")
 
 Clock = Callable[[], float]
-"""Seconds since any fixed moment."""
+"""It is seconds since any fixed moment."""
 
 
 class Hang(NamedTuple):
@@ -42,15 +42,15 @@ class _Watched:
     )
     cpu_ticks: int = -1
     # Seconds since the last:
-    silent: float = 0  # sign of life
-    still: float = 0  # change of stack
-    in_phase: float = 0  # change of phase
+    silent: float = 0  # It counts from the last sign of life.
+    still: float = 0  # It counts from the last change of stack.
+    in_phase: float = 0  # It counts from the last change of phase.
     ticks_while_still: int = 0
     exchanges_before_phase: int = 0
 
     @property
     def has_exchanged(self) -> bool:
-        """Whether it has entered an exchange in this phase."""
+        """Tell whether it has entered an exchange in this phase."""
         return self.beat.exchanges > self.exchanges_before_phase
 
 
@@ -82,7 +82,8 @@ class Watchdog:
                     self._stalled = worker.still = 0
                 if event.is_input_busy:
                     self._input_idle = 0
-                if event.is_input_busy and not event.in_user_code:  # as tf.data fills a buffer
+                if event.is_input_busy and not event.in_user_code:
+                    # This is so while tf.data fills a buffer.
                     self._stalled = worker.still = 0
                 if event.stacks != worker.beat.stacks:
                     worker.still = 0

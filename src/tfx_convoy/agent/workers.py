@@ -26,11 +26,11 @@ class Worker(abc.ABC):
 
     @abc.abstractmethod
     def connection(self) -> socket.socket | None:
-        """Becomes readable when there may be news. None once there can be no more."""
+        """Return what becomes readable with news, or None once there can be no more."""
 
     @abc.abstractmethod
     def receive(self) -> list[Event]:
-        """Never waits."""
+        """Return what has arrived, and never wait."""
 
     @abc.abstractmethod
     def send(self, event: Event) -> None: ...
@@ -43,11 +43,11 @@ class Worker(abc.ABC):
 
     @abc.abstractmethod
     def reap(self) -> int | None:
-        """The exit code, once it has ended. All that it said before can then be received."""
+        """Return the exit code, once it has ended. All that it said before can then be received."""
 
     @abc.abstractmethod
     def bury(self) -> None:
-        """After SIGKILL."""
+        """Clear up after SIGKILL."""
 
 
 class LocalWorker(Worker):

@@ -11,7 +11,7 @@ from tfx_convoy.data.tables.options import CsvFormat, Spans
 from tfx_convoy.data.tables.profile import Profile
 
 _BATCH = 256
-_PASSES, _STEPS = 60, (4000, 40_000)  # at most, since the model stops early
+_PASSES, _STEPS = 60, (4000, 40_000)  # They are upper limits, since the model stops early.
 _EVALUATIONS = 40
 _MANY_ROWS = 5000
 # A network that is as good as a linear model would otherwise be refused every other time.
@@ -91,7 +91,7 @@ def model_file(found: Profile, rows: int) -> str:
         calendar='    features["calendar"] = calendar(columns)\n' if found.dates else "",
         calendar_input=_CALENDAR_INPUT if found.dates else "",
         objective=_objective(found),
-        dropout=0.0 if found.task == "regression" else 0.05,  # its noise would shift a value
+        dropout=0.0 if found.task == "regression" else 0.05,  # Its noise would shift a value.
         rate=_learning_rate(rows),
         rarest=10 if rows >= _MANY_ROWS else 3,
         label=_python(found.label.name),

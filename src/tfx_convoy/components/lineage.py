@@ -51,7 +51,7 @@ def is_warm_started(model: types.Artifact) -> bool:
 
 
 def _rows(job: JobSpec) -> dict[str, int]:
-    """By split. A run_fn reads its data by itself, so only its statistics can tell."""
+    """Count them by split. A run_fn reads its data by itself, so only its statistics can tell."""
     if job.run_fn:
         return job.run_fn.num_examples or {}
     run = RunDirectory(job.run_dir)
@@ -62,7 +62,7 @@ def _rows(job: JobSpec) -> dict[str, int]:
 
 
 def spans_of(examples: Iterable[types.Artifact]) -> str:
-    """As CsvSpans names them, or as TFX's ExampleGen numbers them."""
+    """Name them as CsvSpans does, or as TFX's ExampleGen numbers them."""
     return ", ".join(filter(None, (_text(each, SPANS) or _span_number(each) for each in examples)))
 
 
@@ -103,7 +103,7 @@ def of_push(model: str, inputs: Artifacts, run: str | None) -> Lineage:
 
 
 def track_verdict(inputs: Artifacts, **tags: str) -> None:
-    """In the MLflow run that trained the input model, if it has one."""
+    """Note it in the MLflow run that trained the input model, if that has one."""
     for model in inputs.get("model", []):
         if run_id := _text(model, _TRACKED_RUN):
             tracker.tag_run(run_id, tags, terminal.console().print)

@@ -31,7 +31,8 @@ class _OnlyImports(udf_utils.UserModuleFilePipDependency):  # type: ignore[misc]
         if any(map(_DYNAMIC.search, sources.code().values())):
             return super().resolve(pipeline_root)
         with tempfile.TemporaryDirectory() as folder:
-            for name in (name for name in sources.files if "/" not in name):  # as TFX, no package
+            for name in (name for name in sources.files if "/" not in name):
+                # Like TFX, this takes no package.
                 shutil.copy(Path(sources.folder, name), folder)
             properties[self.module_file_key] = str(Path(folder, sources.main))
             return super().resolve(pipeline_root)

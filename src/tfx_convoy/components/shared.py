@@ -18,9 +18,9 @@ OPTIONS_PARAMETER = {OPTIONS_KEY: component_spec.ExecutionParameter(type=str)}
 FOUND_KEY = "convoy_found"
 
 ABSENT = "absent"
-"""Marks an artifact that stands for none, since a component has to make each of its outputs."""
+"""It marks an artifact that stands for none, since a component has to make each of its outputs."""
 STORED_AT = "stored_at"
-"""Where an artifact lives, if its URI is only this Pod's copy."""
+"""It tells where an artifact lives, if its URI is only this Pod's copy."""
 
 
 def options_in(exec_properties: dict[str, Any], kind: type[DocumentT]) -> DocumentT:
@@ -33,7 +33,7 @@ def without_absent(inputs: Artifacts) -> Artifacts:
 
 
 def stored_url(path: str, inputs: Artifacts) -> str:
-    """For a path inside an input, the URL by which other machines and later tries can read it."""
+    """Return the URL at which other machines and later tries find a path inside an input."""
     for artifact in (each for some in inputs.values() for each in some):
         if artifact.has_custom_property(STORED_AT) and f"{path}/".startswith(f"{artifact.uri}/"):
             return (

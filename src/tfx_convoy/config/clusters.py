@@ -14,7 +14,7 @@ from tfx_convoy.documents import Settings
 from tfx_convoy.errors import InputError
 
 LauncherName = Literal["local", "slurm", "kubernetes", "ray", "vertex", "manual"]
-Amount = Annotated[int, Field(ge=1)]  # not strict, since the command line gives text
+Amount = Annotated[int, Field(ge=1)]  # It is not strict, since the command line gives text.
 Lines = Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 Topology = Annotated[str, Field(pattern=r"^\d+x\d+(x\d+)?$")]
 
@@ -23,7 +23,7 @@ USUAL_RAY_ADDRESS = "http://127.0.0.1:8265"
 SECRET_VERSION = re.compile(r"projects/[\w.:-]+/secrets/[\w-]+/versions/[\w-]+")
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_SLURM_EARLIEST_SECONDS = 60  # by which Slurm's warning may come sooner than asked
+_SLURM_EARLIEST_SECONDS = 60  # Slurm's warning may come this much sooner than asked.
 
 
 def check_env(env: dict[str, str], place_for_secrets: str) -> None:
@@ -44,7 +44,7 @@ class Resources(Settings):
     gpus: Amount | None = None
     tpus: Amount | None = None
     accelerator_type: Name | None = None
-    """In the platform's own words, such as a100 or NVIDIA_L4."""
+    """It is in the platform's own words, such as a100 or NVIDIA_L4."""
     spot: bool = False
     time_limit_minutes: Amount | None = None
 
@@ -61,20 +61,20 @@ class Cluster(Settings):
     title: ClassVar[str]
     place_for_secrets: ClassVar[str]
     closes_ports: ClassVar[bool] = False
-    """Whether the platform keeps other hosts away from the workers."""
+    """It tells whether the platform keeps other hosts away from the workers."""
     joins_mpi: ClassVar[bool] = False
     longest_back_off_seconds: ClassVar[float] = 0
-    """For which the platform may hold a node's replacement back."""
+    """The platform may hold a node's replacement back for this long."""
     on_a_lost_node: ClassVar[str | None] = None
-    """What the platform does, if it does not let the others go on."""
+    """It says what the platform does, if that does not let the others go on."""
 
     workers_per_node: Amount = 1
     resources: Resources = Field(default_factory=Resources)
     env: dict[str, str] = Field(default_factory=dict)
     secret_env: dict[Name, Name] = Field(default_factory=dict)
-    """For each variable, where a node finds its value: a file, a URL or a secret's version."""
+    """A node finds each variable's value here: in a file, at a URL or in a secret's version."""
     python: Name = "python3"
-    """The nodes' interpreter, which has tfx-convoy installed."""
+    """It is the nodes' interpreter, which has tfx-convoy installed."""
     queue_timeout_seconds: Seconds | None = None
 
     @model_validator(mode="after")
@@ -155,9 +155,9 @@ class Slurm(Cluster):
     setup: Lines = Field(default_factory=list)
     """Shell lines that run first, such as `module load cuda`."""
     warning_seconds: Annotated[Amount, Field(le=65535)] = 120
-    """How long before the time limit the job saves and requeues itself."""
+    """It tells how long before the time limit the job saves and requeues itself."""
     native: Lines = Field(default_factory=list)
-    """Options for sbatch. They come last, and so win."""
+    """They are options for sbatch. They come last, and so win."""
     native_srun: Lines = Field(default_factory=list)
 
     @model_validator(mode="after")
@@ -176,7 +176,7 @@ class Slurm(Cluster):
         return self
 
     def agents(self, workers: int) -> int:
-        """One in each task, so that Slurm shares out a node's cores and GPUs."""
+        """Run one in each task, so that Slurm shares out a node's cores and GPUs."""
         return workers
 
 
@@ -189,26 +189,26 @@ class Kubernetes(Cluster):
     kind: Literal["kubernetes"] = "kubernetes"
     image: Name
     namespace: Name | None = None
-    """By default the kubeconfig's, or that of the Pod that submits."""
+    """By default it is the kubeconfig's, or that of the Pod that submits."""
     context: Name | None = None
     service_account: Name | None = None
     volume_claims: dict[Name, Name] = Field(default_factory=dict)
-    """Where each PersistentVolumeClaim is mounted."""
+    """It tells where each PersistentVolumeClaim is mounted."""
     secrets: Lines = Field(default_factory=list)
-    """Secrets whose keys become environment variables."""
+    """They are secrets whose keys become environment variables."""
     tfjob: bool = False
     runtime: Name | None = None
-    """A ClusterTrainingRuntime of Kubeflow Trainer, on which to submit a TrainJob."""
+    """It is a ClusterTrainingRuntime of Kubeflow Trainer, on which to submit a TrainJob."""
     queue: Name | None = None
-    """A LocalQueue of Kueue, which then decides when the job runs."""
+    """It is a LocalQueue of Kueue, which then decides when the job runs."""
     spot_labels: dict[Name, str] = Field(default={"cloud.google.com/gke-spot": "true"})
     accelerator_label: Name = GKE_GPU_LABEL
     """For TPUs the default stands for GKE's label for those."""
     tpu_topology: Topology | None = None
     native: dict[str, JsonValue] = Field(default_factory=dict)
-    """Merged into the Job, TFJob or TrainJob."""
+    """It is merged into the Job, TFJob or TrainJob."""
     native_pod: dict[str, JsonValue] = Field(default_factory=dict)
-    """Merged into the Pods' spec."""
+    """It is merged into the Pods' spec."""
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -248,7 +248,7 @@ class Ray(Cluster):
 
     kind: Literal["ray"] = "ray"
     address: Name = USUAL_RAY_ADDRESS
-    """Of the cluster's Jobs API. Ray's own RAY_ADDRESS can replace only the default."""
+    """It is that of the cluster's Jobs API. Ray's own RAY_ADDRESS can replace only the default."""
     runtime_env: dict[str, JsonValue] = Field(default_factory=dict)
     native: dict[Name, float] = Field(default_factory=dict)
     """Custom resources for each node's bundle."""
@@ -284,16 +284,16 @@ class Vertex(Cluster):
     region: Name
     image: Name
     machine_type: Name | None = None
-    """By default the smallest N1 machine that has the resources."""
+    """By default it is the smallest N1 machine that has the resources."""
     tpu_topology: Topology | None = None
     service_account: Name | None = None
     network: Name | None = None
     endpoint: Name | None = None
     """HOST:PORT of the API, in place of the region's."""
     native: dict[str, JsonValue] = Field(default_factory=dict)
-    """Merged into the CustomJob."""
+    """It is merged into the CustomJob."""
     native_pool: dict[str, JsonValue] = Field(default_factory=dict)
-    """Merged into each worker pool."""
+    """It is merged into each worker pool."""
 
     def _check_tpus(self, distribution: Distribution) -> None:
         super()._check_tpus(distribution)

@@ -20,7 +20,7 @@ class DataFile(Record):
     url: str
     size: int
     stamp: str
-    """Changes when the file is written again."""
+    """It changes when the file is written again."""
 
     @classmethod
     def matching(cls, pattern: str) -> list[Self]:
@@ -28,32 +28,32 @@ class DataFile(Record):
         return [cls(url=url, size=size, stamp=stamp) for url, size, stamp in found]
 
     def is_named_by(self, pattern: str) -> bool:
-        """Without a look at the store, where it may be no more."""
+        """Decide without a look at the store, from which the file may be gone."""
         places = [self.url, *folders_around(self.url)]
         pattern = storage.absolute(pattern)
         return any(place == pattern or fnmatch.fnmatchcase(place, pattern) for place in places)
 
 
 def is_note(url: str) -> bool:
-    """Such as Spark's _SUCCESS and _metadata."""
+    """Tell whether it holds no data, as Spark's _SUCCESS and _metadata do not."""
     return posixpath.basename(url).startswith("_")
 
 
 def is_parquet(url: str) -> bool:
-    """By its first bytes, since Hive and Athena give their files no suffix."""
+    """Go by its first bytes, since Hive and Athena give their files no suffix."""
     with storage.open_input(url, reads_ahead=False) as stream:
         return stream.read(4) in (b"PAR1", b"PARE") or url.lower().endswith(".parquet")
 
 
 def partition_of(url: str) -> dict[str, str | None]:
-    """The values in the names of the folders around a file, as in day=2026-01-31/part-0."""
+    """Return the values in the names of the folders around a file, as in day=2026-01-31/part-0."""
     folders = itertools.takewhile(lambda name: "=" in name[1:], url.split("/")[-2::-1])
     pairs = (map(urllib.parse.unquote, name.split("=", 1)) for name in folders)
     return {key: None if value == _NULL_PARTITION else value for key, value in pairs}
 
 
 def folders_around(url: str) -> Iterator[str]:
-    """Those that stand for the file: its own, and any of which that is a partition."""
+    """Yield those that stand for the file: its own, and any of which that is a partition."""
     for _ in range(1 + len(partition_of(url))):
         yield (url := posixpath.dirname(url))
 
@@ -74,7 +74,7 @@ def _entries(pattern: str) -> Iterator[tuple[str, int, str]]:
 
 
 def find_data_files(split: Split, patterns: list[str]) -> list[DataFile]:
-    """The files that the patterns match, each once, in the order of their names."""
+    """Return the files that the patterns match, each once, in the order of their names."""
     found: dict[str, DataFile] = {}
     for pattern in patterns:
         matches = DataFile.matching(pattern)

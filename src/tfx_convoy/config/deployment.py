@@ -16,7 +16,7 @@ Target = Literal["kubeflow", "vertex"]
 
 DESCRIPTION = "Compiled by tfx-convoy for {}."
 ASKED_FOR_GPUS = "TFX_CONVOY_ASKED_FOR_GPUS"
-"""Is set in a task that pays for some, so that its Trainer does not fall back on the CPU."""
+"""It is set in a task that pays for some, so that its Trainer does not fall back on the CPU."""
 _SCHEMES = {"kubeflow": ("gs://", "s3://", "minio://"), "vertex": ("gs://",)}
 _BEAM_CLUSTERS = "--flink_master", "--spark_master_url", "--job_endpoint"
 _BEAM_ENVIRONMENTS = """
@@ -42,10 +42,10 @@ class Deployment(Settings):
     retries: Annotated[int, Field(ge=0)] = 2
     env: dict[str, str] = Field(default_factory=dict)
     secrets: dict[Name, SecretKey] = Field(default_factory=dict)
-    """By the environment variable that gets each."""
+    """They are listed by the environment variable that gets each."""
     volume_claims: dict[Name, Name] = Field(default_factory=dict)
     resources: dict[Name, Resources] = Field(default_factory=dict)
-    """By component."""
+    """They are listed by component."""
     fails_on_refusal: bool = False
 
     @model_validator(mode="after")
@@ -75,7 +75,7 @@ class Deployment(Settings):
         return readable(self.root.rstrip("/"))
 
     def reaches(self, url: str) -> bool:
-        """Whether a task would find there what the pipeline's author does."""
+        """Tell whether a task would find there what the pipeline's author does."""
         mounts = [*self.volume_claims.values(), *(["/gcs"] if self.target == "vertex" else [])]
         return "://" in url or any(f"{url}/".startswith(f"{m.rstrip('/')}/") for m in mounts)
 

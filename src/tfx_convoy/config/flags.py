@@ -16,7 +16,7 @@ class Flag:
     name: str | None = None
     metavar: str | None = None
     parse: Callable[[str, Any], Any] | None = None
-    """From the flag and its text to the field's value."""
+    """It turns the flag and its text into the field's value."""
     repeatable: bool = False
     """`parse` then gets a list of texts."""
     default_text: str | None = None
@@ -39,7 +39,7 @@ def parse_step_range(flag: str, text: str) -> tuple[int, int]:
 
 
 def parse_keys(flag: str, keys: list[str]) -> str | dict[str, str]:
-    """One feature, or OUTPUT=FEATURE for each output."""
+    """Accept one feature, or OUTPUT=FEATURE for each output."""
     if len(keys) == 1 and "=" not in keys[0]:
         return keys[0]
     pairs = [key.partition("=") for key in keys]

@@ -19,7 +19,7 @@ from tfx_convoy.config.spec import JobSpec, PinnedInput
 from tfx_convoy.errors import InputError, require_extra
 
 Given = dict[str, dict[str, Any]]
-"""By group, and under "recipe", the fields for which there is a value."""
+"""It has the fields for which there is a value, by group and under "recipe"."""
 
 
 class FieldFlag(NamedTuple):
@@ -46,7 +46,7 @@ def field_flags() -> Iterator[FieldFlag]:
 
 
 def common_fields(run_dir: str, given: Given, cluster: AnyCluster | None) -> dict[str, Any]:
-    """Those that every kind of job has."""
+    """Return those that every kind of job has."""
     if not run_dir:
         raise InputError("--run-dir is empty; name a folder")
     groups = {name: group(**given.get(name, {})) for name, group in OPTION_GROUPS.items()}

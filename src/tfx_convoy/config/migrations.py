@@ -23,7 +23,7 @@ def _to_version_5(old: Fields) -> Fields:
     if script := fields.get("script"):
         kept = {k: v for k, v in script["environment"].items() if k in READ_ON_IMPORT}
         fields["script"] = script | {"environment": kept}
-    if cluster := fields.get("cluster"):  # whose platform has long been given them
+    if cluster := fields.get("cluster"):  # Its platform has long been given them.
         pairs = cluster["env"].items()
         kept = {k: v for k, v in pairs if not secrecy.is_secret(k, v, is_variable=True)}
         fields["cluster"] = cluster | {"env": kept}

@@ -24,17 +24,17 @@ _OFFLINE = re.compile("Network is unreachable|name resolution|Connection refused
 
 class ModuleSources(Record):
     folder: str
-    """Where the files were found. Tracebacks and `__file__` point there."""
+    """It tells where the files were found. Tracebacks and `__file__` point there."""
     main: str
     files: dict[str, str]
-    """The model module and what it imports from its own folder, by relative path."""
+    """They are the model module and what it imports from its own folder, by relative path."""
 
     @property
     def paths(self) -> set[str]:
         return {f"{self.folder}/{name}" for name in self.files}
 
     def code(self) -> dict[str, str]:
-        """The files without their comments and layout, which do not shape a model."""
+        """Return the files without their comments and layout, which do not shape a model."""
         return {
             "" if name == self.main else name: ast.unparse(ast.parse(text))
             for name, text in self.files.items()
@@ -100,7 +100,7 @@ def _collect(folder: str, main: str, read: Callable[[str], bytes | None]) -> Mod
 
 
 def _imported_paths(tree: ast.AST, package: tuple[str, ...]) -> Iterator[str]:
-    """Every relative path that one of the tree's import statements could load."""
+    """Yield every relative path that one of the tree's import statements could load."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             targets = [alias.name.split(".") for alias in node.names]
@@ -117,7 +117,7 @@ def _imported_paths(tree: ast.AST, package: tuple[str, ...]) -> Iterator[str]:
 
 
 def describe_user_error(error: BaseException, user_files: set[str]) -> str | None:
-    """The traceback from the user's first frame on, or None if no frame is theirs."""
+    """Return the traceback from the user's first frame on, or None if no frame is theirs."""
     trace = error.__traceback__
     while trace and trace.tb_frame.f_code.co_filename not in user_files:
         trace = trace.tb_next

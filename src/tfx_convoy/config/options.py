@@ -14,9 +14,9 @@ from tfx_convoy.config.strategies import STRATEGIES, Strategy, StrategyName
 from tfx_convoy.documents import Settings
 from tfx_convoy.errors import InputError
 
-MAX_WORKERS = 256  # the agent holds a socket for each, and waits on them with select
-MAX_DEVICES = 64  # each has a thread and an input pipeline in its worker
-MAX_SHARDS = 1024  # likewise, where the shards exchange within a step
+MAX_WORKERS = 256  # The agent holds a socket for each, and waits on them with select.
+MAX_DEVICES = 64  # Each has a thread and an input pipeline in its worker.
+MAX_SHARDS = 1024  # The same goes for shards that exchange within a step.
 BATCH_AXIS = "batch"
 CACHE_SIZE_GB = 50
 NODE_GRACE_SECONDS = 10
@@ -28,7 +28,7 @@ RateScaling = Literal["none", "linear", "sqrt"]
 Problem = Literal["binary", "multiclass", "regression"]
 Compression = Literal["none", "float16", "bfloat16"]
 StepRange = tuple[Count, Count]
-"""The first and the last step, counted from 1."""
+"""It is the first and the last step, counted from 1."""
 
 
 class Distribution(Settings):
@@ -171,7 +171,7 @@ class Distribution(Settings):
 
     @property
     def devices_asked(self) -> int | None:
-        """For each worker."""
+        """Count those for each worker."""
         return (
             math.prod(self.mesh.values()) // self.workers if self.mesh else self.devices_per_worker
         )
@@ -200,7 +200,7 @@ class Distribution(Settings):
 
     @property
     def chosen_strategy(self) -> StrategyName:
-        """As far as the number of workers decides it; `Placement` adds the devices."""
+        """Choose as far as the number of workers decides it. `Placement` adds the devices."""
         if self.strategy != "auto":
             return self.strategy
         return "single" if self.workers == 1 else "multi-worker"
@@ -325,7 +325,10 @@ class Recipe(Settings):
         default_factory=dict, description="An object that model_fn gets as context.custom_config."
     )
     hyperparameters: dict[str, JsonValue] | None = None
-    """From the Trainer's input of that name. A field without a description has no flag."""
+    """They come from the Trainer's input of that name.
+
+    A field without a description has no flag.
+    """
 
     @model_validator(mode="after")
     def _check_label(self) -> Self:
@@ -339,7 +342,7 @@ class Recipe(Settings):
 
     @property
     def target_keys(self) -> list[str]:
-        """The features that training reads and the model must not see."""
+        """Return the features that training reads and the model must not see."""
         return [*self.label_keys, *_features_in(self.sample_weight_key)]
 
 
@@ -350,7 +353,7 @@ OPTION_GROUPS: dict[str, type[Settings]] = {
     "diagnostics": Diagnostics,
     "packing": Packing,
 }
-"""By their names in the job spec and among the Trainer's arguments."""
+"""They have these names in the job spec and among the Trainer's arguments."""
 
 
 def split_evenly(total: int, parts: int) -> list[range]:

@@ -90,7 +90,7 @@ class Placement(Record):
         return split_evenly(self.replicas, self.workers)[rank]
 
     def slots(self, global_batch_size: int) -> list[range]:
-        """For each replica, its rows of the global batch."""
+        """Return each replica's rows of the global batch."""
         if not self.shards:
             return split_evenly(global_batch_size, self.replicas)
         # The longer ones first, so that a device's shards of one length lie together.

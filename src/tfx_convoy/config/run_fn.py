@@ -21,21 +21,21 @@ class RunFn(Settings):
 
     name: str = "run_fn"
     legacy_keras: bool = True
-    """Whether `tf.keras` is Keras 2, as it is under the stock Trainer."""
+    """It tells whether `tf.keras` is Keras 2, as it is under the stock Trainer."""
     custom_config: str = "null"
-    """As TFX encodes it, which covers protos too."""
+    """It is encoded as TFX does it, which covers protos too."""
     hyperparameters: dict[str, JsonValue] | None = None
     patterns: dict[str, list[str]] = Field(default_factory=dict)
-    """By split. Without them, run_fn gets the files' own names."""
+    """They are listed by split. Without them, run_fn gets the files' own names."""
     examples_properties: list[dict[str, str | int]] = Field(default_factory=list)
-    """For each Examples artifact, the custom properties that say how to read it."""
+    """Each Examples artifact has these custom properties, which say how to read it."""
     num_examples: dict[str, int] | None = None
     seed: int = 0
     unused_settings: list[str] = Field(default_factory=list)
 
     @property
     def fixed_values(self) -> dict[str, Any]:
-        """What cannot change when a run resumes."""
+        """Return what cannot change when a run resumes."""
         names = {"name", "legacy_keras", "custom_config", "hyperparameters"}
         # Run directories are named after these values, so a setting at its default stays out.
         return self.model_dump(include=names | ({"seed"} if self.seed else set()))
@@ -44,7 +44,7 @@ class RunFn(Settings):
 def recipe_for(
     module: ModuleSources, settings: dict[str, Any], legacy_keras: bool | None
 ) -> Recipe | None:
-    """None if the module's `run_fn` does the training. `settings` are Recipe's, None if not given.
+    """Return None if the module's `run_fn` trains. `settings` are Recipe's, and None if not given.
 
     A module that has both functions is trained through `model_fn` given a label and a batch size.
     """
@@ -72,7 +72,7 @@ def recipe_for(
 
 
 def changed_settings(settings: dict[str, Any]) -> list[str]:
-    """Those that only `model_fn` training acts on."""
+    """List those that only `model_fn` training acts on."""
     fields = Recipe.model_fields
     return [
         name

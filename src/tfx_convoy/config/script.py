@@ -21,7 +21,10 @@ class Script(Settings):
     working_dir: str
     seed: Annotated[int, Field(ge=0, lt=2**32, strict=True)] = 0
     environment: dict[str, str] = Field(default_factory=dict)
-    """Those variables that choose which Keras it gets. No other is taken from the shell."""
+    """They are those variables that choose which Keras it gets.
+
+    No other is taken from the shell.
+    """
 
     @classmethod
     def of(cls, sources: ModuleSources, arguments: list[str], seed: int) -> Self:
@@ -43,12 +46,12 @@ class Script(Settings):
 
     @property
     def fixed_values(self) -> dict[str, Any]:
-        """What cannot change when a run resumes."""
+        """Return what cannot change when a run resumes."""
         arguments = secrecy.without_secrets(self.arguments)
         return self.model_dump(exclude={"working_dir"}) | {"arguments": arguments}
 
     def resolved_arguments(self) -> list[str]:
-        """With the value of each variable that they refer to."""
+        """Fill in the value of each variable that they refer to."""
 
         def value(reference: re.Match[str]) -> str:
             if reference[1] not in os.environ:
@@ -62,7 +65,7 @@ class Script(Settings):
 
 
 def literal_settings(sources: ModuleSources, inherited: Mapping[str, str]) -> dict[str, str]:
-    """What a script sets before its imports, which a worker has made before the script starts."""
+    """Find what a script sets before its imports, since a worker makes those earlier."""
     found = {}
     for statement in ast.parse(sources.files[sources.main]).body:
         match statement:

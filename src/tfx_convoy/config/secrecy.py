@@ -50,7 +50,7 @@ def _replacing(value: Any, replace: Callable[[str, str], str], name: str = "") -
     if isinstance(value, dict):
         names = (
             {"value": value["name"]} if isinstance(value.get("name"), str) else {}
-        )  # a Pod's env
+        )  # A Pod's env has this form.
         return {k: _replacing(v, replace, names.get(k, str(k))) for k, v in value.items()}
     if isinstance(value, list):
         flags = [
@@ -80,7 +80,7 @@ def secrets_in(value: Any) -> Iterator[str]:
 
 
 def masked(value: Any) -> Any:
-    """For printing: JSON data with a mask in the place of each secret and digest."""
+    """Put a mask in the place of each secret and digest, so that the JSON data can be printed."""
 
     def mask(name: str, text: str) -> str:
         return MASK if _DIGEST.fullmatch(text) or _is_secret_leaf(name, text) else text
@@ -89,14 +89,14 @@ def masked(value: Any) -> Any:
 
 
 def concealed(value: Any) -> Any:
-    """For storing: JSON data with a salted digest in the place of each secret."""
+    """Put a salted digest in the place of each secret, so that the JSON data can be stored."""
     return _replacing(
         value, lambda name, text: _digest(text) if _is_secret_leaf(name, text) else text
     )
 
 
 def without_secrets(words: list[str]) -> list[str]:
-    """A command line that stays the same when a secret in it is rotated."""
+    """Return a command line that stays the same when a secret in it is rotated."""
 
     def mask(name: str, text: str) -> str:
         return MASK if _is_secret_leaf(name, text) else text
@@ -105,8 +105,8 @@ def without_secrets(words: list[str]) -> list[str]:
 
 
 def concealed_words(words: list[str]) -> list[str]:
-    """For storing a command line, in which any word but a flag or a short number may be secret."""
-    rounds = max(1, _ROUNDS // max(1, len(words)))  # a pattern may have made thousands
+    """Prepare a command line for storing. Any word but a flag or a short number may be secret."""
+    rounds = max(1, _ROUNDS // max(1, len(words)))  # A pattern may have made thousands.
     return [w if _is_plain(w) else _digest(w, rounds) for w in without_secrets(words)]
 
 
@@ -138,7 +138,7 @@ def is_same(stored: Any, given: Any) -> bool:
 
 
 def known_secrets(words: list[str], variables: Mapping[str, str]) -> set[str]:
-    """The values in a command line and an environment that look like secrets."""
+    """Find the values in a command line and an environment that look like secrets."""
     pairs = zip(words, without_secrets(words), strict=True)
     found = {
         word.split("=", 1)[-1] if word[0] == "-" else word for word, kept in pairs if word != kept

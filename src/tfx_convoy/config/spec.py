@@ -73,7 +73,7 @@ class JobSpec(Settings, Document):
     diagnostics: Diagnostics = Field(default_factory=Diagnostics)
     packing: Packing = Field(default_factory=Packing)
     mix_keys: dict[Split, list[int]] = Field(default_factory=dict)
-    """For each data file, the key of the shuffle in its packed copy. By default all are 0."""
+    """Each data file's packed copy is shuffled with this key. By default all are 0."""
     cluster: AnyCluster | None = None
 
     @model_validator(mode="after")
@@ -156,7 +156,7 @@ class JobSpec(Settings, Document):
 
     @property
     def goal(self) -> str:
-        """The length asked for, in words."""
+        """Return the length asked for, in words."""
         plural = "s" if self.epochs != 1 else ""
         return f"to step {self.steps}" if self.steps else f"for {self.epochs} epoch{plural}"
 
@@ -166,13 +166,13 @@ class JobSpec(Settings, Document):
 
     @property
     def training(self) -> Recipe:
-        """The recipe, where the job is known to have one."""
+        """Return the recipe, where the job is known to have one."""
         assert self.recipe
         return self.recipe
 
     @property
     def program(self) -> RunFn | Script:
-        """Where the job is known to have no recipe."""
+        """Return the program, where the job is known to have no recipe."""
         program = self.run_fn or self.script
         assert program
         return program
@@ -194,7 +194,7 @@ class JobSpec(Settings, Document):
         return self.model_copy(update={name: changed})
 
     def concealed(self) -> Self:
-        """The job as it is stored, which is only ever compared with another, and never run."""
+        """Return the job as it is stored, which is only ever compared and never run."""
         changes = {}
         for part, name, conceal in (
             ("script", "arguments", secrecy.concealed_words),
@@ -208,7 +208,7 @@ class JobSpec(Settings, Document):
 
     @property
     def has_external_ranks(self) -> bool:
-        """Whether the user's mpirun or srun has started the ranks, and not an agent."""
+        """Tell whether the user's mpirun or srun has started the ranks, and not an agent."""
         return self.distribution.strategy == "mpi" and mpi_launch.external_rank() is not None
 
     @property
@@ -228,7 +228,7 @@ class JobSpec(Settings, Document):
         return NODE_GRACE_SECONDS if given is None else given
 
     def on_agents(self, count: int) -> Self:
-        """The job as the workers see it while only so many nodes take part."""
+        """Return the job as the workers see it while only so many nodes take part."""
         if count == self.agents:
             return self
         workers = count * len(self.ranks_of(0))
@@ -238,13 +238,13 @@ class JobSpec(Settings, Document):
 
     @property
     def seconds_for_a_node(self) -> float:
-        """How long the others wait for one to come."""
+        """Return how long the others wait for one to come."""
         held_back = self.cluster.longest_back_off_seconds if self.cluster else 0
         return self.recovery.startup_timeout_seconds + held_back
 
     @property
     def reads_through_chief(self) -> bool:
-        """Whether what all workers need is better passed on than read by each."""
+        """Tell whether what all workers need is better passed on than read by each."""
         return bool(self.cluster) or not storage.is_on_disk(self.run_dir)
 
     def ranks_of(self, agent: int) -> range:

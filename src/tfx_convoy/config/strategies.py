@@ -9,9 +9,9 @@ StrategyName = Literal[
 
 class Strategy(NamedTuple):
     is_on_mesh: bool = False
-    """Whether JAX drives the devices."""
+    """It tells whether JAX drives the devices."""
     extra: tuple[str, str] | None = None
-    """The extra that it needs, and a module by which to tell that it is installed."""
+    """It names the extra that is needed, and a module by which to tell that it is installed."""
     has_one_worker: bool = False
     has_one_device_each: bool = False
 

@@ -26,7 +26,7 @@ _USUAL: dict[Direction, str] = {
 class Tuning(Settings):
     trials: Annotated[Count, Field(le=MAX_TRIALS)]
     objective: Name
-    """One of the evaluation's metrics."""
+    """It is one of the evaluation's metrics."""
     direction: Direction | None = None
     """By default it follows from the metric's name."""
     parallel: Annotated[Count, Field(le=MAX_PARALLEL)] = 1
@@ -45,17 +45,17 @@ class Tuning(Settings):
     @property
     def _usual_directions(self) -> list[Direction]:
         words = self.objective.lower().replace("_", " ")
-        if words.endswith(" loss"):  # an output's, whose name may be anything
+        if words.endswith(" loss"):  # It is an output's, whose name may be anything.
             return ["min"]
         return [direction for direction, names in _USUAL.items() if re.search(names, words)]
 
     @property
     def sign(self) -> int:
-        """Times a score, this is lower for the better one."""
+        """Return the factor that makes a better score a lower one."""
         return 1 if (self.direction or self._usual_directions[0]) == "min" else -1
 
     def lengths(self, full: int) -> list[int]:
-        """How far a trial has trained at the end of each round, in the unit of `full`."""
+        """Return how far a trial has trained at the end of each round, in the unit of `full`."""
         fitting = sum(FACTOR**power <= self.trials for power in range(_USUAL_ROUNDS))
         lengths = sorted({-(-full // FACTOR**power) for power in range(self.rounds or fitting)})
         if self.rounds and len(lengths) < self.rounds:

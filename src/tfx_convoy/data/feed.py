@@ -18,7 +18,7 @@ from tfx_convoy.data.sources import feature_lists
 from tfx_convoy.data.sources.base import FeatureSpec
 from tfx_convoy.system import threads
 
-_HANDOVER_RECORDS = 8192  # each handover from Python to tf.data has a fixed cost
+_HANDOVER_RECORDS = 8192  # Each handover from Python to tf.data has a fixed cost.
 _HANDOVER_SPANS = 1 / 4
 _PREFETCHED_BATCHES = 4
 _MOST_THREADS = 16  # Each holds a batch.
@@ -29,7 +29,7 @@ _KEEPS_STATE = re.compile(
 _REMEMBERED_BYTES = 64 << 20
 
 Columns = list[NDArray[Any]]
-"""Arrays with a row for each record."""
+"""They are arrays with a row for each record."""
 Read = Callable[[NDArray[np.int64]], Columns]
 Kinds = list[tuple[tf.DType, list[int]]]
 ToFeatures = Callable[[Sequence[tf.Tensor]], dict[str, Any]]
@@ -42,10 +42,10 @@ class Batching(Protocol):
 
     @property
     def only_picks(self) -> bool:
-        """Whether a batch is just some of the features, with nothing computed from them."""
+        """Tell whether a batch is just some of the features, with nothing computed from them."""
 
     def for_training(self, features: dict[str, Any]) -> tuple[Any, Any, Any]:
-        """Inputs, labels, and sample weights or None."""
+        """Return inputs, labels, and sample weights or None."""
 
     def read(self, serialized: Any) -> dict[str, Any]:
         """Parse records into features."""
@@ -126,10 +126,10 @@ class Feed:
 
     def __init__(self, features: Batching, slots: range) -> None:
         self.slots = slots
-        """Its rows of the global batch."""
+        """They are its rows of the global batch."""
         self.rows = len(slots)
         self.error: Exception | None = None
-        """What the reader raised, which tf.data passes on only as text."""
+        """It is what the reader raised, which tf.data passes on only as text."""
         self._streams: list[Iterator[Columns]] = []
         self._features, self._spec = features, features.spec
         self._is_dense = all(
@@ -189,7 +189,7 @@ class Feed:
 
     @staticmethod
     def split(element: Any) -> tuple[Any, Any]:
-        """The records' numbers, and the batch."""
+        """Return the records' numbers, and the batch."""
         ids, *batch = element
         return ids, _with_nones(tuple(batch))
 
@@ -241,5 +241,5 @@ class Feed:
         try:
             return next(self._streams[stream])
         except Exception as error:
-            self.error = self.error or error  # a prefetch asks again, and finds the stream ended
+            self.error = self.error or error  # A prefetch asks again, and finds the stream ended.
             raise

@@ -23,9 +23,12 @@ _ROTATION, _BLOCKS, _ROWS = range(3)
 
 
 def scramble(*keys: ArrayLike) -> NDArray[np.uint64]:
-    """A hash of whole numbers or arrays of them. NumPy's generators may change; this cannot."""
+    """Return a hash of whole numbers or arrays of them.
+
+    NumPy's generators may change; this cannot.
+    """
     state = np.zeros(1, np.uint64)
-    for key in keys:  # the SplitMix64 finalizer
+    for key in keys:  # This is the SplitMix64 finalizer.
         state = state + np.asarray(key).astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
         state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
         state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
@@ -34,7 +37,7 @@ def scramble(*keys: ArrayLike) -> NDArray[np.uint64]:
 
 
 def permute(indices: NDArray[np.int64], size: int, key: int) -> NDArray[np.int64]:
-    """Where a keyed permutation of `range(size)` sends `indices`, without building it."""
+    """Return where a keyed permutation of `range(size)` sends `indices`, without building it."""
     half = max(1, ((size - 1).bit_length() + 1) // 2)
     mask = np.uint64((1 << half) - 1)
     round_keys = scramble(key, np.arange(_FEISTEL_ROUNDS))
@@ -55,7 +58,7 @@ class DataOrder:
     records: int
     batch_size: int
     span: int
-    """How many positions are shuffled, and held in memory, together."""
+    """It tells how many positions are shuffled, and held in memory, together."""
     seed: int
 
     @classmethod
@@ -64,7 +67,7 @@ class DataOrder:
         return cls(records, batch_size, max(1, fitting // batch_size) * batch_size, seed)
 
     def record_ids(self, first_step: int, slots: range) -> Iterator[NDArray[np.int64]]:
-        """The records of `slots`, step after step without end, in pieces of up to a span."""
+        """Yield the records of `slots`, step after step without end, in pieces of up to a span."""
         position = first_step * self.batch_size
         while True:
             epoch, offset = divmod(position, self.records)
@@ -78,7 +81,7 @@ class DataOrder:
     def _deal(
         self, start: int, stop: int, slots: range
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The positions of `slots` in a span, and the place in line that each is dealt."""
+        """Return the positions of `slots` in a span, and the place in line that each is dealt."""
         positions = np.arange(start, stop, dtype=np.int64)
         slot = positions % self.batch_size
         first_place = start + int(np.count_nonzero(slot < slots.start))

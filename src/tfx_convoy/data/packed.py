@@ -29,11 +29,11 @@ class PackedFile:
         self._mix_key = index if manifest.mix_key is None else manifest.mix_key
 
     def places(self, part: int) -> NDArray[np.intp]:
-        """For each of a part's records, the place that it had among them in the source."""
+        """Return for each of a part's records the place that it had among them in the source."""
         return parts.mixed(self._mix_key, part, self.manifest.part_records[part])
 
     def parts_in_order(self) -> Iterator[list[bytes]]:
-        """The records as the source has them."""
+        """Yield the records as the source has them."""
         for part, count in enumerate(self.manifest.part_records):
             data, size = b"", count * parts.ROW.itemsize
             with contextlib.suppress(MissingFileError):
@@ -46,7 +46,7 @@ class PackedFile:
             yield records
 
     def damaged(self) -> StorageError:
-        """Marks the copy, so that the restart which follows packs it again."""
+        """Mark the copy, so that the restart which follows packs it again."""
         marked = self.manifest.model_copy(update={"is_whole": False, "cached_at": None})
         with contextlib.suppress(ConvoyError):
             Store(self.folder).write(rundir.MANIFEST, marked.to_bytes())
@@ -142,7 +142,7 @@ class PackedSplit:
         return self._files[file].places(part)
 
     def in_file_order(self, places: range) -> NDArray[np.int64]:
-        """The numbers of the records that have these places in the source files."""
+        """Return the numbers of the records that have these places in the source files."""
         edges = self._first_ids
         first, last = np.searchsorted(edges, [places[0], places[-1]], side="right") - 1
         ids = np.concatenate(
@@ -151,7 +151,7 @@ class PackedSplit:
         return ids[places.start - edges[first] : places.stop - edges[first]]
 
     def origins(self, ids: list[int]) -> Iterator[tuple[int, int]]:
-        """For each record, its source file's index and its own in that file."""
+        """Yield for each record its source file's index, and its own in that file."""
         for one in ids:
             index = int(np.searchsorted(self._first_ids, one, side="right")) - 1
             (file, part), first = self._parts[index], self._first_ids[index]
@@ -190,7 +190,7 @@ class PackedSplit:
         return records
 
     def _fetch(self, ranges: list[tuple[int, int, int, int]]) -> Iterator[bytes]:
-        """Each is of a file and a part, from a start to a stop."""
+        """Each range names a file, a part, a start and a stop."""
         for root, group in itertools.groupby(ranges, lambda item: self._roots[item[0]]):
             store, some = self._stores[root], list(group)
             named = [

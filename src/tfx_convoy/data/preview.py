@@ -56,14 +56,14 @@ class Preview:
         return tf_example.keys_in_any(self._whole_records()) if names is None else set(names)
 
     def lists(self) -> set[str]:
-        """The keys that are a SequenceExample's feature lists."""
+        """Return the keys that are a SequenceExample's feature lists."""
         return set() if self.has_schema else tf_example.lists_in(self._whole_records())
 
     def _whole_records(self) -> list[bytes]:
         return self.sample("train", {}).records
 
     def columns(self) -> dict[str, Column]:
-        """Where the files have a schema."""
+        """Return the columns, if the files have a schema."""
         if self._found.columns is None:
             urls = [file.url for files in self._job.splits.values() for file in files]
             self._found.columns = source_of(urls[0]).columns(urls)

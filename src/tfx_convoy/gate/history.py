@@ -16,7 +16,7 @@ from tfx_convoy.storage import Store, lock, permissions
 
 FOLDER = "spans"
 _DECISIONS, _ARRIVED, _RECORDS = "decisions.json", "arrived.json", "records"
-_REMEMBERED = 400  # spans, so that daily ones reach back a year
+_REMEMBERED = 400  # So many daily spans reach back a year.
 
 Action = Literal["accept", "skip"]
 
@@ -25,7 +25,7 @@ class Fit(Record):
     """What the served model made of a span when it was new."""
 
     steps: dict[str, float] = Field(default_factory=dict)
-    """By measure, how far it was from the accepted spans."""
+    """Each measure says how far it was from the accepted spans."""
     changes: list[str] = Field(default_factory=list)
 
 
@@ -33,13 +33,13 @@ class SpanRecord(Document):
     stamp: str
     digest: str
     rules: str
-    """The settings by which it was judged."""
+    """It was judged by these settings."""
     summary: Summary
     changes: list[str]
     fit: Fit | None = None
     acceptance: str = ""
     held_with: str | None = None
-    """The newest span that had arrived when this one last held a run."""
+    """It is the newest span that had arrived when this one last held a run."""
 
     @property
     def findings(self) -> list[str]:
@@ -58,7 +58,7 @@ class Decision(Record):
     action: Action
     at: str
     content: list[str] = Field(default_factory=list)
-    """The stamp and the digest of what was accepted. Other rows are judged anew."""
+    """It is the stamp and the digest of what was accepted. Other rows are judged anew."""
 
 
 class Decisions(Document):
@@ -96,7 +96,7 @@ class SpanHistory:
         return (self._store and self._store.read_document(_DECISIONS, Decisions)) or Decisions()
 
     def records(self) -> dict[str, SpanRecord]:
-        """Oldest first."""
+        """Return them, oldest first."""
         if not (store := self._store):
             return {}
         files = [name for name in store.children(_RECORDS) if not name.startswith(".")]
@@ -137,13 +137,13 @@ class SpanHistory:
             self._store.write(_DECISIONS, decisions.to_bytes())
 
     def remedy(self, action: Action, span: str) -> str:
-        """What to type."""
+        """Return what to type."""
         if self.root:
             return f"tfx-convoy {action} {shlex.quote(self.root)} {span}"
         return f"Spans({'accepted' if action == 'accept' else 'skipped'}=[{span!r}])"
 
     def hold(self, findings: dict[str, list[str]]) -> InputError:
-        """The error that ends a run for the sake of these spans."""
+        """Return the error that ends a run for the sake of these spans."""
         lines = []
         for span, found in findings.items():
             lines += [f"span {span} is held, since it differs from the accepted spans:"]

@@ -17,7 +17,7 @@ class Reading(Record):
 
     digest: str
     acceptance: str = ""
-    """Names the act by which a person has accepted the span, if one has."""
+    """It names the act by which a person has accepted the span, if one has."""
     split: str
     """Two readings with the same `split` put each row into the same part."""
     trained: list[Part]
@@ -28,10 +28,13 @@ class Exposure(Record):
 
     readings: dict[str, Reading] = Field(default_factory=dict)
     through: str | None = None
-    """The newest span that it has trained on. An older one with no reading may be any of them."""
+    """It is the newest span that it has trained on.
+
+    An older one with no reading may be any of them.
+    """
 
     def unseen(self, span: str, reading: Reading) -> set[Part]:
-        """The parts of the span, as it is split now, that the model has never trained on."""
+        """Return the parts of the span, as it is split now, that the model has never trained on."""
         own = self.readings.get(span)
         if self.through is None or place_of(span) > place_of(self.through):
             return set(PARTS)
@@ -46,7 +49,7 @@ class Exposure(Record):
         return is_older and not self.readings
 
     def on_top_of(self, base: Self) -> Self:
-        """That of a model which was started from one with the exposure `base`."""
+        """Return that of a model which was started from one with the exposure `base`."""
         readings = {}
         for span, reading in self.readings.items():
             unseen = base.unseen(span, reading) - set(reading.trained)
@@ -60,9 +63,9 @@ class Shard(Record):
     span: str
     part: Part
     split: str | None
-    """None for rows that are kept for the gate alone."""
+    """It is None for rows that are kept for the gate alone."""
     path: str
-    """Below the artifact's folder."""
+    """It is relative to the artifact's folder."""
     rows: int
 
 
@@ -70,16 +73,19 @@ class Manifest(Document):
     """CsvSpans leaves it beside the examples."""
 
     readings: dict[str, Reading]
-    """By span, oldest first."""
+    """They are listed by span, oldest first."""
     shards: list[Shard]
     judged_split: str
     split_key: str | None = None
     root: str | None = None
-    """Where the spans' history is kept."""
+    """It tells where the spans' history is kept."""
     turn: str | None = None
-    """The newest span that was accepted although it differs. Older rows may be out of date."""
+    """It is the newest span that was accepted although it differs.
+
+    Older rows may be out of date.
+    """
     arrived: str | None = None
-    """The newest span in the data folder."""
+    """It is the newest span in the data folder."""
 
     @property
     def newest(self) -> str:
@@ -87,13 +93,13 @@ class Manifest(Document):
 
     @property
     def exposure(self) -> Exposure:
-        """That of a model which is trained on these rows from scratch."""
+        """Return that of a model which is trained on these rows from scratch."""
         trained = [span for span, reading in self.readings.items() if reading.trained]
         return Exposure(readings=self.readings, through=trained[-1])
 
     @property
     def judged(self) -> list[Shard]:
-        """The rows on which a model's score is reported."""
+        """Return the rows on which a model's score is reported."""
         return [shard for shard in self.shards if shard.split == self.judged_split]
 
     def shards_of(self, span: str, parts: Collection[Part] = PARTS) -> list[Shard]:
@@ -111,4 +117,4 @@ class Suspect(Record):
 
     version: int
     reading: Reading | None
-    """None if the version has no record of it."""
+    """It is None if the version has no record of it."""

@@ -4,21 +4,21 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_PRIOR_WEIGHT = 4  # in spans, so that a first weekend is no surprise
+_PRIOR_WEIGHT = 4  # It counts spans, so that a first weekend is no surprise.
 
 
 class Leeway(NamedTuple):
     """What is allowed where a measure has never moved."""
 
     first: float
-    """With no history to go by."""
+    """It holds while there is no history to go by."""
     least: float
-    """After a long history. A smaller change does no harm, however certain it is."""
+    """It holds after a long history. A smaller change does no harm, however certain it is."""
     steps: float = 4
-    """How many times the usual step."""
+    """A change may be this many times the usual step."""
 
     def given(self, steps: Sequence[float]) -> float:
-        """What is allowed after these movements, beyond what the sampling of rows explains."""
+        """Return what these movements allow, beyond what the sampling of rows explains."""
         prior = self.first**2 * _PRIOR_WEIGHT / (_PRIOR_WEIGHT + len(steps))
         usual = sum(step**2 for step in steps) / max(1, len(steps))
         return max(self.least, math.sqrt(prior + self.steps**2 * usual))

@@ -14,7 +14,7 @@ class Gate(Settings):
     """How a new model is compared with the served one."""
 
     tolerance: Annotated[float, Field(ge=0)] | None = TOLERANCE
-    """The share of the loss by which it may be worse. None turns the comparison off."""
+    """It is the share of the loss by which it may be worse. None turns the comparison off."""
 
 
 class Target(Settings):

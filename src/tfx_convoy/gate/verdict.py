@@ -23,7 +23,7 @@ class Finding(Record):
     new: float
     low: float
     high: float
-    """With `low`, the 95% interval of `new - old`."""
+    """With `low`, it bounds the 95% interval of `new - old`."""
     is_worse: bool = False
 
     def cells(self) -> tuple[str, ...]:
@@ -53,10 +53,10 @@ class Verdict(Document):
     exposure: Exposure | None = None
     baseline: int | None = None
     anchor: int | None = None
-    """The version that the next model must be no worse than, besides this one."""
+    """It is the version that the next model must be no worse than, besides this one."""
 
     def table(self) -> list[tuple[str, ...]]:
-        """With a line of titles: all rows, and the slices that have lost most."""
+        """Return the titles, a line for all rows, and the slices that have lost most."""
         slices = [each for each in self.findings if each.is_slice and each.low > 0]
         slices.sort(key=lambda each: (not each.is_worse, -each.low))
         shown = [each for each in self.findings if not each.is_slice] + slices[:_SLICES_SHOWN]

@@ -10,7 +10,7 @@ from tfx_convoy.run.status import Status
 class SubmittedJob(Protocol):
     @property
     def news(self) -> list[str]:
-        """What there is to tell of the submission."""
+        """Return what there is to tell of the submission."""
 
     def follow(self) -> Iterator[Status]:
         """Yield the status as it changes. If the last one is not final, the agent died."""
@@ -22,12 +22,12 @@ class SubmittedJob(Protocol):
         """End the job at once. Idempotent, and safe in a signal handler."""
 
     def describe_end(self) -> str:
-        """Why the agent died, once `follow` has ended."""
+        """Return why the agent died, once `follow` has ended."""
 
 
 class Launcher(Protocol):
     def render(self, job: JobSpec) -> str:
-        """What `submit` would send. Nothing is changed or contacted."""
+        """Return what `submit` would send. Nothing is changed or contacted."""
 
     def submit(self, job: JobSpec) -> SubmittedJob:
-        """Or return the job that is already there."""
+        """Submit the job, or return the one that is already there."""

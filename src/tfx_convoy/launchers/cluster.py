@@ -21,10 +21,11 @@ from tfx_convoy.run.status import FINAL_STATES, Status, newest_status
 from tfx_convoy.storage.lease import EXPIRY_SECONDS
 
 _RETRY_PAUSES = (0.5, 1, 2, 4, 8)
-_LOOK_SECONDS = (0.3, 15.0)  # soon after the start or near the end, and in a long job
+# The first holds near the start and the end, and the second in a long job.
+_LOOK_SECONDS = (0.3, 15.0)
 _LAST_WORD_SECONDS = 5.0
-_LEAVE_SECONDS = 60.0  # for the nodes to go, once the chief has had its last word
-_LEAVE_SHORT_SECONDS = 10.0  # where some may never have come
+_LEAVE_SECONDS = 60.0  # The nodes have this long to go, once the chief has had its last word.
+_LEAVE_SHORT_SECONDS = 10.0  # This holds where some may never have come.
 _OUTPUT_LINES = 20
 _SETTINGS = (
     "steps",
@@ -91,7 +92,7 @@ class ClusterJob:
         self._tell(f"Submitted {self}.")
 
     def reattach(self) -> bool:
-        """False if the job has ended."""
+        """Return False if the job has ended."""
         present = self.launch.files()
         self._is_to_stop = files.STOP in present
         try:
@@ -214,7 +215,7 @@ class ClusterJob:
         return status
 
     def _outcome(self) -> Status:
-        """Not final only if a new submission may help."""
+        """The outcome is final unless a new submission may help."""
         status, state = self._shown(), self._state
         if self._is_over:
             return status

@@ -36,7 +36,7 @@ class KubernetesPlatform:
     def submit(self, launch: Launch) -> None:
         *others, job = objects_for(launch, self._settings)
         try:
-            self._create(job, dryRun="All")  # so that a refusal leaves nothing behind
+            self._create(job, dryRun="All")  # A refusal then leaves nothing behind.
         except NotFoundError as error:
             raise InputError(f"{error}{_WITHOUT_OPERATOR.get(self._kind, '')}") from None
         for other in others:
@@ -45,7 +45,7 @@ class KubernetesPlatform:
         made = self._create(job)
         owner = {key: made[key] for key in ("apiVersion", "kind")}
         owner |= {key: made["metadata"][key] for key in ("name", "uid")}
-        for other in others:  # which are then deleted with the job
+        for other in others:  # They are then deleted with the job.
             self._call(
                 "PATCH", other["kind"], launch.name, {"metadata": {"ownerReferences": [owner]}}
             )
@@ -105,7 +105,7 @@ class KubernetesPlatform:
         """The Job then starts another at once. The Pod is still deleted with the Job."""
         for about in (pod["metadata"] for pod in pods):
             change: Object = {"labels": dict.fromkeys(_OWNER_LABELS)}
-            if "deletionTimestamp" not in about:  # or the Job would not hear of the change
+            if "deletionTimestamp" not in about:  # The Job would otherwise not hear of the change.
                 owners = about["ownerReferences"]
                 change["ownerReferences"] = [owner | {"controller": False} for owner in owners]
             with contextlib.suppress(NotFoundError):

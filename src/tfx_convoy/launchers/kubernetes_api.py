@@ -45,7 +45,7 @@ class Api:
 
     @functools.cached_property
     def _connection(self) -> tuple[Any, str]:
-        """The client and the namespace."""
+        """Return the client and the namespace."""
         require_extra("kubernetes", "kubernetes", purpose="Kubernetes")
         from kubernetes import client, config
 

@@ -14,7 +14,7 @@ Object = dict[str, Any]
 
 LABEL = "tfx-convoy/job"
 LASTING_EXIT_CODES = [error.exit_code for error in (ConvoyError, InputError, UnsharedError)]
-_CONTAINER = "tensorflow"  # the name that a TFJob demands
+_CONTAINER = "tensorflow"  # A TFJob demands this name.
 _NODE = "node"  # Kubeflow Trainer's name for both the replicated job and its container
 _QUEUE = "kueue.x-k8s.io/queue-name"
 _KEPT_SECONDS = 24 * 3600
@@ -45,11 +45,11 @@ def objects_for(launch: Launch, settings: Kubernetes) -> list[Object]:
     limits: Object = {"ttlSecondsAfterFinished": _KEPT_SECONDS}
     if minutes := settings.resources.time_limit_minutes:
         limits["activeDeadlineSeconds"] = 60 * minutes
-    if settings.queue:  # which lifts that once there is room
+    if settings.queue:  # Kueue lifts the suspension once there is room.
         limits["suspend"] = True
     nodes = launch.job.agents
     if settings.runtime:
-        del limits["ttlSecondsAfterFinished"]  # a TrainJob has none
+        del limits["ttlSecondsAfterFinished"]  # A TrainJob has none.
         spec = _train_job(settings.runtime, nodes, template) | limits
         job = named("trainer.kubeflow.org/v1alpha1", "TrainJob", spec)
     elif settings.tfjob:
@@ -109,7 +109,7 @@ def _indexed(launch: Launch, nodes: int) -> Object:
 
 def _pod(launch: Launch, settings: Kubernetes) -> Object:
     resources, command = settings.resources, [container_text(word) for word in launch.command]
-    volumes: list[Object] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]  # for NCCL
+    volumes: list[Object] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]  # NCCL needs it.
     mounts = [{"name": "shm", "mountPath": "/dev/shm"}]
     for index, (claim, path) in enumerate(settings.volume_claims.items()):
         volumes.append({"name": f"claim-{index}", "persistentVolumeClaim": {"claimName": claim}})
@@ -118,11 +118,11 @@ def _pod(launch: Launch, settings: Kubernetes) -> Object:
     tolerations: list[Object] = [{"key": key, "operator": "Exists"} for key in selector]
     tolerations += [
         {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 60}
-        for key in _NODE_IS_DOWN  # in place of five minutes, for which all the others would idle
+        for key in _NODE_IS_DOWN  # By default, all the others would idle for five minutes.
     ]
     selector |= _accelerator_labels(settings)
     own: Object = {} if settings.runtime else {"automountServiceAccountToken": False}
-    if not settings.tfjob:  # whose operator makes the names, and hands them out in TF_CONFIG
+    if not settings.tfjob:  # A TFJob's operator makes the names, and hands them out in TF_CONFIG.
         which = "$(JOB_COMPLETION_INDEX)" if launch.job.distribution.min_workers else "0"
         job = f"{launch.name}-{_NODE}-0" if settings.runtime else launch.name
         command.append(f"--host={job}-{which}.{launch.name}")

@@ -18,7 +18,7 @@ class JobState(NamedTuple):
     phase: Literal["live", "hopeless", "ended", "cancelled"]
     """A hopeless job would wait for ever. A cancelled one was ended by a person or a time limit."""
     detail: str = ""
-    """In the platform's words: what a live job waits for, or why it is no longer live."""
+    """It says in the platform's words what a live job waits for, or why it is no longer live."""
     exit_code: int | None = None
 
 
@@ -26,18 +26,18 @@ class Platform(Protocol):
     """Any call but `render` may raise `PassingError`, and may then be repeated."""
 
     def render(self, launch: Launch) -> str:
-        """What `submit` would send. It contacts nothing."""
+        """Return what `submit` would send. It contacts nothing."""
 
     def submit(self, launch: Launch) -> None: ...
 
     def look(self, launch: Launch) -> JobState | None:
-        """None if the platform has no job of this name."""
+        """Return None if the platform has no job of this name."""
 
     def cancel(self, launch: Launch) -> None:
-        """Also for a job that has ended."""
+        """Cancel the job, also if it has ended."""
 
     def output(self, launch: Launch) -> str:
-        """What the nodes printed, or where to find that."""
+        """Return what the nodes printed, or where to find that."""
 
 
 def platform_for(cluster: AnyCluster) -> Platform:
@@ -48,7 +48,7 @@ def platform_for(cluster: AnyCluster) -> Platform:
 
 
 def refusal_in(body: Any, reason: str) -> str:
-    """The server's own words in an answer of Kubernetes' or Kubeflow's, or else the reason."""
+    """Quote the words in an answer of Kubernetes' or Kubeflow's, or else its reason."""
     with contextlib.suppress(ValueError, TypeError, KeyError):
         return str(json.loads(body)["message"])
     return str(reason)

@@ -11,10 +11,10 @@ from tfx_convoy.errors import RelaunchError, StoppedError
 from tfx_convoy.system import linux
 
 WAITING = "tfx-convoy waits: "
-"""Starts a line of the job's log. With nothing after it, the wait is over."""
+"""It starts a line of the job's log. With nothing after it, the wait is over."""
 
-_SOUND_SECONDS = 600  # a node that has lived so long was not crashing in a loop
-_LEAVE_SECONDS = 10  # for the others, once one has seen the job's end
+_SOUND_SECONDS = 600  # A node that has lived so long was not crashing in a loop.
+_LEAVE_SECONDS = 10  # The others have this long, once one has seen the job's end.
 
 
 class Plan(Record):
@@ -54,7 +54,7 @@ def _place(ray: Any, plan: Plan) -> Any:
 
 
 def _drive(plan: Plan) -> int:
-    os.environ["RAY_COLOR_PREFIX"] = "0"  # the log is quoted in error messages
+    os.environ["RAY_COLOR_PREFIX"] = "0"  # The log is quoted in error messages.
     import ray
 
     ray.init()
@@ -89,7 +89,7 @@ def _drive(plan: Plan) -> int:
             if 0 <= code < 128:
                 if code or (node == 0 and not plan.may_lack_nodes):
                     return code
-                if plan.may_lack_nodes:  # any may be the chief, and one may wait for a machine
+                if plan.may_lack_nodes:  # Any may be the chief, and one may wait for a machine.
                     outcome, deadline = 0, time.monotonic() + _LEAVE_SECONDS
                 continue
             is_sound = (

@@ -16,7 +16,7 @@ def fetch_secrets(places: dict[str, str]) -> dict[str, str]:
     for name, place in places.items():
         try:
             value = storage.outlasting(functools.partial(_read, place))
-            found[name] = value.decode().removesuffix("\n")  # which editors add
+            found[name] = value.decode().removesuffix("\n")  # Editors add a line break.
         except (LastingStorageError, UnicodeDecodeError) as error:
             cause = error if isinstance(error, StorageError) else f"{place} is not UTF-8 text"
             raise InputError(f"this node cannot get secret_env.{name}: {cause}") from None

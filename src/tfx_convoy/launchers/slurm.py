@@ -106,7 +106,7 @@ class SlurmPlatform:
         return f"There is no log at {_log(launch)}; submit from a folder that the nodes share."
 
     def _sbatch(self, launch: Launch) -> list[str]:
-        """As arguments and not as #SBATCH lines, which have quoting rules of their own."""
+        """Pass options as arguments, since #SBATCH lines have quoting rules of their own."""
         settings, resources = self._settings, self._settings.resources
         workers, log = launch.job.distribution.workers, str(_log(launch))
         if "\\" in log:
@@ -139,7 +139,7 @@ class SlurmPlatform:
     def _script(self, launch: Launch) -> str:
         settings, job = self._settings, launch.job
         srun = ["srun", "--export=ALL"]
-        if cpus := settings.resources.cpus:  # which some versions of srun do not inherit
+        if cpus := settings.resources.cpus:  # Some versions of srun do not inherit this.
             srun.append(f"--cpus-per-task={cpus}")
         gpus = settings.resources.gpus
         task = ["bash", "-c", _OWN_GPUS.format(each=gpus), "task"] if gpus else []
@@ -169,7 +169,7 @@ def _exit_code(shown: str) -> int | None:
 
 
 def _admits(partitions: str, nodes: int) -> bool:
-    """Whether one of them could run a job of this size, if all its nodes were up."""
+    """Tell whether one of them could run a job of this size, if all its nodes were up."""
     asked = ("--noheader", "--summarize", f"--partition={partitions}", "--format=%s|%D")
     for least, most, count in re.findall(r"(\d+)-?(\w*)\|(\d+)", _slurm("sinfo", *asked)):
         limit = int(most or least) if (most or least).isdecimal() else math.inf
@@ -185,7 +185,7 @@ def _log(launch: Launch) -> Path:
 
 
 def _slurm(*command: str, script: str = "") -> str:
-    filters = ("SQUEUE_", "SCANCEL_", "SINFO_")  # with which the commands would miss the job
+    filters = ("SQUEUE_", "SCANCEL_", "SINFO_")  # With these, the commands would miss the job.
     environment = {n: v for n, v in os.environ.items() if not n.startswith(filters)}
     try:
         result = subprocess.run(

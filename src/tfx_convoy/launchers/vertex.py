@@ -13,7 +13,7 @@ from tfx_convoy.launchers.google_api import REQUEST_SECONDS, connect, is_here, t
 from tfx_convoy.launchers.platform import JobState, container_env, container_text, merged
 from tfx_convoy.run.launch import Launch
 
-_LONGEST_MINUTES = 90 * 24 * 60  # with no timeout, Vertex AI ends a job after 7 days
+_LONGEST_MINUTES = 90 * 24 * 60  # With no timeout, Vertex AI ends a job after 7 days.
 _N1_CPUS = (4, 8, 16, 32, 64, 96)
 _N1_GB_PER_CPU = {"standard": 3.75, "highmem": 6.5}
 _N1_GPUS = re.compile("NVIDIA_TESLA_(K80|P4|P100|T4|V100)")
@@ -46,7 +46,7 @@ class VertexPlatform:
             made = client.create_custom_job(
                 parent=self._parent, custom_job=job, timeout=REQUEST_SECONDS
             )
-        self._resource_name = made.name  # a listing may not show it yet
+        self._resource_name = made.name  # A listing may not show it yet.
 
     def look(self, launch: Launch) -> JobState | None:
         job = self._find(launch)
@@ -88,7 +88,7 @@ class VertexPlatform:
         return job
 
     def _job(self, launch: Launch) -> dict[str, Any]:
-        """With the field names of the REST API."""
+        """Describe it with the field names of the REST API."""
         settings, resources = self._settings, self._settings.resources
         container = {
             "imageUri": settings.image,

@@ -15,12 +15,12 @@ from tfx_convoy.supervisor import wording
 class Overview(NamedTuple):
     root: str
     store: Store
-    """Of the nights' records."""
+    """It holds the nights' records."""
     nights: list[Night]
     registry: Registry
 
     def served_age(self, at: float) -> float | None:
-        """In seconds, that of the version which was stable then."""
+        """Return in seconds the age of the version which was stable then."""
         history = self.registry.history
         pushes = history.all_pushes
         moved = {move.version for move in history.moves}
@@ -56,7 +56,7 @@ class Overview(NamedTuple):
         return "\n".join(lines)
 
     def exposition(self) -> str:
-        """In Prometheus' text format."""
+        """Write the metrics in Prometheus' text format."""
         lines, seen = [], set()
         for name, labels, value in self._samples():
             kind = "counter" if name.endswith("_total") else "gauge"
@@ -89,7 +89,10 @@ def _escaped(text: str) -> str:
 
 
 def pipeline_in(folder: RunDirectory) -> Overview | None:
-    """None if it is no pipeline's root. The standard pipeline keeps its artifacts a level down."""
+    """Return None if it is no pipeline's root.
+
+    The standard pipeline keeps its artifacts a level down.
+    """
     if folder.exists(rundir.JOB) or not folder.is_folder(""):
         return None
     root = folder.root

@@ -32,7 +32,7 @@ pre { white-space: pre-wrap; margin: .3rem 0 } .wide { overflow-x: auto }
 iframe { width: 100%; height: 34rem; border: 1px solid #8883 }
 """
 _COLUMNS_SHOWN = 5
-_REPORTS_SHOWN = 30  # of the newest nights, so that the page stays small
+_REPORTS_SHOWN = 30  # Only the newest nights have theirs, so that the page stays small.
 
 
 def render(overview: Overview) -> bytes:
@@ -86,7 +86,7 @@ def _figures(overview: Overview) -> list[str]:
 
 
 def _movement(overview: Overview) -> dict[str, list[charts.Point]]:
-    """Of the columns that move most, each span against the last accepted one."""
+    """Chart the columns that move most, with each span against the last accepted one."""
     series: dict[str, list[charts.Point]] = {}
     accepted: Summary | None = None
     for number, record in enumerate(SpanHistory(overview.root).records().values(), 1):

@@ -37,7 +37,7 @@ class Night(Document):
     outcome: Outcome = "running"
     reason: str = ""
     failed_in: str | None = None
-    """The component, which a compiled pipeline may yet try again."""
+    """It is the component, which a compiled pipeline may yet try again."""
     spans: list[str] = Field(default_factory=list)
     baseline: int | None = None
     version: int | None = None
@@ -45,7 +45,7 @@ class Night(Document):
     metrics: dict[str, float] = Field(default_factory=dict)
     verdict: Verdict | None = None
     seconds: dict[str, float] = Field(default_factory=dict)
-    """By component."""
+    """They are listed by component."""
     has_report: bool = False
 
     @property
@@ -54,7 +54,7 @@ class Night(Document):
 
     @property
     def report(self) -> str:
-        """The name of its copy of the training report."""
+        """Return the name of its copy of the training report."""
         return f"{self.name}.html"
 
     def public_fields(self) -> dict[str, Any]:
@@ -75,7 +75,7 @@ class Nights:
         return self.store.read_document(name, Night, replaceable=True)
 
     def all(self) -> list[Night]:
-        """Oldest first. One that is known to have been cut off counts as failed."""
+        """Return them, oldest first. One that is known to have been cut off counts as failed."""
         nights = [*filter(None, self.store.at_once(self._read, self._names()))]
         for night in (each for each in nights if each.outcome == "running"):
             if night is not nights[-1] or (night.owner and night.owner.is_known_dead()):

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
-_SLACK = 1e-2  # enough for a softmax in bfloat16
+_SLACK = 1e-2  # It is enough for a softmax in bfloat16.
 
 
 class NotFinite(tf_keras.metrics.Mean):  # type: ignore[misc]

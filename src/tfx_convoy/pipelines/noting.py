@@ -21,7 +21,7 @@ _CHECK_THE_DATA = (CsvSpansExecutor, DataGateExecutor, SchemaCheckExecutor)
 
 
 def rests(logbook_properties: dict[str, Any], night: Night) -> bool:
-    """Whether the Logbook shows that nothing is new. Raises if data is missing or overdue."""
+    """Tell whether the Logbook shows that nothing is new. Raise if data is missing or overdue."""
     try:
         reason = reason_to_rest(logbook_properties)
     except InputError as error:
@@ -79,7 +79,7 @@ def _note_push(night: Night, nights: Nights, destination: str) -> None:
 def note_error(night: Night, error: BaseException, executor: type | None) -> None:
     """`executor` is that of the component which has raised it."""
     if night.outcome == "refused":
-        return  # such a model may well crash the next component, whose error says less
+        return  # Such a model may well crash the next component, whose error says less.
     is_data = isinstance(error, InputError) and executor and issubclass(executor, _CHECK_THE_DATA)
     night.outcome = "refused" if isinstance(error, NotBlessedError) else "failed"
     night.outcome = "bad data" if is_data else night.outcome
@@ -87,7 +87,7 @@ def note_error(night: Night, error: BaseException, executor: type | None) -> Non
 
 
 def note_success(night: Night) -> None:
-    """Of the last component."""
+    """Note that the last component has succeeded."""
     if night.outcome == "running":
         night.outcome, night.reason = (
             "nothing new",

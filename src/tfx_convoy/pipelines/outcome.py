@@ -15,11 +15,11 @@ from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import report, terminal, wording
 
 _Outputs = dict[str, dict[int, Any]]
-"""A run's artifacts by type name and then by execution, since it may train several models."""
+"""It has a run's artifacts by type name and by execution, since a run may train several models."""
 
 
 def report_outcome(pipeline: tfx.dsl.Pipeline) -> None:
-    """Raises `NotBlessedError` if ServingCheck or Evaluator refused the model."""
+    """Raise `NotBlessedError` if ServingCheck or Evaluator refused the model."""
     outputs = _newest_outputs(pipeline)
     _raise_if_unservable(outputs)
     rows = [
@@ -47,7 +47,7 @@ def report_outcome(pipeline: tfx.dsl.Pipeline) -> None:
 
 
 def newest_artifacts(pipeline: tfx.dsl.Pipeline) -> list[tuple[str, Any]]:
-    """Each with its type's name, in the order of their making."""
+    """Return each with its type's name, in the order of their making."""
     outputs = _newest_outputs(pipeline)
     made = [(number, kind, each) for kind in outputs for number, each in outputs[kind].items()]
     return [(kind, each) for _, kind, each in sorted(made, key=lambda item: item[:2])]

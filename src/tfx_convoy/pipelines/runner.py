@@ -46,7 +46,7 @@ def load_pipeline(file: Path, parameters: Mapping[str, str] | None = None) -> tf
         details = details or "".join(traceback.format_exception_only(error)).rstrip()
         raise InputError(f"the pipeline file raised an error:\n{details}") from error
     finally:
-        sys.path.remove(str(file.parent))  # or it would shadow the modules that TFX packages
+        sys.path.remove(str(file.parent))  # It would shadow the modules that TFX packages.
     if not isinstance(pipeline, tfx.dsl.Pipeline):
         raise InputError(f"{file} must define create_pipeline(), which returns a tfx.dsl.Pipeline")
     set_defaults(pipeline, parameters or {})

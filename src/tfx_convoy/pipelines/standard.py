@@ -178,7 +178,7 @@ def standard_pipeline(
         gate=gate,
         task=judged_as,
     )
-    evaluator.add_upstream_node(check)  # whose reason is clearer than a crash of Evaluator's
+    evaluator.add_upstream_node(check)  # The check's reason is clearer than a crash of Evaluator's.
     promotion = promotion or Promotion()
     if promotion.model_name is None:
         promotion = Promotion(**dict(promotion) | {"model_name": re.sub("[/:]", "-", name)})
@@ -215,7 +215,7 @@ def standard_pipeline(
 def _schema_steps(
     examples: Any, schema_file: str | Path | None, *, may_have_gaps: bool
 ) -> tuple[Any, list[Any]]:
-    """The schema's channel, and the components that make it and hold the data to it."""
+    """Return the schema's channel, and the components that make it and hold the data to it."""
     statistics_gen = tfx.components.StatisticsGen(examples=examples)
     statistics = statistics_gen.outputs["statistics"]
     if schema_file is None:
@@ -228,7 +228,7 @@ def _schema_steps(
 
 
 def _digest(components: list[Any]) -> str:
-    """Changes with the code and with any setting, but not with a comment."""
+    """Return what changes with the code and with any setting, but not with a comment."""
     facts = []
     for component in components:
         for key, value in sorted(component.exec_properties.items()):

@@ -28,13 +28,13 @@ _LOSS = re.compile(r".*(Error|Crossentropy)")
 
 class Threshold(Settings):
     metric: Name
-    """A class in `tfma.metrics` or Keras's metrics, such as "AUC"."""
+    """It is a class in `tfma.metrics` or Keras's metrics, such as "AUC"."""
     at_least: float | None = None
     at_most: float | None = None
     max_regression: Annotated[float, Field(ge=0)] | None = 0.0
-    """How much worse than the stable model it may be. None skips that comparison."""
+    """It tells how much worse than the stable model it may be. None skips that comparison."""
     slice: Name | None = None
-    """A feature. The threshold then holds for each of its values, and not for the whole."""
+    """It is a feature. The threshold then holds for each of its values, and not for the whole."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -84,7 +84,10 @@ def eval_config(
     slices: Sequence[str] = (),
     transform: bool = True,
 ) -> tfma.EvalConfig:
-    """For raw examples. With `transform`, the model was exported with its Transform graph."""
+    """Build one for raw examples.
+
+    With `transform`, the model was exported with its Transform graph.
+    """
     _check(thresholds, task, slices)
     names = dict.fromkeys([*(t.metric for t in thresholds), *_REPORTED[task], "ExampleCount"])
     metrics = {name: tfma.MetricConfig(class_name=name) for name in names}
@@ -96,7 +99,7 @@ def eval_config(
 
     for threshold in thresholds:
         demand(metrics[threshold.metric], threshold.metric_config().threshold, threshold.slice)
-    for feature in sliced:  # or Evaluator would pass over a feature that is not in the data
+    for feature in sliced:  # Evaluator would otherwise pass over a feature that is not in the data.
         demand(metrics["ExampleCount"], {"value_threshold": {"lower_bound": {"value": 0}}}, feature)
     guard = tfma.MetricConfig(class_name=_guard(thresholds, task).__name__, module=guards.__name__)
     demand(guard, {"value_threshold": {"upper_bound": {"value": 0}}}, None)
@@ -125,7 +128,7 @@ def _task_of(metric: str) -> Problem | None:
 
 
 def implied_task(thresholds: Sequence[Threshold]) -> Problem | None:
-    """The task, where the metrics leave no doubt of what a model's outputs mean."""
+    """Return the task, where the metrics leave no doubt of what a model's outputs mean."""
     # Picking the largest output works on logits too.
     reading = [t.metric for t in thresholds if not t.metric.endswith("CategoricalAccuracy")]
     is_regression = thresholds and all(t.metric.endswith("Error") for t in thresholds)

@@ -29,10 +29,10 @@ _REPLACED_BY_A_RUN = (
 
 class Review(NamedTuple):
     previous: Status
-    """With the checkpoints to resume from."""
+    """It has the checkpoints to resume from."""
     is_done: bool
     continued: JobSpec | None
-    """The stored job, unless the new one takes its place."""
+    """It is the stored job, unless the new one takes its place."""
 
 
 def review(run: RunDirectory, job: JobSpec, launch_name: str | None = None) -> Review:
@@ -57,7 +57,7 @@ def review(run: RunDirectory, job: JobSpec, launch_name: str | None = None) -> R
             previous.notices = [notice, *previous.warnings]
             return Review(previous, is_done=True, continued=old_job)
         previous.notices = [f"{notice} {reason}"]
-        if not job.recipe:  # whose steps count from the top again
+        if not job.recipe:  # A program's steps count from the top again.
             previous.step, previous.saved = 0, []
     else:
         previous.notices = []
@@ -169,7 +169,7 @@ def _check_unused(run: RunDirectory) -> None:
     if run.is_local and run.exists("") and not run.exists("."):
         raise InputError(f"the run directory {run.root} is a file; name a folder")
     taken = [name for name in run.children("") if name in _REPLACED_BY_A_RUN]
-    if not run.is_local:  # a hierarchical bucket may have kept a deleted run's empty folders
+    if not run.is_local:  # A hierarchical bucket may have kept a deleted run's empty folders.
         taken = [name for name in taken if run.files(name) or not run.is_folder(name)]
     if taken:
         raise InputError(

@@ -10,11 +10,11 @@ from tfx_convoy.storage.marks import content_marks
 
 class Build(Document):
     salt: str
-    """For the marks, since a file may hold a secret."""
+    """The marks are salted, since a file may hold a secret."""
     files: dict[str, str]
-    """A mark of the content of each local file that the module has read."""
+    """It has a mark of the content of each local file that the module has read."""
     digests: dict[str, str]
-    """Of the parts of a model_fn's model, as it was before the first step."""
+    """They are those of the parts of a model_fn's model, as it was before the first step."""
 
     @classmethod
     def of(cls, paths: Iterable[str], digests: dict[str, str]) -> Self:

@@ -24,7 +24,7 @@ _PATTERNS = {
     rundir.TERMS: r"\d{6,}\.(json|claim)",
     HIDDEN: r"lock/\d+|ledger\.json",
 }
-"""By folder, the names that we write there."""
+"""We write these names, in each folder."""
 _FOR_TRAINING = (rundir.CHECKPOINTS, rundir.FITS, rundir.SET_ASIDE, rundir.DATA)
 _AT_THE_TOP = (rundir.BUILD, rundir.TRACKING, rundir.PUBLISHED, rundir.CLEANED, rundir.JOB)
 
@@ -34,7 +34,7 @@ def delete_own(run: RunDirectory, folder: str) -> None:
 
 
 def training_files(run: RunDirectory) -> set[str]:
-    """Those that only more training would need."""
+    """Return those that only more training would need."""
     found = {name for name in ledger.written_files(run) if name.startswith(f"{rundir.WORK}/")}
     for folder in _FOR_TRAINING:
         found |= {f"{folder}/{name}" for name in run.files_like(folder, _PATTERNS[folder])}
@@ -53,13 +53,13 @@ def delete_earlier_inputs(run: RunDirectory) -> None:
 
 
 def delete_run(run: RunDirectory) -> None:
-    """In an order that leaves, if it is cut short, a folder that a later run accepts."""
+    """Go in an order that leaves, if it is cut short, a folder that a later run accepts."""
     run.delete_like(rundir.TERMS, r"\d{6,}\.json")
     run.delete_files("", training_files(run))
     run.withdraw_model()
     run.delete_files("", ledger.written_files(run))
     for folder in _PATTERNS:
-        if folder == rundir.TERMS:  # whose claims show that the rest is a run's
+        if folder == rundir.TERMS:  # Its claims show that the rest is a run's.
             run.delete_files("", _AT_THE_TOP)
         delete_own(run, folder)
     run.delete_unfinished()

@@ -4,8 +4,8 @@ import statistics
 
 from tfx_convoy.run.status import Status
 
-_STRAGGLING = 1.3  # times the others' time for their own work
-_WORTH_A_WORD = 0.1  # of the steps' time
+_STRAGGLING = 1.3  # It is a multiple of the others' time for their own work.
+_WORTH_A_WORD = 0.1  # It is a share of the steps' time.
 _NOISE_SECONDS = 0.5
 _SHORT_SECONDS = 2.0
 _ADVICE = {
@@ -32,7 +32,7 @@ _FOR_PROGRAMS = {
 
 
 def breakdown(status: Status) -> dict[str, float]:
-    """Seconds by activity, largest first.
+    """Return seconds by activity, largest first.
 
     The parts of a step are those of the slowest rank. The others' exchange is partly its doing.
     """

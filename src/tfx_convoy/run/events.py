@@ -51,33 +51,33 @@ class Assignment(Record):
     rank: int
     addresses: list[str]
     secret: str = ""
-    """Of this attempt. The workers know each other by it."""
+    """The workers of this attempt know each other by it."""
     term: int
     attempt: int
     checkpoints: list[CheckpointId]
-    """The candidates to resume from, oldest first; the same list for every rank."""
+    """They are the candidates to resume from, oldest first; the same list for every rank."""
     local_folder: str
-    """Where logs and summaries go: the run directory, or a stand-in that the agent uploads."""
+    """Logs and summaries go here: to the run directory, or to a stand-in that is uploaded."""
     scratch_folder: str
     meeting_folder: str
-    """For this attempt's pipes and sockets between workers."""
+    """It holds this attempt's pipes and sockets between workers."""
     private_network: bool
     seconds_between_faults: float | None
-    """The mean so far, if there have been any."""
+    """It is the mean so far, if there have been any."""
     has_external_ranks: bool = False
     """The other ranks were started by the user's mpirun or srun, and have no agent."""
     absent_workers: int = 0
-    """Those that were asked for, and that `job` leaves out since their nodes are missing."""
+    """These were asked for, but `job` leaves them out since their nodes are missing."""
     memory: list[int] = Field(default_factory=list)
-    """The descriptors of two files in the agent's memory, in which the state outlives a worker."""
+    """They open two files in the agent's memory, in which the state outlives a worker."""
     mismatch_step: int = 0
-    """The last at which the workers' states were found to differ."""
+    """It is the last at which the workers' states were found to differ."""
     has_own_strategy: bool = False
-    """Whether the program has turned out to distribute itself."""
+    """It tells whether the program has turned out to distribute itself."""
 
     @property
     def neighbours(self) -> range:
-        """The ranks of this worker's agent."""
+        """Return the ranks of this worker's agent."""
         return self.job.ranks_of(self.rank // len(self.job.ranks_of(0)))
 
 
@@ -90,12 +90,12 @@ class Heartbeat(Record):
     exchanges: int
     """Collective operations entered. In a stall, the rank with the fewest holds up the rest."""
     batches: int
-    """Batches evaluated and elements read, neither of which needs an exchange."""
+    """It counts batches evaluated and elements read, neither of which needs an exchange."""
     stacks: int
-    """A hash of where the threads are."""
+    """It is a hash of where the threads are."""
     in_user_code: bool
     in_exchange: bool = False
-    """Whether it is in one between two steps."""
+    """It tells whether it is in one between two steps."""
     is_input_busy: bool = False
     """It waits for a batch, and the threads that make it have run since the last heartbeat."""
 
@@ -189,7 +189,7 @@ class Measured(Record):
     kind: Literal["measured"] = "measured"
     step: int
     metrics: Metrics
-    """Those of training, in the epoch so far."""
+    """They are those of training, in the epoch so far."""
 
 
 class Notice(Record):
@@ -209,7 +209,7 @@ class Failure(Record):
     error: str = ConvoyError.__name__
     restartable: bool = True
     collateral: bool = False
-    """Caused by another worker's failure, whose report says more."""
+    """Another worker's failure has caused it, and that one's report says more."""
     one_retry: bool = False
     """May be a mistake or bad luck. The same failure again shows which."""
     mismatch_step: int | None = None
@@ -272,7 +272,7 @@ class Channel(Generic[MessageT]):
             try:
                 self.connection.sendall(message.model_dump_json().encode() + b"\n")
             except OSError:
-                with contextlib.suppress(OSError):  # half a line would spoil the next
+                with contextlib.suppress(OSError):  # Half a line would spoil the next.
                     self.connection.shutdown(socket.SHUT_WR)
 
     def receive(self) -> list[MessageT]:
@@ -292,7 +292,7 @@ class Channel(Generic[MessageT]):
         return []
 
     def drain(self) -> list[MessageT]:
-        """All that has arrived, without waiting."""
+        """Return all that has arrived, without waiting."""
         messages = []
         while self.is_open and select.select([self.connection], [], [], 0)[0]:
             timeout = self.connection.gettimeout()

@@ -24,20 +24,20 @@ def _fixed_values(job: JobSpec) -> dict[str, object]:
     )
     for name, pinned in job.pinned_inputs.items():
         values[f"{name}_digest"] = pinned and pinned.digest
-    if job.distribution.shards:  # a setting at its default stays out of a run's name
+    if job.distribution.shards:  # A setting at its default stays out of a run's name.
         values["shards"] = job.distribution.shards
     return values
 
 
 def run_key(job: JobSpec) -> str:
-    """A name for the run that follows from its inputs, code and settings, not its workers."""
+    """Name the run after its inputs, code and settings, but not after its workers."""
     files = [[file.model_dump() for file in files] for files in job.splits.values()]
     facts = [_fixed_values(job), job.module.code(), files, job.steps, job.epochs]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:20]
 
 
 def differences(run: RunDirectory, old: JobSpec, new: JobSpec) -> list[str]:
-    """Each reason why `new` cannot carry on from what `old` did, with both values."""
+    """Return each reason why `new` cannot carry on from what `old` did, with both values."""
     before, now = ({"seed": 0, "shards": None} | _fixed_values(job) for job in (old, new))
     found = [
         f"{name.replace('_', ' ')}: was {_shown(name, before)}, now {_shown(name, now)}"

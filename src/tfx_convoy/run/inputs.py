@@ -18,7 +18,7 @@ def files_for(run_dir: str, patterns: dict[Split, list[str]]) -> dict[Split, lis
 
 
 def _begun_job(run_dir: str) -> JobSpec | None:
-    with contextlib.suppress(ConvoyError):  # admission says what is wrong with the directory
+    with contextlib.suppress(ConvoyError):  # Admission says what is wrong with the directory.
         run = RunDirectory(run_dir)
         if run.exists(rundir.PREVIEW) and run.checkpoints():
             return run.read_document(rundir.JOB, JobSpec)

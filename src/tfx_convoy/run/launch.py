@@ -31,12 +31,12 @@ class Launch(Document):
 
     number: int
     name: str
-    """The job's name on the platform, by which a later supervisor finds it."""
+    """It is the job's name on the platform, by which a later supervisor finds it."""
     job: JobSpec
 
     @classmethod
     def following(cls, job: JobSpec) -> Self:
-        """The run's next launch, not yet recorded."""
+        """Return the run's next launch, not yet recorded."""
         number = max(launch_numbers(job.run_dir), default=0) + 1
         return cls(number=number, name=f"convoy-{secrets.token_hex(5)}", job=job)
 
@@ -46,7 +46,7 @@ class Launch(Document):
 
     @property
     def command(self) -> list[str]:
-        """What each node runs."""
+        """Return what each node runs."""
         assert self.job.cluster
         join = ["-P", "-m", "tfx_convoy.cli", "join", self.job.run_dir]
         return [self.job.cluster.python, *join, f"--launch={self.number}"]
@@ -57,7 +57,7 @@ class Launch(Document):
         self.folder.write(RECORD, self.to_bytes())
 
     def files(self) -> list[str]:
-        """Listed, since NFS remembers for up to a minute that a name was missing."""
+        """List the folder, since NFS remembers for up to a minute that a name was missing."""
         return self.folder.children("")
 
 
@@ -70,7 +70,7 @@ def launch_numbers(run_dir: str) -> list[int]:
 
 
 def read_launch(run_dir: str, number: int | None = None) -> Launch | None:
-    """By default the newest."""
+    """Read the newest, unless another is named."""
     numbers = [number] if number else reversed(launch_numbers(run_dir))
     records = (_folder(run_dir, each).read_document(RECORD, Launch) for each in numbers)
     return next(filter(None, records), None)

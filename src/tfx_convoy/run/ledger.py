@@ -23,7 +23,7 @@ def _files_in(store: Store, folders: Sequence[str]) -> set[str]:
 
 
 def written_files(store: Store) -> set[str]:
-    """Those that have appeared in the recorded folders while a command was at work."""
+    """Return those that have appeared in the recorded folders while a command was at work."""
     if not (ledger := store.read_document(LEDGER, Ledger, replaceable=True)):
         return set()
     present = _files_in(store, ledger.folders)
@@ -41,6 +41,6 @@ def recording(store: Store, folders: list[str]) -> Iterator[None]:
     try:
         yield
     finally:
-        with contextlib.suppress(ConvoyError):  # as after a kill, the next command closes it
+        with contextlib.suppress(ConvoyError):  # As after a kill, the next command closes it.
             written = sorted(_files_in(store, folders) - foreign)
             store.write(LEDGER, Ledger(folders=folders, written=written, foreign=None).to_bytes())

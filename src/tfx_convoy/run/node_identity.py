@@ -15,7 +15,7 @@ _PRIMARY_ROLES = ("chief", "master")
 class NodeIdentity(NamedTuple):
     number: int
     hosts: list[str]
-    """Names by which the other nodes may reach it, the likeliest first."""
+    """They are names by which the other nodes may reach it, the likeliest first."""
 
 
 def own_node(
@@ -34,9 +34,9 @@ def own_node(
         number = int(environment["JOB_COMPLETION_INDEX"])
     elif mpi_rank := mpi_launch.external_rank(environment):
         number, started = mpi_rank
-    elif count == 1:  # for which Vertex AI and TFJob set no TF_CONFIG
+    elif count == 1:  # Vertex AI and TFJob set no TF_CONFIG for it.
         number = 0
-    elif is_on_tpu:  # to Vertex AI a whole slice is one replica
+    elif is_on_tpu:  # To Vertex AI a whole slice is one replica.
         number, addresses = tpu.place_in_slice(environment)
         started, name = len(addresses), addresses[0] if number == 0 else None
     elif "TF_CONFIG" in environment:

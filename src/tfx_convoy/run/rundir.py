@@ -114,18 +114,18 @@ class PackManifest(Document):
     source_stamp: str
     source_sha256: str
     source_ranges: list[tuple[int, int]] | None = None
-    """The bytes that the digest is of, if not all."""
+    """They are the bytes that the digest is of, if not all."""
     part_records: list[int]
     record_bytes: int
     mix_key: int | None = None
-    """Of the shuffle within each part. None stands for the file's place in its split."""
+    """It keys the shuffle within each part. None stands for the file's place in its split."""
     cached_at: str | None = None
-    """The folder of the parts, unless they are beside this file."""
+    """It is the folder of the parts, unless they are beside this file."""
     layout: list[PackedColumn] | None = None
     """With this, the parts hold pages of these columns, and not records."""
     page_rows: int = 1
     is_whole: bool = True
-    """False once a reader has found a part damaged."""
+    """It is False once a reader has found a part damaged."""
 
 
 class Result(Document):
@@ -138,7 +138,7 @@ class Result(Document):
 
 
 def asked_for(job: JobSpec) -> dict[str, int | None]:
-    """What may differ between two jobs of one run, and yet changes the result."""
+    """Return what may differ between two jobs of one run, and yet changes the result."""
     return job.model_dump(include={"steps", "epochs", "eval_steps"})
 
 
@@ -155,12 +155,12 @@ def log_file(term: int, process: str) -> str:
 
 
 def log_piece(log: str, start: int) -> str:
-    """Where an object store, which cannot append, holds a log from this byte on."""
+    """Return where an object store, which cannot append, holds a log from this byte on."""
     return f"{log}{_PIECE}{start:012d}" if start else log
 
 
 def output_log(term: int) -> str:
-    """What a script prints on the chief."""
+    """Return what a script prints on the chief."""
     return log_file(term, "output")
 
 
@@ -173,7 +173,7 @@ def pack_folder(split: Split, file_index: int) -> str:
 
 
 def json_lines(content: bytes) -> Iterator[Any]:
-    """But for any that a kill has cut short."""
+    """Yield the lines, but for any that a kill has cut short."""
     for line in content.splitlines():
         with contextlib.suppress(ValueError):
             yield json.loads(line)
@@ -190,7 +190,8 @@ class RunDirectory(Store):
         if self.term is None:
             return
         try:
-            self.read(claim_file(self.term + 1))  # one request, where `exists` takes up to three
+            # This takes one request, where `exists` takes up to three.
+            self.read(claim_file(self.term + 1))
         except MissingFileError:
             return
         raise SupersededError(
@@ -223,7 +224,7 @@ class RunDirectory(Store):
         return [FitEnd(**dict(zip(names, map(int, m.groups()), strict=True))) for m in matches if m]
 
     def logs(self) -> dict[str, list[LogPiece]]:
-        """By their paths in the run directory."""
+        """Return them by their paths in the run directory."""
         found: dict[str, list[LogPiece]] = {}
         for file, size in self.files(LOGS).items():
             name, _, start = f"{LOGS}/{file}".partition(_PIECE)
@@ -234,19 +235,19 @@ class RunDirectory(Store):
     def read_log(self, pieces: list[LogPiece], start: int = 0) -> bytes:
         ranges = []
         for piece in pieces:
-            if start < piece.stop:  # while a log is being joined, its first file overlaps the rest
+            if start < piece.stop:  # While a log is being joined, its first file overlaps the rest.
                 ranges.append((piece.file, max(0, start - piece.start), piece.stop - piece.start))
                 start = piece.stop
         return b"".join(self.read_ranges(ranges) if ranges else ())
 
     def log_lines(self, part_of_name: str) -> Iterator[Any]:
-        """From the JSON logs with such a name."""
+        """Yield those of the JSON logs with such a name."""
         wanted = [pieces for name, pieces in self.logs().items() if part_of_name in name]
         for content in self.at_once(self.read_log, wanted):
             yield from json_lines(content)
 
     def kept_by_run_fn(self) -> list[dict[str, int]]:
-        """The files in the two folders where a run_fn may keep its checkpoints."""
+        """Return the files in the two folders where a run_fn may keep its checkpoints."""
         return [files for folder in (WORK, TENSORBOARD) if (files := self.files(folder))]
 
     def delete_checkpoint(self, checkpoint: CheckpointId) -> None:
@@ -254,7 +255,7 @@ class RunDirectory(Store):
         self.delete_like(checkpoint.folder, IN_CHECKPOINT)
 
     def set_aside(self, checkpoint: CheckpointId) -> None:
-        """For one that belongs to another fit. No resume looks at it again."""
+        """Set aside one that belongs to another fit. No resume looks at it again."""
         if self.files(checkpoint.folder):
             self.move_folder(checkpoint.folder, f"{SET_ASIDE}/{checkpoint.folder}", MANIFEST)
 
@@ -268,7 +269,7 @@ class RunDirectory(Store):
         )
 
     def finished_result(self, job: JobSpec) -> Result | None:
-        """The result, if the exported model is whole and is the one that `job` asks for."""
+        """Return the result, if the exported model is whole and is the one that `job` asks for."""
         result = self.read_document(RESULT, Result, replaceable=True)
         if not result or result.asked_for != asked_for(job):
             return None

@@ -28,7 +28,7 @@ class Schedule:
         return step > 0 and self.epochs_done(step) > self.epochs_done(step - 1)
 
     def epoch_start(self, step: int) -> int:
-        """The steps that were done when the epoch of the next one began."""
+        """Return the steps that were done when the epoch of the next one began."""
         return -(-self.epochs_done(step) * self.epoch_examples // self.batch_size)
 
     def next_epoch_end(self, step: int) -> int:
@@ -36,7 +36,7 @@ class Schedule:
 
 
 def known_last_step(job: JobSpec, run: RunDirectory) -> int | None:
-    """None for a job in epochs whose records have not been counted yet."""
+    """Return None for a job in epochs whose records have not been counted yet."""
     if job.steps:
         return job.steps
     manifests = [run.pack_manifest("train", index) for index in range(len(job.train_files))]

@@ -25,9 +25,9 @@ class Score(Record):
 class Trial(Record):
     number: int
     hyperparameters: dict[str, JsonValue]
-    """In KerasTuner's format."""
+    """They are in KerasTuner's format."""
     scores: list[Score] = Field(default_factory=list)
-    """One for each round that it has finished."""
+    """It has one for each round that it has finished."""
     metrics: Metrics = Field(default_factory=dict)
     error: str | None = None
     is_due: bool = False
@@ -46,16 +46,19 @@ class Trial(Record):
 
 class Search(Document):
     job: JobSpec
-    """What the trials have in common. Its run directory is the search's."""
+    """The trials have it in common. Its run directory is the search's."""
     tuning: Tuning
     lengths: list[int | None]
-    """The steps or epochs at the end of each round. A run_fn may decide that by itself."""
+    """They are the steps or epochs at the end of each round. A run_fn may decide that by itself."""
     trials: list[Trial]
     state: Literal["searching", "finished", "stopped", "failed", "interrupted"] = "searching"
     owner: ProcessIdentity = Field(default_factory=ProcessIdentity.own)
 
     def ranking(self) -> list[Trial]:
-        """The best first. One that has come further is ahead, since scores of two rounds differ."""
+        """Put the best first.
+
+        One that has come further is ahead, since scores of two rounds differ.
+        """
 
         def place(trial: Trial) -> tuple[bool, int, float]:
             last = self.tuning.sign * trial.scores[-1].value if trial.scores else 0
@@ -75,7 +78,7 @@ class Search(Document):
         return "finished" if len(trial.scores) == len(self.lengths) else "stopped early"
 
     def public_fields(self) -> dict[str, JsonValue]:
-        """What `status --json` prints."""
+        """Return what `status --json` prints."""
         trials: list[JsonValue] = [
             trial.model_dump(mode="json", exclude={"hyperparameters", "is_due"})
             | {
@@ -87,7 +90,7 @@ class Search(Document):
             for trial in self.trials
         ]
         return {
-            "format_version": 1,  # of this output, which only ever gains fields
+            "format_version": 1,  # This output only ever gains fields.
             "state": self.state,
             "objective": self.tuning.objective,
             "direction": "min" if self.tuning.sign > 0 else "max",

@@ -26,9 +26,9 @@ State = Literal[
     "interrupted",
 ]
 FINAL_STATES = ("finished", "stopped", "failed", "interrupted")
-_SILENT_SECONDS = 5 * RENEW_SECONDS  # for a reader, who takes nothing over
+_SILENT_SECONDS = 5 * RENEW_SECONDS  # It holds for a reader, who takes nothing over.
 WARNING = "WARNING: "
-"""Begins a notice that is shown wherever the run is."""
+"""It begins a notice that is shown wherever the run is."""
 
 
 class WorkerStatus(Record):
@@ -43,7 +43,7 @@ class WorkerStatus(Record):
 class Restart(Record):
     cause: str
     step: int
-    """The last step that was reported before the fault."""
+    """It is the last step that was reported before the fault."""
     resumed_step: int | None = None
     lost_steps: int | None = None
     recovery_seconds: float | None = None
@@ -55,11 +55,11 @@ class Status(Document):
 
     state: State = "starting"
     loop: Literal["model_fn", "fit", "own"] | None = "model_fn"
-    """What runs the steps. None until a program has shown it."""
+    """It is what runs the steps. None until a program has shown it."""
     global_batch_size: int | None = None
     step: int = 0
     total_steps: int | None
-    """None until a run in epochs has counted its records."""
+    """It is None until a run in epochs has counted its records."""
     loss: float | None = None
     metrics: Metrics = Field(default_factory=dict)
     training_metrics: Metrics = Field(default_factory=dict)
@@ -67,25 +67,25 @@ class Status(Document):
     elapsed_seconds: float = 0
     lost_seconds: float = 0
     seconds: dict[str, float] = Field(default_factory=dict)
-    """By what the chief was doing. Redone steps are counted in training as well."""
+    """They are listed by what the chief was doing. Redone steps are counted in training as well."""
     rank_seconds: list[StepSeconds] = Field(default_factory=list)
     placement: Placement | None = None
-    """None until the workers have looked at their hardware."""
+    """It is None until the workers have looked at their hardware."""
     workers: list[WorkerStatus] = Field(default_factory=list)
     restart_log: list[Restart] = Field(default_factory=list)
     saved: list[CheckpointId] = Field(default_factory=list)
-    """Remembered here so that a checkpoint whose manifest is lost counts as damaged."""
+    """They are remembered here so that a checkpoint whose manifest is lost counts as damaged."""
     notices: list[str] = Field(default_factory=list)
     failure: Failure | None = None
     launch: str | None = None
-    """On a cluster, the job's name there."""
+    """On a cluster, it is the job's name there."""
     faults_in_a_row: int = 0
-    """Since the last progress that would outlive a restart."""
+    """It counts those since the last progress that would outlive a restart."""
     needs_new_ranks: bool = False
     """The failure is one that a restart could mend, but only mpirun or srun can make that."""
     owner: ProcessIdentity = Field(default_factory=ProcessIdentity.own)
     updated_at: float = Field(default_factory=time.time)
-    """By the owner's clock. That it changes is a sign of life, and its value is none."""
+    """It is by the owner's clock. That it changes is a sign of life, and its value is none."""
 
     @property
     def restarts(self) -> int:
@@ -101,13 +101,16 @@ class Status(Document):
 
     @property
     def goodput(self) -> float | None:
-        """The share of the run's time that went neither to recovery nor to redone steps."""
+        """Return the share of the run's time that went neither to recovery nor to redone steps."""
         if not self.counts_steps:
             return None
         return max(0, 1 - self.lost_seconds / self.elapsed_seconds) if self.elapsed_seconds else 1
 
     def has_ended(self) -> bool:
-        """For certain. Silence must be timed by the reader, whose clock is not the owner's."""
+        """Tell whether that is certain.
+
+        The reader must time a silence, since its clock is another.
+        """
         return self.state in FINAL_STATES or self.owner.is_known_dead()
 
 
@@ -125,7 +128,7 @@ def no_run_in(run: RunDirectory) -> InputError:
 
 
 def read_status(run: RunDirectory) -> Status:
-    """The status as it is now, allowing for an agent that died without a word.
+    """Return the status as it is now, allowing for an agent that died without a word.
 
     So it waits for a live run's next write.
     """
@@ -143,10 +146,10 @@ def read_status(run: RunDirectory) -> Status:
 
 
 def public_fields(status: Status, run: RunDirectory) -> dict[str, JsonValue]:
-    """What `status --json` prints."""
+    """Return what `status --json` prints."""
     internal = {"saved", "owner", "failure", "faults_in_a_row", "needs_new_ranks"}
     return status.model_dump(mode="json", exclude=internal) | {
-        "format_version": 1,  # of this output, which only ever gains fields
+        "format_version": 1,  # This output only ever gains fields.
         "warnings": [warning.removeprefix(WARNING) for warning in status.warnings],
         "restarts": status.restarts,
         "goodput": status.goodput,

@@ -15,7 +15,7 @@ TRANSFORM_SIGNATURE = "transform_features"
 TRANSFORMED_SIGNATURE = "serving_transformed"
 
 NO_VALUE: dict[str, Any] = {"string": b"", "float32": math.nan, "int64": -(1 << 63)}
-"""What stands for none in a named input that has any number of values for each row."""
+"""It is what stands for none in a named input that has any number of values for each row."""
 
 TRAINING_RECORD = "assets.extra/tfx_convoy_training.json"
 
@@ -28,15 +28,17 @@ class TrainingRecord(Document):
     signature: str
     examples: list[bytes]
     outputs: dict[str, Any] | None
-    """Those that are floats, as nested lists. None if the model answers at random, or
-    to no made-up example."""
+    """They are those that are floats, as nested lists.
+
+    None if the model answers at random, or to no made-up example.
+    """
     features: list[str]
-    """Those that a request to the default signature may need. A label is not among them."""
+    """A request to the default signature may need these. A label is not among them."""
     layout_features: list[str] = pydantic.Field(default_factory=list)
-    """Those of them that are indices or lengths, and so cannot be made up."""
+    """They are those of them that are indices or lengths, and so cannot be made up."""
     assets: dict[str, str]
     lookups: dict[str, str] = pydantic.Field(default_factory=dict)
-    """A digest of each Keras lookup layer's vocabulary, for a later warm start."""
+    """It has a digest of each Keras lookup layer's vocabulary, for a later warm start."""
 
 
 def asset_digests(model: Store) -> dict[str, str]:

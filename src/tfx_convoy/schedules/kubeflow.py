@@ -58,7 +58,7 @@ class Kubeflow:
             new = client.create_recurring_run(
                 job_name=name,
                 description=description,
-                cron_expression=f"0 {cron}",  # it counts seconds too
+                cron_expression=f"0 {cron}",  # It counts seconds too.
                 max_concurrency=1,
                 no_catchup=True,
                 enabled=old is None,

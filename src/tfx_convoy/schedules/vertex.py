@@ -31,7 +31,7 @@ class VertexPipelines:
         return f"https://console.cloud.google.com/{page}?project={self._project}"
 
     def schedules(self) -> list[Schedule]:
-        with translated():  # further pages are fetched on the way
+        with translated():  # Further pages are fetched on the way.
             return [
                 Schedule(each.name, each.display_name, each.cron, each.state.name == "PAUSED")
                 for each in self._call(self._schedules.list_schedules, parent=self._parent)

@@ -41,7 +41,7 @@ class Verdict(Document):
     skipped: list[str] = Field(default_factory=list)
     refusals: list[str] = Field(default_factory=list)
     mistake: str | None = None
-    """What is wrong with the order, and not with the model."""
+    """It is what is wrong with the order, and not with the model."""
 
     def __str__(self) -> str:
         kinds = {"ok": self.passed, "skipped": self.skipped, "REFUSED": self.refusals}

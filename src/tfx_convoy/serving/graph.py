@@ -44,7 +44,7 @@ def shape_of(tensor_info: Any) -> tf.TensorShape:
 
 
 def tolerance(meta_graph: Any) -> float:
-    """How far two correct answers may lie apart, as a share of the largest output."""
+    """Return how far two correct answers may lie apart, as a share of the largest output."""
     bodies = [function.node_def for function in meta_graph.graph_def.library.function]
     nodes = (node for body in [meta_graph.graph_def.node, *bodies] for node in body)
     halves = any("T" in node.attr and node.attr["T"].type in _HALF_TYPES for node in nodes)
@@ -82,7 +82,7 @@ def unservable_parts(meta_graph: Any, signatures: Iterable[str], *, allow_xla: b
 
 
 def newer_ops(meta_graph: Any, server_version: str) -> list[str]:
-    """Those that the server does not know."""
+    """Return those that the server does not know."""
     minor, graph = int(server_version.split(".")[1]), meta_graph.graph_def
     nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
     used = {name for node in nodes for name in (node.op, *(f"{node.op}.{a}" for a in node.attr))}
@@ -98,7 +98,7 @@ def _producer(tensor_name: str) -> str:
 
 
 def _reachable(meta_graph: Any, signatures: list[str]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Each node, with the nodes of its own graph or function by name."""
+    """Yield each node, with the nodes of its own graph or function by name."""
     top = {node.name: node for node in meta_graph.graph_def.node}
     functions = {f.signature.name: f for f in meta_graph.graph_def.library.function}
     outputs = (
@@ -122,7 +122,7 @@ def _reachable(meta_graph: Any, signatures: list[str]) -> Iterator[tuple[Any, di
 
 
 def breaking_changes(served: Any, candidate: Any) -> list[str]:
-    """How requests that work on one meta graph would fail, or read otherwise, on the other."""
+    """Say how requests that work on one meta graph would fail or differ on the other."""
     changes = []
     for name, old in served.signature_def.items():
         if name.startswith("__") or name in _NOT_FOR_CLIENTS:

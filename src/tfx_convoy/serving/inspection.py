@@ -99,7 +99,7 @@ class _Inspection:
     def _without_labels(self) -> list[bytes] | None:
         present = {name for record in self._examples for name in requests.values_in(record)}
         labels = set(self._order.label_keys)
-        if self._record:  # it also knows the raw features that Transform makes the label from
+        if self._record:  # It also knows the raw features that Transform makes the label from.
             labels |= present - set(self._record.features)
         elif (absent := labels - present) and all(map(is_tfrecord, self._order.examples)):
             raise InputError(
@@ -196,7 +196,7 @@ class _Inspection:
         for one in examples:
             try:
                 inputs = requests.inputs_for(model.signature(NAMED_SIGNATURE), [one])
-            except InputError:  # only a tf.Example can say what it holds
+            except InputError:  # Only a tf.Example can say what it holds.
                 continue
             with _refusing(f"{NAMED_SIGNATURE} fails"):
                 found = self._differ(model.run(inputs, NAMED_SIGNATURE), model.predict([one]))
@@ -234,7 +234,7 @@ class _Inspection:
         changes = graph.breaking_changes(graph.read_meta_graph(served), model.meta_graph)
         if not changes:
             with _refusing(problem):
-                model.warm_up(served)  # a feature that it newly needs shows only so
+                model.warm_up(served)  # A feature that it newly needs shows only so.
         problems = [f"{problem}: {'; '.join(changes)}"] if changes else []
         self._judge(problems, f"clients of {served.root} keep working")
 
@@ -287,4 +287,4 @@ if __name__ == "__main__":
     linux.die_with_parent(int(sys.argv[1]))
     given = Order.from_bytes(sys.stdin.buffer.read(), "the order")
     Path(sys.argv[2]).write_bytes(inspect(given).to_bytes())
-    os._exit(0)  # a store's client may have threads that never end
+    os._exit(0)  # A store's client may have threads that never end.

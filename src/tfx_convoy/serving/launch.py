@@ -28,7 +28,7 @@ class Serving:
     folder: str
     name: str
     config_file: str | None
-    """None for versions that another pusher made, of which the highest is served."""
+    """It is None for versions that another pusher made, of which the highest is served."""
     host: str
     port: int
     rest_port: int
@@ -44,12 +44,12 @@ class Serving:
         has_config = config.exists("")
         is_empty = not has_config and not registry.versions()
         if is_empty and prepare:
-            config.write("", b"model_config_list {}\n")  # for the first push to fill
+            config.write("", b"model_config_list {}\n")  # The first push fills it.
         config_file = config.root if has_config or is_empty else None
         return cls(store.root, registry.history.model_name, config_file, host, port, rest_port)
 
     def base_paths(self) -> dict[str, str]:
-        """For each folder of versions, from where the config has it to where it is."""
+        """Map each folder of versions from where the config has it to where it is."""
         entries = read_config(self.config_file).model_config_list.config if self.config_file else []
         paths = {e.base_path: self.folder if e.name == self.name else e.base_path for e in entries}
         return paths or {self.folder: self.folder}

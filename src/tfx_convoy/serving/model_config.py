@@ -13,7 +13,7 @@ from tfx_convoy.storage import MissingFileError, Store, lock
 
 
 def read_config(url: str) -> Any:
-    """An empty list of models if there is no such file."""
+    """Return an empty list of models if there is no such file."""
     config = model_server_config_pb2.ModelServerConfig()
     try:
         text_format.Parse(Store(url).read("").decode("utf-8-sig"), config)

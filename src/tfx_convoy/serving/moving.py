@@ -13,7 +13,8 @@ from tfx_convoy.serving.registry import Move, Registry
 if TYPE_CHECKING:
     from tfx_convoy.serving.probe import LoadProbe
 
-_LINGER_SECONDS = 1.5  # for so long TF Serving calls a version AVAILABLE that it is about to unload
+# For so long TF Serving calls a version AVAILABLE that it is about to unload.
+_LINGER_SECONDS = 1.5
 
 Labels = dict[str, int]
 
@@ -28,13 +29,13 @@ class Mover:
         self._pause = 2 * registry.history.config_poll_seconds
 
     def served_labels(self) -> Labels:
-        """The config's, except where the server has another version that is still here."""
+        """Return the config's, except where the server has another version that is still here."""
         registry = self._registry
         labels = registry.labels()
         if not self._server:
             return labels
         from tfx_convoy.serving.probe import served_labels
-        from tfx_convoy.serving.protocol.client import connect  # which imports TensorFlow
+        from tfx_convoy.serving.protocol.client import connect  # It imports TensorFlow.
 
         held = served_labels(connect(self._server), registry.history.model_name, labels)
         return labels | {name: n for name, n in held.items() if n in registry.versions()}
@@ -74,7 +75,7 @@ class Mover:
             platform.point(after)
         except ConvoyError:
             if before:
-                with contextlib.suppress(ConvoyError):  # the first error says more
+                with contextlib.suppress(ConvoyError):  # The first error says more.
                     platform.point({"canary": before["stable"]} | before)
             raise
         self._registry.write_config(after)
@@ -88,7 +89,7 @@ class Mover:
         try:
             self._await_unloading(version, before)
             loading = []
-            if after["canary"] > after["stable"]:  # its stand-in must be there before the canary
+            if after["canary"] > after["stable"]:  # Its stand-in must be there before the canary.
                 loading = registry.stand_ins_for(after) or [registry.add_stand_in(after["stable"])]
                 self._load(before, loading)
             probe = self._load(before, [*loading, version])

@@ -12,7 +12,7 @@ from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
 from tfx_convoy.serving.platforms.options import PlatformSettings
 
 Label = Literal["stable", "canary"]
-ModelName = Annotated[str, Field(pattern=r"^[^/:]+$")]  # as in TF Serving's URLs
+ModelName = Annotated[str, Field(pattern=r"^[^/:]+$")]  # TF Serving's URLs demand this.
 
 SERVING_VERSION = "2.20.0"
 _ADDRESS = re.compile(r"(?:(grpcs?|https?)://)?([^/\s]+?)/?")
@@ -23,12 +23,12 @@ class Demands(Settings):
 
     signature: Name = DEFAULT_SIGNATURE
     max_latency_ms: Annotated[float, Field(gt=0)] | None = None
-    """For 95% of single requests, on the machine that checks."""
+    """It holds for 95% of single requests, on the machine that checks."""
     max_size_mb: Annotated[float, Field(gt=0)] | None = None
     allow_xla: bool = False
-    """For servers that run with --xla_cpu_compilation_enabled."""
+    """It is for servers that run with --xla_cpu_compilation_enabled."""
     server_version: Annotated[str, Field(pattern=r"^2\.(1[89]|[2-9]\d)(\.\d+)?$")] = SERVING_VERSION
-    """Of TF Serving, from 2.18 on. A model may have no op that came later."""
+    """It is TF Serving's, from 2.18 on. A model may have no op that came later."""
     allow_breaking_change: bool = False
     timeout_seconds: Seconds = 600
 
@@ -39,7 +39,7 @@ class Server(Settings):
     address: str
     """HOST:PORT for gRPC, or a URL that starts with grpc://, grpcs://, http:// or https://."""
     deadline_seconds: Seconds = 10
-    """For one request."""
+    """It holds for one request."""
     load_timeout_seconds: Seconds = 300
     ca_file: Name | None = None
     cert_file: Name | None = None
@@ -78,17 +78,17 @@ class Promotion(Settings):
 
     label: Label = "stable"
     model_name: ModelName | None = None
-    """By default that of earlier pushes, or else the name of the destination's folder."""
+    """By default it is that of earlier pushes, or else the name of the destination's folder."""
     config_file: Name | None = None
-    """By default that of earlier pushes, or else models.config in the destination."""
+    """By default it is that of earlier pushes, or else models.config in the destination."""
     served_from: Name | None = None
-    """The destination's path as the server sees it, if that differs."""
+    """It is the destination's path as the server sees it, if that differs."""
     keep: Count = 5
     server: Server | None = None
     config_poll_seconds: Annotated[float, Field(ge=0)] = 1
-    """The server's --model_config_file_poll_wait_seconds."""
+    """It is the server's --model_config_file_poll_wait_seconds."""
     platform: PlatformSettings | None = None
-    """Where the labels take effect besides the model config. By default that of earlier pushes."""
+    """The labels also take effect there. By default it is that of earlier pushes."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -13,11 +13,12 @@ from tfx_convoy.storage import Store
 
 _POLL_SECONDS = 0.2
 _FLAGS = "--model_config_file_poll_wait_seconds and --max_num_load_retries=0"
-_OTHER_HARDWARE = 10  # times the usual tolerance: a server's GPU may round its products
+# It multiplies the usual tolerance, since a server's GPU may round its products.
+_OTHER_HARDWARE = 10
 
 
 def served_labels(client: Client, model: str, names: Iterable[str]) -> dict[str, int]:
-    """Those that the server answers for. They differ from a config that it has refused."""
+    """Return those that the server answers for. They differ from a config that it has refused."""
     found = {}
     for label in names:
         with contextlib.suppress(ConvoyError):
@@ -39,7 +40,7 @@ class LoadProbe:
         self._had_failed = self._state()[0] == "END"
 
     def confirm(self) -> None:
-        """Raises unless the version becomes AVAILABLE, and then answers as it did when checked."""
+        """Raise unless the version becomes AVAILABLE, and then answers as it did when checked."""
         target, version = self._target, self._target.version
         self._say(f"Waiting for {self._server.address} to load version {version}.")
         self._await_available()
@@ -85,7 +86,7 @@ class LoadProbe:
             state, error = self._state()
             if state == "AVAILABLE":
                 return
-            self._had_failed &= state == "END"  # until then, that may be an earlier try's state
+            self._had_failed &= state == "END"  # Until then, that may be an earlier try's state.
             if state == "END" and error and not self._had_failed:
                 raise ConvoyError(f"{self._server.address} could not load it: {error}")
             if time.monotonic() > deadline:

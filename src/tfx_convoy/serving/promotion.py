@@ -92,7 +92,7 @@ def _remove(registry: Registry, versions: list[int], say: Say) -> list[int]:
 
 
 def promote(base: str, version: int | None, label: Label, server: Server | None, say: Say) -> None:
-    """By default, the canary."""
+    """Promote the canary, unless another version is named."""
     Registry(base).check_has_versions()
     with _locked(base) as registry:
         _clear_unfinished(registry)
@@ -158,7 +158,7 @@ def _tell(registry: Registry) -> None:
 
 
 def _clear_unfinished(registry: Registry, but: str | None = None) -> None:
-    """What killed commands have left. One that got as far as its label counts as finished."""
+    """Clear what killed commands have left. One that got as far as its label counts as finished."""
     labels, history = registry.config.labels(), registry.history
     if history.pending and labels.get(history.pending.label) == history.pending.version:
         registry.note_move(history.pending, labels)

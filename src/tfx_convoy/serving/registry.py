@@ -30,7 +30,7 @@ LOCK = f"{HIDDEN}/lock"
 _HISTORY = f"{HIDDEN}/versions.json"
 _STAGING = f"{HIDDEN}/staging"
 _ALONE = f"{HIDDEN}/alone"
-_ON_RECORD = 1000  # pruned pushes, and moves
+_ON_RECORD = 1000  # So many pruned pushes are remembered, and so many moves.
 
 
 Action = Literal["push", "promote", "rollback"]
@@ -42,18 +42,18 @@ class Lineage(Record):
     data: str | None = None
     spans: list[str] = Field(default_factory=list)
     rows: dict[str, int] = Field(default_factory=dict)
-    """By split."""
+    """They are counted by split."""
     metrics: dict[str, JsonValue] = Field(default_factory=dict)
     hyperparameters: dict[str, JsonValue] = Field(default_factory=dict)
     code: str | None = None
-    """A digest of the module and what it imports from its folder, without comments."""
+    """It is a digest of the module and what it imports from its folder, without comments."""
     mlflow_run: str | None = None
     target: Target | None = None
     exposure: Exposure | None = None
     baseline: int | None = None
-    """The version that was stable when its run began."""
+    """It is the version that was stable when its run began."""
     anchor: int | None = None
-    """An older version that it has not clearly beaten, and that the next must match too."""
+    """It is an older version that it has not clearly beaten, and that the next must match too."""
 
     @property
     def trained_spans(self) -> set[str]:
@@ -63,17 +63,20 @@ class Lineage(Record):
 
 class Push(Record):
     key: str
-    """The same for a retry, and for nothing else."""
+    """It is the same for a retry, and for nothing else."""
     lineage: Lineage
     pushed_at: float | None = Field(default_factory=time.time)
-    """None for another pusher's version, which is listed only once it has been rolled back."""
+    """It is None for another pusher's version, which is listed only after a rollback."""
     files: list[str] | None = None
-    """The model's. Where they are not on record, a SavedModel's usual names stand for them."""
+    """They are the model's.
+
+    Where they are not on record, a SavedModel's usual names stand for them.
+    """
     finished: bool = False
     was_stable: bool = False
     rolled_back: bool = False
     back_to: int | None = None
-    """The version that took its labels then."""
+    """It is the version that took its labels then."""
 
 
 class Move(Record):
@@ -85,13 +88,13 @@ class Move(Record):
     by: str = Field(default_factory=lambda: f"{_user()}@{socket.gethostname()}")
     reason: str = ""
     is_confirmed: bool = False
-    """Whether a server or a platform has said that it has the label there."""
+    """It tells whether a server or a platform has said that it has the label there."""
 
 
 def _user() -> str:
     try:
         return getpass.getuser()
-    except (KeyError, OSError):  # as in a container whose user has no name
+    except (KeyError, OSError):  # A container's user may have no name.
         return str(os.getuid())
 
 
@@ -110,11 +113,11 @@ class History(Document):
     highest: int = 0
     moves: list[Move] = Field(default_factory=list)
     pending: Move | None = None
-    """One that has begun. It stays here if its command is killed."""
+    """It is one that has begun. It stays here if its command is killed."""
     pushes: dict[int, Push] = Field(default_factory=dict)
     pruned: dict[int, Push] = Field(default_factory=dict)
     stand_ins: dict[int, int] = Field(default_factory=dict)
-    """By their own numbers, the copies of a stable version that are numbered above a canary."""
+    """These copies of a stable version are numbered above a canary. The keys are their own."""
 
     @property
     def all_pushes(self) -> dict[int, Push]:
@@ -122,7 +125,7 @@ class History(Document):
         return self.pruned | self.pushes
 
     def suspects(self) -> dict[str, Suspect]:
-        """The spans that a rolled-back version was the first to read, or to train on."""
+        """Return the spans that a rolled-back version was the first to read, or to train on."""
         found: dict[str, Suspect] = {}
         last_good, pushes = 0, self.all_pushes
         for version, push in sorted(pushes.items()):
@@ -200,7 +203,7 @@ class Registry:
         return sorted(int(name) for name in self.store.children("") if name.isdecimal())
 
     def versions(self) -> list[int]:
-        """The whole ones, oldest first."""
+        """Return the whole ones, oldest first."""
         numbers = [number for number in self._numbers() if number not in self.history.stand_ins]
         return [n for n in numbers if self.store.exists(f"{n}/{rundir.SAVED_MODEL}")]
 
@@ -222,7 +225,7 @@ class Registry:
         return None if stable is None else self.store.url(str(stable))
 
     def anchor(self) -> int | None:
-        """That of the stable version, unless it is gone or has been found bad."""
+        """Return that of the stable version, unless it is gone or has been found bad."""
         pushes = self.history.pushes
         push = pushes.get(self.labels().get("stable", 0))
         anchor = push.lineage.anchor if push else None
@@ -230,7 +233,7 @@ class Registry:
         return anchor if anchor in self.versions() and not is_bad else None
 
     def rollback_target(self) -> int | None:
-        """The newest version before the stable one that has been stable, and was not found bad."""
+        """Find the newest earlier version that has been stable, and was not found bad."""
         stable, pushes = self.labels().get("stable", 0), self.history.pushes
         for version in reversed(self.versions()):
             push = pushes.get(version)
@@ -239,7 +242,7 @@ class Registry:
         return None
 
     def _next_number(self) -> int:
-        """The time in seconds, as under the stock Pusher, unless that would not be the highest."""
+        """Take the time in seconds, as the stock Pusher does, unless a version is higher."""
         numbers = [self.history.highest, *self._numbers()]
         self.history.highest = max(int(time.time()), max(numbers) + 1)
         return self.history.highest
@@ -257,14 +260,14 @@ class Registry:
         return number
 
     def base_path_of(self, version: int) -> str:
-        """As the server sees it, a folder with this version alone, for one that takes no config."""
+        """Return a folder with this version alone, as a server that takes no config sees it."""
         folder = f"{_ALONE}/{version}"
         if not self.store.exists(f"{folder}/{version}/{rundir.SAVED_MODEL}"):
             rundir.publish_model(self.store, str(version), self.store, f"{folder}/{version}")
         return f"{self.base_path.rstrip('/')}/{folder}"
 
     def stand_ins_for(self, labels: Mapping[str, int]) -> list[int]:
-        """The one that these labels need loaded, if they need any."""
+        """Return the one that these labels need loaded, if they need any."""
         stable, canary = labels.get("stable", 0), labels.get("canary", 0)
         copies = [n for n, of in self.history.stand_ins.items() if of == stable < canary < n]
         return [n for n in sorted(copies) if self.store.exists(f"{n}/{rundir.SAVED_MODEL}")][:1]
@@ -273,7 +276,7 @@ class Registry:
         self.config.write(labels, [*also_loaded, *self.stand_ins_for(labels)])
 
     def drop_stand_ins(self) -> None:
-        """Those that the config's labels do not need."""
+        """Remove those that the config's labels do not need."""
         for number in self.history.stand_ins.keys() - self.stand_ins_for(self.config.labels()):
             self.store.delete_file(f"{number}/{rundir.SAVED_MODEL}")
             self.store.delete_folder(str(number))
@@ -296,7 +299,7 @@ class Registry:
         listed = self.history.pushes[version].files
         usual = rundir.IN_SAVED_MODEL + ("|assets/.+" if listed is None else "")
         ours = {*(listed or ()), *store.files_like(folder, usual)}
-        if store.is_on_disk and _holds_only(store.url(folder), ours):  # so it can go all at once
+        if store.is_on_disk and _holds_only(store.url(folder), ours):  # It can then go all at once.
             store.delete_folder(_STAGING)
             with storage.reporting("delete", store.url(folder)):
                 os.rename(store.url(folder), store.url(_STAGING))

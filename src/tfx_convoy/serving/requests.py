@@ -21,7 +21,7 @@ Arrays = dict[str, NDArray[Any]]
 
 
 def _steps_in(record: bytes) -> dict[str, list[list[Any]] | tuple[list[Any]]]:
-    """The features that have a value. A plain one is a tuple of one step."""
+    """Return the features that have a value. A plain one is a tuple of one step."""
     try:
         message = tf.train.SequenceExample.FromString(record)
     except DecodeError:
@@ -37,12 +37,12 @@ def _steps_in(record: bytes) -> dict[str, list[list[Any]] | tuple[list[Any]]]:
 
 
 def values_in(record: bytes) -> dict[str, list[Any]]:
-    """The features that have a value. Those of a feature list follow one another."""
+    """Return the features that have a value. Those of a feature list follow one another."""
     return {name: [v for step in steps for v in step] for name, steps in _steps_in(record).items()}
 
 
 def takes_examples(signature: Any, features: Sequence[str]) -> bool:
-    """Whether its one input is for serialized tf.Examples, and not for a feature that is text."""
+    """Tell whether its one input is for serialized tf.Examples, and not for a text."""
     infos = list(signature.inputs.items())
     if len(infos) != 1 or infos[0][1].dtype != tf.string.as_datatype_enum:
         return False
@@ -50,7 +50,7 @@ def takes_examples(signature: Any, features: Sequence[str]) -> bool:
 
 
 def inputs_for(signature: Any, examples: Sequence[bytes]) -> Arrays:
-    """The examples as they are, or a feature for each input, whichever the signature takes."""
+    """Return the examples, or a feature for each input, whichever the signature takes."""
     # Parsing is slow, and a record that lacks the input's name has no feature of that name.
     names = [name.encode() for name in signature.inputs]
     named = (record for record in examples if names and names[0] in record)
@@ -77,12 +77,12 @@ def inputs_for(signature: Any, examples: Sequence[bytes]) -> Arrays:
 
 
 def defaults_of(signature: Any) -> Arrays:
-    """What TF Serving feeds for an input that a gRPC request leaves out."""
+    """Return what TF Serving feeds for an input that a gRPC request leaves out."""
     return to_arrays(signature.defaults)
 
 
 def _padded(name: str, info: Any, rows: list[Any]) -> NDArray[Any]:
-    """Shaped (rows, values), or for a feature list (rows, steps, values)."""
+    """Shape them as (rows, values), or for a feature list as (rows, steps, values)."""
     dtype = tf.as_dtype(info.dtype)
     steps, width = max(map(len, rows)), max((len(step) for row in rows for step in row), default=0)
     shape = len(rows), max(1, steps), max(1, width)
@@ -126,7 +126,10 @@ def to_arrays(protos: Mapping[str, Any]) -> Arrays:
 
 
 def prediction_log(signature: str, inputs: Arrays, outputs: Arrays | None) -> Any:
-    """A warm-up request. TF Serving ignores the answer in it, and Pusher checks a server by it."""
+    """Return a warm-up request.
+
+    TF Serving ignores the answer in it, and Pusher checks a server by it.
+    """
     request = predict_pb2.PredictRequest(
         model_spec={"signature_name": signature}, inputs=to_protos(inputs)
     )
@@ -147,7 +150,7 @@ class Warmup(NamedTuple):
 
 
 def warmups_in(model: Store) -> list[Warmup]:
-    """The Predict requests that TF Serving runs as it loads the model."""
+    """Return the Predict requests that TF Serving runs as it loads the model."""
     url = model.url(WARMUP)
     try:
         records = read_records(url) if model.exists(WARMUP) else ()
@@ -174,7 +177,7 @@ def not_finite(outputs: Arrays) -> list[str]:
 
 
 def difference(actual: Arrays, expected: Arrays, tolerance: float) -> str | None:
-    """In words, the first way in which the answers differ by more than rounding."""
+    """Describe the first way in which the answers differ by more than rounding."""
     for name, wanted in expected.items():
         if name not in actual or np.shape(actual[name]) != np.shape(wanted):
             return f"there is no output {name} of the shape {np.shape(wanted)}"

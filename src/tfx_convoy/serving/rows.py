@@ -17,7 +17,10 @@ class Row(NamedTuple):
     place: str
     cells: Mapping[str, Any]
     keys: Mapping[str, Any] = {}
-    """The cells that go with it into the output. Those of a typed file are Arrow scalars."""
+    """They are the cells that go with it into the output.
+
+    Those of a typed file are Arrow scalars.
+    """
     plain_keys: Mapping[str, str | None] | None = None
     """A CSV file also has those with each amount as a plain number."""
 
@@ -44,7 +47,7 @@ class ParquetCell(NamedTuple):
 
 
 def read_rows(url: str, layout: CsvFormat, keys: Sequence[str] = ()) -> Iterator[Row]:
-    """Of a file, or of all the files that a folder or a pattern names."""
+    """Yield those of a file, or of all the files that a folder or a pattern names."""
     urls = [file.url for file in files_of_rows(url)]
     rows = itertools.chain.from_iterable(rows_in(one, layout, keys) for one in urls)
     if (first := next(rows, None)) is None:
@@ -76,7 +79,7 @@ def rows_in(url: str, layout: CsvFormat, keys: Sequence[str]) -> Iterator[Row]:
 
 
 def _key_columns(url: str, keys: Sequence[str], columns: Collection[str]) -> dict[str, str]:
-    """Each key's column, as the file spells it."""
+    """Return each key's column, as the file spells it."""
     spellings = {key_of(column): column for column in columns}
     if absent := [key for key in keys if key_of(key) not in spellings]:
         raise InputError(f"{url} has no key column {absent[0]}; it has {listed(columns)}")
@@ -84,7 +87,7 @@ def _key_columns(url: str, keys: Sequence[str], columns: Collection[str]) -> dic
 
 
 def _csv_rows(url: str, layout: CsvFormat, keys: Sequence[str]) -> Iterator[Row]:
-    """By the standard pipeline's reader, so that a cell means what it did in training."""
+    """Use the standard pipeline's reader, so that a cell means what it did in training."""
     from tfx_convoy.data.tables.csv.file import CsvFile
 
     file = CsvFile(url, layout)
@@ -146,7 +149,7 @@ def _json_rows(url: str, *, one_on_each_line: bool) -> list[Row]:
             line = lines_before + error.lineno
             raise InputError(f"line {line} of {url} is not JSON: {error.msg}") from None
         if isinstance(value, dict) and isinstance(value.get("instances"), list):
-            value = value["instances"]  # the body of a REST request, as a proxy logs it
+            value = value["instances"]  # A proxy logs the body of a REST request like this.
         values += value if isinstance(value, list) else [value]
     rows = [Row(f"row {number} of {url}", value) for number, value in enumerate(values, 1)]
     for row in rows:

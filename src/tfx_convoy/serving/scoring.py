@@ -35,7 +35,7 @@ def score(
     """Yield each row's keys and outputs, by name."""
     rest = iter(rows)
     version, signatures = client.metadata(target)
-    target = Target(target.name, version)  # a label may move between two batches
+    target = Target(target.name, version)  # A label may move between two batches.
     while some := list(itertools.islice(rest, _ROWS_IN_MEMORY)):
         answers = _score_some(client, target, signatures, signature, some, warn)
         for row, outputs in zip(some, answers, strict=True):
@@ -47,7 +47,7 @@ def score(
 def encoder(
     signatures: Mapping[str, Any], signature: str, rows: list[Row], warn: Callable[[str], None]
 ) -> Encoder:
-    """Raises if these rows lack a column that the signature needs."""
+    """Raise if these rows lack a column that the signature needs."""
     definition = graph.signature_named(signatures, signature)
     columns = sorted({name for row in rows for name in row.cells})
     typed = definition
@@ -96,7 +96,7 @@ def _score_some(
         batch = examples[start : start + _BATCH]
         try:
             outputs = ask(batch)
-        except InputError:  # the server does not say which row it was
+        except InputError:  # The server does not say which row it was.
             for row, one in zip(rows[start:], batch, strict=False):
                 try:
                     ask([one])
@@ -123,7 +123,7 @@ def _kind(dtype: tf.DType) -> type:
 
 
 def _likely_kind(cells: list[Any]) -> type:
-    """As CsvExampleGen decides it: the narrowest type that fits the whole column."""
+    """Decide as CsvExampleGen does, on the narrowest type that fits the whole column."""
     for kind in (int, float):
         with contextlib.suppress(ValueError):
             if all(isinstance(item, int | kind) for cell in cells for item in _items(cell, kind)):
@@ -153,7 +153,7 @@ def _items(cell: Any, kind: type) -> list[Any]:
 
 
 def _plain(number: Any) -> Any:
-    """As training reads it: a null in a list is NaN, and an unsigned hash keeps its bits."""
+    """Read it as training does: a null in a list is NaN, and an unsigned hash keeps its bits."""
     if isinstance(number, str | bytes):
         return number
     if number is None or not isinstance(number, int):

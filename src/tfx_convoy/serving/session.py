@@ -25,7 +25,7 @@ from tfx_convoy.serving.requests import Arrays
 from tfx_convoy.storage import Store
 
 _BUILT_INTO_SERVING = ("tensorflow_text", "tensorflow_decision_forests")
-_STRING_BYTES = 24  # the size of a TF_TString
+_STRING_BYTES = 24  # This is the size of a TF_TString.
 
 
 class _Output(ctypes.Structure):
@@ -33,7 +33,7 @@ class _Output(ctypes.Structure):
 
 
 _P = c_void_p
-_FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result's type, and then the arguments'
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {  # Each has the result's type, and then the arguments'.
     "TF_NewStatus": (_P,),
     "TF_DeleteStatus": (None, _P),
     "TF_GetCode": (c_int, _P),
@@ -126,7 +126,7 @@ class SessionModel:
         if not tf.saved_model.contains_saved_model(str(model_dir)):
             raise InputError(f"{model_dir} holds no saved_model.pb; give one model's folder")
         for name in filter(importlib.util.find_spec, _BUILT_INTO_SERVING):
-            importlib.import_module(name)  # for their ops
+            importlib.import_module(name)  # They bring ops of their own.
         api, self.meta_graph = _api(), graph.read_meta_graph(Store(str(model_dir)))
         self._graph, options = api.TF_NewGraph(), api.TF_NewSessionOptions()
         try:
@@ -147,7 +147,7 @@ class SessionModel:
         finally:
             api.TF_DeleteSessionOptions(options)
         self._close = weakref.finalize(self, _delete, self._session, self._graph)
-        self._close.atexit = False  # another thread may still be running it
+        self._close.atexit = False  # Another thread may still be running it.
 
     def __enter__(self) -> Self:
         return self

@@ -11,8 +11,8 @@ from collections.abc import Coroutine
 from typing import Any
 
 SILENCE_SECONDS = 45.0
-_LEAST_SECONDS = 5.0  # for each request, so that a store which has come back is noticed
-_DOWNLOAD_GAP_SECONDS = 10.0  # gcsfs tries six times, and pauses for 36 s in all
+_LEAST_SECONDS = 5.0  # Each request gets this long, so that a store which has come back is noticed.
+_DOWNLOAD_GAP_SECONDS = 10.0  # gcsfs tries six times, and pauses for 36 s in all.
 
 
 class _Patience:

@@ -16,7 +16,7 @@ from tfx_convoy.errors import (
 )
 
 OUTAGE_PAUSES = (0.5, 1, 2, 4, 8, 15, 30)
-_OUTAGE_SECONDS = 60  # for a store whose every refusal is slow to come
+_OUTAGE_SECONDS = 60  # It bounds the wait for a store whose every refusal is slow to come.
 _STALE_TRIES = 5
 _NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError", "DefaultCredentialsError")
 
@@ -32,7 +32,10 @@ class DamagedFileError(InputError):
 
 
 def lack_of_space(error: BaseException) -> str | None:
-    """The system's words for it. TensorFlow and HDF5 keep those, but not the error's number."""
+    """Return the system's words for it.
+
+    TensorFlow and HDF5 keep those, but not the error's number.
+    """
     texts = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
     number = getattr(error, "errno", None)
     said = f"{error} {os.strerror(number) if isinstance(number, int) else ''}"
@@ -84,7 +87,7 @@ def reopening(look: Callable[[], T]) -> T:
 
 
 def outlasting(call: Callable[[], T]) -> T:
-    """For a cluster's node, whose failure would end the job: wait a minute for the store."""
+    """Wait a minute for the store, since the failure of a cluster's node would end the job."""
     pauses, deadline = iter(OUTAGE_PAUSES), time.monotonic() + _OUTAGE_SECONDS
     while True:
         try:

@@ -13,7 +13,8 @@ from tfx_convoy.storage import mounts
 from tfx_convoy.storage.failures import reporting
 
 BUFFER_BYTES = 8 << 20
-_OBJECT_STORES = {"s3": ("s3", "s3fs"), "gs": ("gcs", "gcsfs")}  # scheme: (extra, module)
+# Each scheme has an extra and a module.
+_OBJECT_STORES = {"s3": ("s3", "s3fs"), "gs": ("gcs", "gcsfs")}
 
 ByteRanges = Sequence[tuple[int, int]]
 
@@ -23,7 +24,10 @@ def is_local(url: str) -> bool:
 
 
 def is_on_disk(url: str) -> bool:
-    """Whether appends, renames and frequent writes are cheap. In a mounted bucket they are not."""
+    """Tell whether appends, renames and frequent writes are cheap.
+
+    In a mounted bucket they are not.
+    """
     return is_local(url) and not mounts.is_in_bucket(absolute(url))
 
 
@@ -44,7 +48,7 @@ def file_system(url: str) -> tuple[Any, str]:
     if scheme not in _OBJECT_STORES:
         raise InputError(f"{url} is on an unknown kind of store; use a path, s3:// or gs://")
     require_extra(*_OBJECT_STORES[scheme], purpose=f"{scheme}://")
-    from tfx_convoy.storage.client_internals import client_for  # asyncio is slow to import
+    from tfx_convoy.storage.client_internals import client_for  # asyncio is slow to import.
 
     return client_for(scheme), path
 
@@ -62,7 +66,7 @@ def _check_usable(path: str) -> None:
 
 
 def find_entries(pattern: str) -> tuple[list[tuple[str, int, str]], list[str]]:
-    """What a path, folder or pattern names: each file's URL, size and stamp, and the folders."""
+    """List each file that a path or pattern names, with size and stamp, and the folders."""
     fs, path = file_system(pattern)
     prefix = "" if is_local(pattern) else pattern.partition("://")[0] + "://"
     with reporting("list", pattern):
@@ -85,7 +89,7 @@ def find_files(pattern: str) -> list[tuple[str, int, str]]:
 
 
 def write_mark(url: str) -> str:
-    """Changes with each write, also one that puts the old time back, as `cp -p` and tar do."""
+    """Return what changes with each write, even if `cp -p` puts the old time back."""
     fs, path = file_system(url)
     with reporting("read", url):
         if not is_local(url):
@@ -103,7 +107,7 @@ def open_input(url: str, *, reads_ahead: bool = True) -> Iterator[BinaryIO]:
 
 
 def file_digest(url: str, ranges: ByteRanges | None = None) -> str:
-    """Of all its bytes, or of those from each start to its stop."""
+    """Hash all its bytes, or those from each start to its stop."""
     digest = hashlib.sha256()
     with open_input(url, reads_ahead=False) as stream:
         for start, stop in ranges or [(0, stream.seek(0, os.SEEK_END))]:

@@ -9,7 +9,7 @@ from tfx_convoy.errors import InputError
 
 def check_not_zonal(fs: Any, path: str) -> None:
     bucket, kind = path.partition("/")[0], None
-    with contextlib.suppress(Exception):  # many accounts may write objects, and not ask this
+    with contextlib.suppress(Exception):  # Many accounts may write objects, and not ask this.
         kind = fs.call("GET", "b/{}", bucket, json_out=True)["locationType"]
     if kind == "zone":
         raise InputError(
@@ -20,10 +20,10 @@ def check_not_zonal(fs: Any, path: str) -> None:
 
 def delete_empty_folders(fs: Any, path: str, guard: Callable[[], None]) -> None:
     """A hierarchical bucket keeps them, and TF Serving would take one for a version."""
-    with contextlib.suppress(Exception):  # nothing of ours reads an empty folder
+    with contextlib.suppress(Exception):  # Nothing of ours reads an empty folder.
         found = fs.find(path, withdirs=True, detail=True)
         folders = {name for name, info in found.items() if info["type"] == "directory"}
         for name in sorted(folders, reverse=True):
-            if "/" in name.strip("/"):  # or it would be the bucket itself
+            if "/" in name.strip("/"):  # It would otherwise be the bucket itself.
                 guard()
                 fs.rmdir(name)

@@ -15,7 +15,7 @@ class Lease(NamedTuple, Generic[NoteT]):
     number: int
     """Each holder takes the next. It is 0 before the first."""
     note: NoteT | None
-    """What the holder rewrites for as long as it lives."""
+    """It is what the holder rewrites for as long as it lives."""
     has_ended: bool
 
 

@@ -49,7 +49,7 @@ def locked(folder: str, root: str, busy: ConvoyError | None = None) -> Iterator[
         leaving.set()
         renewing.join()
         holder.released = True
-        with contextlib.suppress(StorageError):  # it then expires
+        with contextlib.suppress(StorageError):  # It then expires.
             turns.write(str(turn), holder.to_bytes())
             turns.delete_file(str(turn - 1))
 

@@ -6,14 +6,17 @@ import os
 import stat
 from collections.abc import Iterable
 
-_READ_BYTES = 256 << 20  # in all, so that a large data set is not read once more for this
+_READ_BYTES = 256 << 20  # It is the total, so that a large data set is not read once more for this.
 
 
 def content_marks(paths: Iterable[str], salt: str = "") -> dict[str, str]:
-    """For those that name a file. Once enough has been read, its size and time stand for a file."""
+    """Mark those that name a file.
+
+    Once enough has been read, its size and time stand for a file.
+    """
     marks, left = {}, _READ_BYTES
     for path in paths:
-        with contextlib.suppress(OSError, ValueError):  # any text may be given
+        with contextlib.suppress(OSError, ValueError):  # Any text may be given.
             if stat.S_ISREG((facts := os.stat(path)).st_mode):
                 if (left := left - facts.st_size) < 0:
                     marks[path] = f"{facts.st_size}-{facts.st_mtime_ns}"

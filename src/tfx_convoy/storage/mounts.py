@@ -11,7 +11,7 @@ _BUCKET_DRIVERS = ("gcsfuse", "s3fs", "mountpoint-s3", "goofys", "blobfuse2")
 
 @functools.cache
 def _mounts(table: Path) -> list[tuple[str, bool]]:
-    """Each mount point, and whether a bucket is there. Later ones hide earlier ones."""
+    """List each mount point, and whether a bucket is there. Later ones hide earlier ones."""
     found = []
     for line in table.read_text(errors="surrogateescape").splitlines():
         source, point, kind = line.split()[:3]

@@ -12,12 +12,12 @@ _GROUP, _OTHERS = 0o060, 0o006
 
 
 def mode_for_copy(sources: Iterable[str], target: str) -> int:
-    """The widest mode for a file under `target` that lets in no one whom a source keeps out."""
+    """Return the widest mode under `target` that lets in no one whom a source keeps out."""
     mode = PUBLIC
     for source in sources if is_local(target) else ():
         try:
             mode &= _mode_for(_real(source), _real(target)) if is_local(source) else PRIVATE
-        except OSError:  # nothing says who may read it, as for a bucket
+        except OSError:  # Nothing says who may read it, as for a bucket.
             return PRIVATE
     return mode
 

@@ -29,13 +29,13 @@ from tfx_convoy.storage.files import (
 from tfx_convoy.storage.permissions import PUBLIC
 from tfx_convoy.system.scratch import scratch_folder
 
-_CHEAPER_THAN_A_REQUEST = 16 << 10  # bytes of a gap between two ranges
+_CHEAPER_THAN_A_REQUEST = 16 << 10  # It counts the bytes of a gap between two ranges.
 _PARTIAL = ".partial-"
 _PARTIAL_MARK = re.compile(rf"(?<![^/]){re.escape(_PARTIAL)}[0-9a-f]{{8}}-(?=[^/]+$)")
 _REQUESTS_AT_ONCE = 16
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _CONFLICT_PAUSES = (0.1, 0.3, 1.0)
-HIDDEN = ".tfx-convoy"  # our own files, inside a folder that other programs read
+HIDDEN = ".tfx-convoy"  # It holds our own files, inside a folder that other programs read.
 
 DocumentT = TypeVar("DocumentT", bound=Document)
 T = TypeVar("T")
@@ -44,7 +44,7 @@ ResultT = TypeVar("ResultT")
 
 @contextlib.contextmanager
 def local_copy(url: str) -> Iterator[str]:
-    """A path at which TensorFlow can read the folder: its own, or that of a passing copy."""
+    """Yield a path at which TensorFlow can read the folder: its own, or that of a passing copy."""
     source = Store(url)
     # TensorFlow takes the path of a model's variables for a pattern.
     if source.is_local and set(source.root).isdisjoint("*?[\\"):
@@ -81,7 +81,7 @@ class Store:
         self._mode = PUBLIC
 
     def with_mode(self, mode: int) -> Self:
-        """The same folder, in which new local files get no more rights than these."""
+        """Return the same folder, in which new local files get no more rights than these."""
         restricted = copy.copy(self)
         restricted._mode = mode
         return restricted
@@ -116,7 +116,7 @@ class Store:
             return bool(self._fs.isdir(self._path(name)))
 
     def files(self, folder: str) -> dict[str, int]:
-        """The size of each file below a folder, by its path from there."""
+        """Return the size of each file below a folder, by its path from there."""
         path = self._path(folder)
         # By default fsspec takes a local folder that it cannot list for an empty one.
         options = {"on_error": _raise_unless_missing} if self.is_local else {}
@@ -129,7 +129,7 @@ class Store:
         }
 
     def children(self, folder: str) -> list[str]:
-        """The names of the files and folders directly in a folder."""
+        """Return the names of the files and folders directly in a folder."""
         with reporting("list", self.url(folder)):
             try:
                 paths = reopening(lambda: self._fs.ls(self._path(folder), detail=False))
@@ -145,7 +145,7 @@ class Store:
     def read_document(
         self, name: str, kind: type[DocumentT], *, replaceable: bool = False
     ) -> DocumentT | None:
-        """None if the file is missing, or if it is damaged and can be made again."""
+        """Return None if the file is missing, or if it is damaged and can be made again."""
         try:
             return kind.from_bytes(self.read(name), self.url(name))
         except MissingFileError:
@@ -188,7 +188,7 @@ class Store:
 
     @contextlib.contextmanager
     def writer(self, name: str) -> Iterator[BinaryIO]:
-        """A stream whose content appears under `name` only if the block succeeds."""
+        """Yield a stream whose content appears under `name` only if the block succeeds."""
         write = self._write_file if self.is_local else self._write_object
         with reporting("write", self.url(name)), write(self._path(name)) as stream:
             yield stream
@@ -223,7 +223,7 @@ class Store:
         except BaseException:
             with contextlib.suppress(Exception):
                 stream.discard()
-            stream.closed = True  # closing would commit what was written so far
+            stream.closed = True  # Closing would commit what was written so far.
             raise
         stream.close()
 
@@ -239,7 +239,7 @@ class Store:
         with reporting("write", self.url(name)):
             os.makedirs(path.parent, exist_ok=True)
             try:
-                path.touch(exist_ok=False)  # fsspec would look and then write, so two could win
+                path.touch(exist_ok=False)  # fsspec would look and then write, so two could win.
             except FileExistsError:
                 return False
         return True
@@ -281,7 +281,7 @@ class Store:
                 stream.write(chunk)
 
     def is_linked(self, name: str) -> bool:
-        """Whether it is a link, or lies behind one. The root itself may be one."""
+        """Tell whether it is a link, or lies behind one. The root itself may be one."""
         parts = name.split("/") if self.is_local and name else []
         paths = (self._path("/".join(parts[: count + 1])) for count in range(len(parts)))
         return ".." in parts or any(map(os.path.islink, paths))
@@ -304,16 +304,16 @@ class Store:
             inner = {each for each in inner - {"."} if Path(each).is_relative_to(folder)}
             for each in sorted(inner | ({folder} if paths else set()), reverse=True):
                 if not self.is_linked(each):
-                    with contextlib.suppress(OSError):  # it holds something else, or is gone
+                    with contextlib.suppress(OSError):  # It holds something else, or is gone.
                         os.rmdir(self._path(each))
 
     def files_like(self, folder: str, pattern: str) -> dict[str, int]:
-        """Those of `files` whose whole path fits a regular expression, or will once written."""
+        """List the `files` whose path fits a regular expression, or will once written."""
         wanted, found = re.compile(pattern, re.DOTALL), self.files(folder).items()
         return {name: size for name, size in found if wanted.fullmatch(_PARTIAL_MARK.sub("", name))}
 
     def delete_like(self, folder: str, pattern: str) -> None:
-        """For a folder in which people may have put files of their own."""
+        """Delete only our own, since people may have put files into the folder."""
         self.delete_files(folder, self.files_like(folder, pattern))
 
     def delete_empty_folders(self) -> None:
@@ -336,13 +336,13 @@ class Store:
         self.delete_files(folder, names)
 
     def delete_unfinished(self) -> None:
-        """What killed writers have left directly in this folder, where none may now be at work."""
+        """Delete what killed writers have left in this folder. None may be at work in it."""
         for name in self.children("") if self.is_local else ():
             if _PARTIAL_MARK.match(name):
                 self.delete_file(name)
 
     def delete_folder(self, folder: str) -> None:
-        """With all that is in it, and so only for a passing folder that no one else knows of."""
+        """Delete all that is in it. It is only for a passing folder that no one else knows of."""
         if self.is_linked(folder) or (not folder and self.is_local and os.path.islink(self.root)):
             return
         self.delete_files(folder, self.files(folder))

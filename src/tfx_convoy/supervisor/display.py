@@ -33,7 +33,7 @@ class Display:
             refresh_per_second=5,
         )
         self._output = ScriptOutput(job.run_dir, self._console.file) if job.script else None
-        self._has_bar = self._console.is_interactive and not job.script  # which draws its own
+        self._has_bar = self._console.is_interactive and not job.script  # A script draws its own.
         self._task = self._bar.add_task("starting", total=job.steps, figures="")
 
     def __enter__(self) -> Self:

@@ -78,7 +78,7 @@ def _search_page(search: Search, folder: RunDirectory) -> bytes:
 
 
 def _standing(events: list[Any], kind: str) -> list[Any]:
-    """Without what a restart has undone."""
+    """Leave out what a restart has undone."""
     kept: list[Any] = []
     for event in events:
         if event["kind"] == "restored":
@@ -111,7 +111,7 @@ def _pace(events: list[Any], batch_size: int) -> list[str]:
         kind, now = event["kind"], event["time"] - events[0]["time"]
         if kind in ("progress", "restored"):
             steps.append((now, event["step"]))
-            if is_warm and kind == "progress":  # an attempt's first call includes compiling
+            if is_warm and kind == "progress":  # An attempt's first call includes compiling.
                 examples = event["steps"] * (event.get("batch_size") or batch_size)
                 speeds.append((event["step"], examples / event["seconds"]))
             is_warm = kind == "progress"

@@ -10,7 +10,7 @@ from tfx_convoy.errors import StorageError
 from tfx_convoy.run import rundir
 
 _OUTPUT_LOG = re.compile(rf"{rundir.LOGS}/term-(\d+)-output\.log")
-_SECONDS_BETWEEN_LISTINGS = 5.0  # on an object store
+_SECONDS_BETWEEN_LISTINGS = 5.0  # This holds on an object store.
 
 
 class ScriptOutput:
@@ -46,7 +46,7 @@ class ScriptOutput:
         self._is_in_line = not text.endswith("\n")
 
     def _logs(self) -> dict[int, list[rundir.LogPiece]]:
-        """By term. The run itself reports a store that is out of reach."""
+        """Return them by term. The run itself reports a store that is out of reach."""
         with contextlib.suppress(StorageError):
             logs = self._run.logs().items()
             return {int(m[1]): log for name, log in logs if (m := _OUTPUT_LOG.fullmatch(name))}

@@ -39,7 +39,7 @@ def supervise(job: JobSpec, launcher: Launcher | None = None, *, show_paths: boo
 
 
 class Supervision:
-    """Of one job. It prints nothing, and may run on any thread."""
+    """It supervises one job. It prints nothing, and may run on any thread."""
 
     def __init__(self, job: JobSpec, launcher: Launcher | None = None) -> None:
         self.job = job = _on_tpu_if_there(job)
@@ -70,7 +70,7 @@ class Supervision:
                     show(status)
                     if (
                         status.workers or status.state == "finished"
-                    ):  # so the run directory is this job's
+                    ):  # The run directory is then this job's.
                         tracker.start()
                 if self.is_stopping or status.state in FINAL_STATES:
                     break

@@ -13,7 +13,7 @@ _terminal: contextvars.ContextVar[IO[str] | None] = contextvars.ContextVar("term
 
 
 def console() -> Console:
-    """Prints text as it is: a bracket in a user's file name is not markup."""
+    """Return one that prints text as it is, since a bracket in a user's file name is not markup."""
     file = _terminal.get() or sys.stdout
     return Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
 

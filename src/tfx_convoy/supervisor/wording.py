@@ -93,7 +93,7 @@ def search_plan(search: Search) -> str:
 
 
 def trial_table(search: Search) -> list[list[str]]:
-    """The titles, and a row for each trial, the best first."""
+    """Return the titles, and a row for each trial, the best first."""
     names = list(dict.fromkeys(name for trial in search.trials for name in trial.values))
     rows = [["trial", "state", "step", search.tuning.objective, *names]]
     for trial in search.ranking():

@@ -13,7 +13,8 @@ def uncollected() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()  # or later ones would visit it all, and in a fork copy every inherited page
+        # Later collections would visit it all, and in a fork copy every inherited page.
+        gc.freeze()
         gc.enable()
 
 

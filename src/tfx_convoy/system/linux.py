@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 from tfx_convoy.documents import Record
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-DUMP_AND_DIE = signal.SIGRTMIN + 4  # no library that we know of uses it, and it leaves no core
+DUMP_AND_DIE = signal.SIGRTMIN + 4  # No library that we know of uses it, and it leaves no core.
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -102,9 +102,9 @@ def process_stat(pid: int) -> ProcessStat | None:
 
 
 def spare_memory() -> int:
-    """In bytes: what the machine has free, or the container if that is less."""
+    """Return the bytes that the machine has free, or the container if that is less."""
     spare = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10
-    with contextlib.suppress(OSError, ValueError, IndexError):  # there may be no limit
+    with contextlib.suppress(OSError, ValueError, IndexError):  # There may be no limit.
         group = Path(
             "/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().split("0::")[1].strip()
         )
@@ -133,7 +133,7 @@ class ProcessIdentity(Record):
         )
 
     def is_known_dead(self) -> bool:
-        """False for a process on another machine, about which nothing is known."""
+        """Return False for a process on another machine, about which nothing is known."""
         if self.pid_space != _pid_space():
             return False
         stat = process_stat(self.pid)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 _RANK_AND_SIZE = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # a batch script has the first, but not the second
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # A batch script has the first, but not the second.
 )
 
 
@@ -23,7 +23,7 @@ class MpiRank(NamedTuple):
 
 
 def external_rank(environment: Mapping[str, str] = os.environ) -> MpiRank | None:
-    """None unless mpirun or srun started this process, or one of its ancestors, among several."""
+    """Return None unless mpirun or srun started this process or an ancestor, among several."""
     for rank, size in _RANK_AND_SIZE:
         if rank in environment and int(environment.get(size, 0)) > 1:
             return MpiRank(int(environment[rank]), int(environment[size]))

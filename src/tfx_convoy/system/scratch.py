@@ -12,7 +12,7 @@ _JANITOR = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"'
 class Scratch(NamedTuple):
     folder: str
     hold: int
-    """A descriptor. After a kill, the folder stays until all who have it are gone."""
+    """It is a descriptor. After a kill, the folder stays until all who have it are gone."""
 
 
 @contextlib.contextmanager
@@ -24,7 +24,7 @@ def scratch_folder() -> Iterator[Scratch]:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # so that a kill of the owner's group spares it
+            start_new_session=True,  # A kill of the owner's group then spares it.
         ) as janitor,
     ):
         assert janitor.stdin

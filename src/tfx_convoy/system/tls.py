@@ -22,8 +22,8 @@ from tfx_convoy.system import linux
 _WELCOME = b"\1"
 _HANDSHAKE_SECONDS = 10.0
 _MOST_STRANGERS = 300
-_MOST_BYTES = 4 << 10  # from a stranger. A handshake takes half as many.
-_BYTES_RECEIVED = struct.Struct("128xQ")  # in Linux's tcp_info
+_MOST_BYTES = 4 << 10  # A stranger may send so many. A handshake takes half as many.
+_BYTES_RECEIVED = struct.Struct("128xQ")  # It is a field of Linux's tcp_info.
 
 
 @functools.cache
@@ -34,7 +34,8 @@ def _identity(secret: bytes) -> bytes:
 
     key = Ed25519PrivateKey.from_private_bytes(hmac.digest(secret, b"tfx-convoy", "sha256"))
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "tfx-convoy")])
-    always = datetime.datetime(1970, 1, 2), datetime.datetime(9999, 1, 1)  # whatever the clocks say
+    # It is valid whatever the clocks say.
+    always = datetime.datetime(1970, 1, 2), datetime.datetime(9999, 1, 1)
     certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *always).sign(key, None)
     pem = formats.Encoding.PEM
     private = key.private_bytes(pem, formats.PrivateFormat.PKCS8, formats.NoEncryption())
@@ -75,7 +76,7 @@ class Gate:
         self._listener = listener
         self._context = _context(secret, is_server=True)
         self._strangers: dict[int, tuple[ssl.SSLSocket, float]] = {}
-        """By descriptor, oldest first, each with its deadline."""
+        """They are listed by descriptor, oldest first, each with its deadline."""
         self._poller = select.poll()
         self._bell = os.eventfd(0)
         listener.setblocking(False)

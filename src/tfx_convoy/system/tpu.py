@@ -10,7 +10,8 @@ from tfx_convoy.errors import InputError
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
-_CHIPS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}  # v2 to 7x
+# They are the TPUs from v2 to 7x.
+_CHIPS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 _METADATA_SECONDS = 10
 
 
@@ -27,7 +28,7 @@ def has_chips() -> bool:
 
 
 def place_in_slice(environment: Mapping[str, str] = os.environ) -> tuple[int, list[str]]:
-    """This host's number, and every host's address: from GKE's variables, or as libtpu asks."""
+    """Find this host's number and all addresses, in GKE's variables or as libtpu does."""
 
     def ask(attribute: str) -> str:
         server = environment.get("GCE_METADATA_IP", "metadata.google.internal")

@@ -73,7 +73,7 @@ class MlflowRun:
         found = client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{key}'", max_results=1)
         name = self._run.root.split("/")[-3 if "/trials/" in self._run.root else -1 :]
         tags = {_KEY_TAG: key}
-        if parent := os.environ.get("MLFLOW_RUN_ID"):  # as Kubeflow's plug-in gives to each task
+        if parent := os.environ.get("MLFLOW_RUN_ID"):  # Kubeflow's plug-in gives one to each task.
             tags["mlflow.parentRunId"] = parent
         run = (
             found[0]
@@ -122,7 +122,7 @@ def _experiment(client: MlflowClient) -> str:
         return given
     name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default"
     if not client.get_experiment_by_name(name):
-        with contextlib.suppress(MlflowException):  # another trial may have been quicker
+        with contextlib.suppress(MlflowException):  # Another trial may have been quicker.
             return str(client.create_experiment(name))
     if not (experiment := client.get_experiment_by_name(name)):
         raise MlflowException(f"the experiment {name} cannot be created")
@@ -132,8 +132,9 @@ def _experiment(client: MlflowClient) -> str:
 def _problem_in(work: Callable[[], None]) -> str | None:
     try:
         work()
-    except Exception as error:  # none of them is worth a run
-        text = re.sub(r"//[^/@\s]*@", "//", " ".join(str(error).split()))  # a URL's password
+    except Exception as error:  # None of them is worth a run.
+        # This removes a URL's password.
+        text = re.sub(r"//[^/@\s]*@", "//", " ".join(str(error).split()))
         return f"{text:.200}"
     return None
 
@@ -160,7 +161,7 @@ def main() -> None:
     linux.die_with_parent(int(parent))
     _tag(*to_tag) if to_tag else _follow(run_dir)
     sys.stdout.flush()
-    os._exit(0)  # a store's client may have threads that never end
+    os._exit(0)  # A store's client may have threads that never end.
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def _texts(values: dict[str, Any]) -> dict[str, str]:
 
 
 def parameters(job: JobSpec) -> dict[str, str]:
-    """Only what is fixed for a run, since MLflow lets no parameter change."""
+    """Return only what is fixed for a run, since MLflow lets no parameter change."""
     values = job.recipe.model_dump(mode="json") if job.recipe else dict(job.program.fixed_values)
     values.pop("hyperparameters", None)
     values.pop("environment", None)
@@ -50,7 +50,7 @@ def parameters(job: JobSpec) -> dict[str, str]:
 
 
 def tags(job: JobSpec, status: Status) -> dict[str, str]:
-    """What may change as a run goes on, or when it is resumed."""
+    """Return what may change as a run goes on, or when it is resumed."""
     restarts = "\n".join(f"at step {each.step}: {each.cause}" for each in status.restart_log)
     return _texts(
         {

@@ -18,19 +18,19 @@ _URI = "MLFLOW_TRACKING_URI"
 TIMEOUT, UPLOAD_SECONDS = "MLFLOW_HTTP_REQUEST_TIMEOUT", 600
 _DEFAULTS = {
     TIMEOUT: "10",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the next round sends what this one could not
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # The next round sends what this one could not.
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 
 
 class Link(Document):
-    """From a run directory to its MLflow run, and how much that has been sent."""
+    """It leads from a run directory to its MLflow run, and knows how much has been sent."""
 
     token: str
     run_id: str | None = None
     sent_bytes: dict[str, int] = Field(default_factory=dict)
-    """Of each event log."""
+    """They are counted for each event log."""
     sent_result: str | None = None
 
 
@@ -63,7 +63,7 @@ class Tracker:
             stderr=subprocess.DEVNULL,
             text=True,
             env=_DEFAULTS | dict(os.environ),
-            start_new_session=True,  # it has the last word after a Ctrl-C
+            start_new_session=True,  # It has the last word after a Ctrl-C.
         )
         relay = threading.Thread(target=self._relay, args=[process], daemon=True)
         relay.start()
@@ -76,7 +76,7 @@ class Tracker:
                 self._say(line.rstrip())
 
     def close(self) -> None:
-        """Returns once the rest has been sent, or could not be."""
+        """Return once the rest has been sent, or could not be."""
         if not self._running:
             return
         process, relay = self._running
@@ -90,7 +90,7 @@ class Tracker:
 
 
 def tag_run(run_id: str, tags: dict[str, str], say: Callable[[str], None]) -> None:
-    """For what is decided about a model after its run directory is gone."""
+    """Note what is decided about a model after its run directory is gone."""
     tracker = Tracker("", say)
     tracker.start(run_id, json.dumps(tags))
     tracker.close()

@@ -17,7 +17,7 @@ from tfx_convoy.run.search import Search, Trial
 from tfx_convoy.system.scratch import scratch_folder
 
 Declare = Callable[[Any], None]
-"""A module's `hyperparameters_fn`."""
+"""It is a module's `hyperparameters_fn`."""
 
 
 class _Bracket(keras_tuner.oracles.HyperbandOracle):  # type: ignore[misc]
@@ -29,7 +29,7 @@ class _Bracket(keras_tuner.oracles.HyperbandOracle):  # type: ignore[misc]
             keras_tuner.Objective("score", "min"),
             max_epochs=FACTOR ** (rounds - 1),
             factor=FACTOR,
-            seed=seed + 1,  # it takes 0 for none
+            seed=seed + 1,  # It takes 0 for none.
             hyperparameters=space,
         )
         self.verbose = 0
@@ -47,10 +47,10 @@ class _Bracket(keras_tuner.oracles.HyperbandOracle):  # type: ignore[misc]
         trials: list[Any] = []
         while len(trials) < self._get_size(0, number):
             trial = self.create_trial(f"{number}-{len(trials)}")
-            if trial.status != "RUNNING":  # the space has no other values
+            if trial.status != "RUNNING":  # The space has no other values.
                 self.size = len(trials)
                 break
-            if not number:  # some values may bring further hyperparameters with them
+            if not number:  # Some values may bring further hyperparameters with them.
                 declare(trial.hyperparameters)
                 self.update_space(trial.hyperparameters)
             trials.append(trial)
@@ -76,12 +76,12 @@ def draw_trials(declare: Declare, count: int, seed: int) -> list[Trial]:
 
 
 def due_trials(search: Search) -> list[Trial]:
-    """Those that lack a score in the earliest round that is not over.
+    """Return those that lack a score in the earliest round that is not over.
 
     A trial that has failed counts as the worst in every round, so the next best takes its place.
     """
 
-    def declare(space: Any) -> None:  # the values are drawn already, and any will do here
+    def declare(space: Any) -> None:  # The values are drawn already, and any will do here.
         space.Float("stand-in", 0, 1)
 
     with _bracket(declare, len(search.trials), len(search.lengths), 0) as oracle:

@@ -27,7 +27,7 @@ def check_has_space(module: ModuleSources) -> None:
 
 
 def plan(job: JobSpec, tuning: Tuning) -> Search:
-    """With its trials drawn. Nothing is written."""
+    """Return the search with its trials drawn. Nothing is written."""
     require_extra("tune", "keras_tuner", purpose="a search")
     check_has_space(job.module)
     if not job.eval_files:

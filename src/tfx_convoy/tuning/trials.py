@@ -29,7 +29,7 @@ _NO_FAULT_OF_THE_TRIAL = (StoppedError, StorageError, SupersededError)
 
 
 def job_of(search: Search, trial: Trial) -> JobSpec:
-    """For its next round. That is the same run made longer, so it goes on from its checkpoint."""
+    """Return the job for its next round. That is the same run made longer, so it resumes."""
     job = search.job.with_hyperparameters(trial.hyperparameters)
     changes: dict[str, object] = {
         "run_dir": f"{job.run_dir}/{trial.folder}",
@@ -111,7 +111,7 @@ class TrialRunner:
 
     @contextlib.contextmanager
     def _own_cores(self) -> Iterator[None]:
-        """For this thread, and so for the processes that it starts."""
+        """Set cores aside for this thread, and so for the processes that it starts."""
         os.sched_setaffinity(0, cores := self._spare_cores.get())
         try:
             yield

@@ -108,7 +108,7 @@ def _is_an_output(artifact: Any) -> bool:
 
 
 def _files_of(store: Any, artifact: Any) -> list[str]:
-    """Those that were there when its component ended. Any later one is someone else's."""
+    """Return those that were there when its component ended. Any later one is someone else's."""
     events = store.get_events_by_artifact_ids([artifact.id])
     number = int(posixpath.basename(artifact.uri))
     made = [e for e in events if e.type == e.OUTPUT and e.execution_id == number]
@@ -118,7 +118,7 @@ def _files_of(store: Any, artifact: Any) -> list[str]:
 
 
 def _free(file: str, artifact: Any, names: list[str], runs_seen: int) -> bool:
-    """On record first, so that no cache or resolver hands out what is half deleted."""
+    """Put it on record first, so that no cache or resolver hands out what is half deleted."""
     root = storage.absolute(artifact.uri).rsplit("/", 3)[0]
     busy = InputError(f"a run of the pipeline is under way in {root}; wait for its end")
     with lock.locked(f"{root}/{storage.HIDDEN}/lock", root, busy):

@@ -10,13 +10,13 @@ from tfx_convoy.documents import Settings
 
 T = TypeVar("T")
 Sizes = dict[str, int]
-"""Of all the files that may be freed, by URL."""
+"""It has those of all the files that may be freed, by URL."""
 
 
 class Rule(Settings):
     keep: Annotated[int, Field(ge=1)]
     older_than: Annotated[float, Field(ge=0)]
-    """Days."""
+    """It is in days."""
 
     def __str__(self) -> str:
         return f"older than {self.older_than:g} days, and not among the newest {self.keep}"
@@ -36,7 +36,7 @@ class Waste(NamedTuple):
     url: str
     size: int
     free: Callable[[], bool]
-    """False if it has come into use since it was found."""
+    """It is False if it has come into use since it was found."""
 
 
 class Spared(NamedTuple):

@@ -28,9 +28,9 @@ class Run(NamedTuple):
 def find_runs(sizes: Sizes) -> list[Run]:
     marked = (url for url in sizes if posixpath.basename(url) in (SEARCH, rundir.JOB))
     runs: list[Run] = []
-    for folder in sorted({*map(posixpath.dirname, marked)}):  # a search comes before its trials
+    for folder in sorted({*map(posixpath.dirname, marked)}):  # A search comes before its trials.
         if not any(folder.startswith(f"{run.folder.root}/") for run in runs):
-            with contextlib.suppress(ConvoyError):  # another program's file of that name
+            with contextlib.suppress(ConvoyError):  # Another program may have a file of that name.
                 runs += _run_in(RunDirectory(folder))
     return runs
 

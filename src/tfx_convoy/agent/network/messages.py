@@ -38,7 +38,7 @@ class Attempt(Record):
     term: int
     number: int
     nodes: list[int]
-    """Those that take part, in the order of their ranks."""
+    """They are those that take part, in the order of their ranks."""
     addresses: list[str]
     secret: str
     checkpoints: list[CheckpointId]
@@ -48,7 +48,7 @@ class Attempt(Record):
 
 
 class Relayed(Record):
-    """To a worker, or from it."""
+    """It is a message to a worker, or from it."""
 
     kind: Literal["relayed"] = "relayed"
     rank: int

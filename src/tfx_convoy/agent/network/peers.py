@@ -27,7 +27,7 @@ _QUIET_SECONDS = 4 * HEARTBEAT_SECONDS
 _SEND_SECONDS = 2.0
 _LEAVE_SECONDS = 30.0
 _EXIT_SECONDS = 1.0
-_REJOIN_SECONDS = 3.0  # for the nodes of a lost chief to find the next
+_REJOIN_SECONDS = 3.0  # A lost chief's nodes have this long to find the next.
 
 
 def _for_tensorflow(address: str) -> str:
@@ -86,7 +86,7 @@ class Peer:
             match message:
                 case Hello():
                     self.hello = self.hello or message
-                case Ready(ports=ports):  # what came before was about the last attempt
+                case Ready(ports=ports):  # What came before was about the last attempt.
                     self.ports, self.events, self.vitals = ports, {}, {}
                 case Relayed(rank=rank, event=event):
                     self.events.setdefault(rank, []).append(event)
@@ -99,7 +99,7 @@ class Peer:
 
 
 class Peers:
-    """For a job of one node there are none, and no port is opened."""
+    """A job of one node has no peers, and opens no port."""
 
     def __init__(self, job: JobSpec, own_number: int) -> None:
         self._wanted = [node for node in range(job.agents) if node != own_number]
@@ -110,7 +110,7 @@ class Peers:
         self._timeout = job.recovery.node_timeout_seconds
         self._gate: Gate | None = None
         self._unnamed: list[Peer] = []
-        """Those that the gate has admitted, and that have yet to say which node they are."""
+        """The gate has admitted these, and they have yet to say which node they are."""
         self._known: dict[int, Peer] = {}
 
     @property
@@ -153,7 +153,7 @@ class Peers:
             time.sleep(0.01)
 
     def newcomer(self) -> Peer | None:
-        """During an attempt, a node that has come since, and is ready to start workers at once."""
+        """Return a node that has come during the attempt, and is ready to start workers."""
         if len(self._taking_part) == len(self._wanted):
             return None
         before = list(self._known.values())
@@ -195,7 +195,7 @@ class Peers:
                 with contextlib.suppress(OSError):
                     select.select([peer.channel.connection], [], [], seconds)
                 peer.listen()
-        if self._known:  # a process's sockets close a moment before its end shows
+        if self._known:  # A process's sockets close a moment before its end shows.
             time.sleep(_EXIT_SECONDS)
 
     def close(self) -> None:

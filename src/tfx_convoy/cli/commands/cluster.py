@@ -63,7 +63,7 @@ def join(
         take_part(found, own_node(job.agents, node, host, is_on_tpu=is_on_tpu))
     if not job.has_external_ranks:
         sys.stdout.flush()
-        os._exit(0)  # a store's client may have threads that never end
+        os._exit(0)  # A store's client may have threads that never end.
 
 
 def cancel(

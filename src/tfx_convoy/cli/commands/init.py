@@ -137,7 +137,7 @@ def _with_key(
     columns: dict[str, Column],
     keep: list[str],
 ) -> tuple[str | None, "Profile", str | None]:
-    """The column to split by, the profile without it, and what to tell of it."""
+    """Return the column to split by, the profile without it, and what to tell of it."""
     from tfx_convoy.data.tables.leaks import repeated_entity
 
     kept, key, advice = set(map(key_of, keep)), given and columns[key_of(given)].name, None

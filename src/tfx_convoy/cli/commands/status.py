@@ -56,7 +56,7 @@ def status(
         ]
     if current.failure:
         rows.append(("cause", current.failure.message))
-    has_steps = not current.workers or current.workers[0].batch_size  # an own loop reports none
+    has_steps = not current.workers or current.workers[0].batch_size  # An own loop reports none.
     steps = f" at step {current.step} of {current.total_steps or '?'}" if has_steps else ""
     print(f"{current.state}{steps}")
     print(wording.aligned(rows))

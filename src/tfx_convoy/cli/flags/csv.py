@@ -48,7 +48,7 @@ def csv_format(
 
 
 def as_flags(layout: CsvFormat) -> str:
-    """With a space before each, and none for a default."""
+    """Spell the settings that are not defaults as flags, with a space before each."""
     given = layout.model_dump(include={"separator", "decimal"}, exclude_defaults=True)
     pairs = [*given.items(), *(("missing", cell) for cell in layout.missing)]
     pairs += [("date-format", "=".join(pair)) for pair in layout.date_formats.items()]

@@ -27,14 +27,14 @@ def _parameter(flag: FieldFlag) -> inspect.Parameter:
 
 
 def _bare(kind: Any) -> Any:
-    """Without None and without constraints, which the field checks itself."""
+    """Strip None from the type, and the constraints that the field checks itself."""
     if typing.get_origin(kind) in (typing.Union, types.UnionType):
         (kind,) = (each for each in typing.get_args(kind) if each is not type(None))
     return typing.get_args(kind)[0] if typing.get_origin(kind) is Annotated else kind
 
 
 def run_options(*, with_recipe: bool = True) -> Command:
-    """For `first_from`: a function with a parameter for each flag, which returns `Given`."""
+    """Build for `first_from` a function with a parameter for each flag, which returns `Given`."""
     flags = [flag for flag in field_flags() if with_recipe or flag.group not in _FOR_MODEL_FN]
 
     def collect(**values: Any) -> Given:

@@ -33,7 +33,7 @@ def connection(
     ] = None,
     key_file: Annotated[str | None, Option(metavar="PEM", help="The client's private key.")] = None,
 ) -> dict[str, Any]:
-    """Those of `Server`'s settings that are given."""
+    """Return those of `Server`'s settings that are given."""
     tls = {"ca_file": ca_file, "cert_file": cert_file, "key_file": key_file}
     settings = {"deadline_seconds": deadline, **tls}
     return {name: value for name, value in settings.items() if value is not None}

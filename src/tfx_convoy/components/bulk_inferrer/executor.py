@@ -118,7 +118,7 @@ def _score_file(text: str) -> str:
         with loaded(task.model) as model:
             scored = score(model, Target(""), task.signature, rows, outcome.warnings.append)
             outcome.rows = write_rows(task.target, scored, [task.source])
-        if not outcome.rows:  # a file of no bytes is no Parquet file
+        if not outcome.rows:  # A file of no bytes is no Parquet file.
             Store(task.target).delete_file("")
     except InputError as error:
         outcome.problem = str(error)

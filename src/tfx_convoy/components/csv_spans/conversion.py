@@ -64,7 +64,10 @@ class Converted(Record):
 
 
 def convert(task: str) -> str:
-    """From a `Conversion` to a `Converted`, as JSON, since Beam carries them."""
+    """Carry out a `Conversion`, and return a `Converted`.
+
+    Both are JSON, since Beam carries them.
+    """
     job = Conversion.model_validate_json(task)
     output, counts = Store(job.output), collections.Counter[Part]()
     streams: dict[Part, IO[bytes] | gzip.GzipFile] = {}

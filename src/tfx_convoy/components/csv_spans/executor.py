@@ -27,7 +27,7 @@ _RESULTS = "results"
 
 
 def news_in(data_dir: str, spans: Spans | None, root: str | None) -> str:
-    """Changes with the newest files and with what a person has accepted, but not by a rollback."""
+    """Return what changes with the newest files and with an acceptance, but not by a rollback."""
     decisions = SpanHistory(root).decisions()
     window = find_window(data_dir, spans, without=decisions.skipped)
     accepted = [each.at for each in decisions.by_span.values() if each.action == "accept"]
@@ -35,7 +35,7 @@ def news_in(data_dir: str, spans: Spans | None, root: str | None) -> str:
 
 
 def _found(data_dir: str, options: DataOptions) -> str:
-    """All that decides which rows are read."""
+    """Return all that decides which rows are read."""
     if not options.spans:
         return news_in(data_dir, None, None)
     history, suspects = SpanHistory(options.pipeline_root), options.suspects()

@@ -29,7 +29,7 @@ from tfx_convoy.gate.spans.screening import Screening
 from tfx_convoy.serving.registry import Registry
 
 Mapper = Callable[[Callable[[str], str], list[str]], list[str]]
-"""Applies a function to each text, perhaps on other machines, and keeps their order."""
+"""It applies a function to each text, perhaps on other machines, and keeps their order."""
 
 
 class DataOptions(Settings, Document):
@@ -70,7 +70,7 @@ def _finding(url: str, layout: str) -> str:
 
 class _Window(NamedTuple):
     surveys: dict[str, list[Survey]]
-    """By span, oldest first."""
+    """They are listed by span, oldest first."""
     columns: dict[str, Column]
     screening: Screening | None = None
 
@@ -81,7 +81,7 @@ class Reader:
         self._splitter = Splitter(options.eval_one_in, options.split_key)
 
     def read_into(self, output: str, say: Callable[[str], None]) -> Manifest:
-        """Raises if the data is held."""
+        """Write the examples, or raise if the data is held."""
         options = self._options
         window = self._screened(options.spans, say) if options.spans else self._whole_folder()
         if options.split_key and key_of(options.split_key) not in window.columns:

@@ -39,7 +39,7 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
         if not (manifest and manifest.root and manifest.arrived):
             raise InputError("DataGate needs the examples of a CsvSpans that has spans and a root")
         output = artifact_utils.get_single_instance(output_dict["base_model"])
-        Store(output.uri).write("version", b"")  # since an object store has no empty folders
+        Store(output.uri).write("version", b"")  # An object store has no empty folders.
         if "baseline_model" not in inputs:
             output.set_int_custom_property(ABSENT, 1)
             return

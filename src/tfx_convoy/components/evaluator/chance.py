@@ -6,7 +6,7 @@ import tensorflow_model_analysis as tfma
 
 
 def failed_changes(uri: str) -> list[tuple[Any, Any]]:
-    """Each with its slice. None are listed if the model has failed in another way too."""
+    """List each with its slice, or none if the model has failed in another way too."""
     result = tfma.load_validation_result(uri)
     parts = result.metric_validations_per_slice
     failures = [(part.slice_key, each) for part in parts for each in part.failures]
@@ -15,7 +15,7 @@ def failed_changes(uri: str) -> list[tuple[Any, Any]]:
 
 
 def with_intervals(config: tfma.EvalConfig) -> tfma.EvalConfig:
-    """And with no threshold on a change."""
+    """Ask for confidence intervals, and drop every threshold on a change."""
     changed = tfma.EvalConfig()
     changed.CopyFrom(config)
     changed.options.compute_confidence_intervals.value = True
@@ -37,7 +37,7 @@ def _clear_changes(message: Any) -> None:
 
 
 def are_chance(failures: list[tuple[Any, Any]], uri: str) -> bool:
-    """Whether each change's interval, in the evaluation at `uri`, reaches what is allowed."""
+    """Tell whether each change's interval, in the evaluation at `uri`, reaches what is allowed."""
     found = [
         (part.slice_key, each)
         for part in tfma.load_metrics(uri)

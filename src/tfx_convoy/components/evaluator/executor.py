@@ -57,7 +57,7 @@ class Executor(stock.Executor):  # type: ignore[misc]
         )
         evaluated = dict(inputs)
         if options and not _compares(exec_properties):
-            evaluated.pop("baseline_model", None)  # since the gate compares the two
+            evaluated.pop("baseline_model", None)  # The gate compares the two.
         self._evaluate(evaluated, output_dict, exec_properties)
         blessing = artifact_utils.get_single_instance(output_dict["blessing"])
         if not blessing.has_custom_property("blessed"):
@@ -145,7 +145,10 @@ class Executor(stock.Executor):  # type: ignore[misc]
     def _compare_in_part(
         self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any], cause: str
     ) -> bool:
-        """On the rows that the baseline can read. The new model must also pass on all, alone."""
+        """Compare on the rows that the baseline can read.
+
+        The new model must also pass on all, alone.
+        """
         blessing = artifact_utils.get_single_instance(outputs["blessing"])
         scratch = Store(f"{blessing.uri}/{_READABLE}")
         part = copy.deepcopy(inputs["examples"][0])
@@ -225,7 +228,10 @@ def _compares(exec_properties: dict[str, Any]) -> bool:
 
 
 def _has_bounds(exec_properties: dict[str, Any]) -> bool:
-    """Whether any metric of TFMA's or Keras's is bounded. Our own only check the outputs' form."""
+    """Tell whether any metric of TFMA's or Keras's is bounded.
+
+    Our own only check the outputs' form.
+    """
     return any(
         metric.HasField("threshold") or metric.per_slice_thresholds
         for spec in _config(exec_properties).metrics_specs
@@ -235,7 +241,7 @@ def _has_bounds(exec_properties: dict[str, Any]) -> bool:
 
 
 def _refusal(inputs: Artifacts, key: str, splits: list[str]) -> str | None:
-    """Why a model fails on the examples. Beam's error does not say which model it was."""
+    """Return why a model fails on the examples. Beam's error does not say which model it was."""
     if key not in inputs:
         return None
     # Any other error would only hide Evaluator's own.

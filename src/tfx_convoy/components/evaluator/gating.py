@@ -28,7 +28,7 @@ class GateOptions(Settings, Document):
 
 
 def exposure_of(inputs: Artifacts) -> Exposure | None:
-    """What the new model has trained on, if its examples come from CsvSpans."""
+    """Return what the new model has trained on, if its examples come from CsvSpans."""
     if not ((manifest := _manifest(inputs)) and "model" in inputs):
         return None
     if not lineage.is_warm_started(inputs["model"][0]):
@@ -38,7 +38,7 @@ def exposure_of(inputs: Artifacts) -> Exposure | None:
 
 
 def profile_of(inputs: Artifacts, splits: Sequence[str]) -> Profile | None:
-    """Of the features that the model reads, by which `judge` tells skew in its requests."""
+    """Describe the features that the model reads, so that `judge` can tell skew in its requests."""
     if "model" not in inputs:
         return None
     folder = Store(path_utils.serving_model_path(inputs["model"][0].uri))

@@ -19,7 +19,7 @@ def overall_metrics(uri: str) -> dict[str, float]:
 
 
 def values_in(uri: str) -> dict[tuple[str, str, bool], float]:
-    """By slice, metric, and whether it is the baseline's."""
+    """Index the values by slice, by metric, and by whether they are the baseline's."""
     return {
         (
             slice_name(part.slice_key),
@@ -33,7 +33,7 @@ def values_in(uri: str) -> dict[tuple[str, str, bool], float]:
 
 
 def metric_name(key: Any) -> str:
-    """With several outputs, as Keras names it."""
+    """Name it as Keras does if there are several outputs."""
     return "_".join(filter(None, [key.output_name, key.name]))
 
 

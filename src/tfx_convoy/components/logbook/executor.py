@@ -21,7 +21,7 @@ from tfx_convoy.storage import Store
 
 _ENTRY = "last-run.json"
 _HOUR, _DAY = 3600, 86_400
-_RECENT = 8  # arrivals, which tell how long a wait is usual
+_RECENT = 8  # So many arrivals tell how long a wait is usual.
 _UNKNOWN_WAIT = 31 * _DAY
 
 
@@ -31,7 +31,7 @@ class LogbookOptions(Settings, Document):
     folder: Name
     spans: Spans
     recipe: str
-    """A digest of the code, and of the settings that shape the model or the verdict."""
+    """It is a digest of the code, and of the settings that shape the model or the verdict."""
 
 
 class Entry(Document):
@@ -43,11 +43,11 @@ class Entry(Document):
     steps: int | None
     pushed_version: str | None
     arrivals: list[float] = Field(default_factory=list)
-    """When the last few runs with new data ended."""
+    """The last few runs with new data ended at these times."""
 
 
 def reason_to_rest(exec_properties: dict[str, Any]) -> str | None:
-    """None if the data, the code or the settings are not those of the last verdict.
+    """Return None if the data, the code or the settings are not those of the last verdict.
 
     Raises if new data is overdue.
     """
@@ -81,7 +81,7 @@ def reason_to_rest(exec_properties: dict[str, Any]) -> str | None:
 
 
 def _longest_wait(spans: Spans, names: list[str], arrivals: list[float]) -> float:
-    """In seconds. For daily spans it is four days, which lets a long weekend pass."""
+    """Return it in seconds. For daily spans it is four days, which lets a long weekend pass."""
     if spans.max_wait_hours:
         return spans.max_wait_hours * _HOUR
     days = [place_of(name) * _DAY for name in names[-_RECENT:] if is_dated(name)]

@@ -6,7 +6,7 @@ from tfx_convoy.supervisor import wording
 
 
 def model_card(name: str, lineage: Lineage, verdict: Verdict | None) -> bytes:
-    """In Markdown. Whatever comes from the user stands in indented blocks, and so stays text."""
+    """Write it in Markdown. The user's words stand in indented blocks, and so stay text."""
     target, readings = lineage.target, lineage.exposure.readings if lineage.exposure else {}
     tested = [span for span, reading in readings.items() if span and not reading.trained]
     # A slice's name quotes the data, and more people can read a model than its data.

@@ -71,7 +71,7 @@ class Executor(stock.Executor):  # type: ignore[misc]
 
 
 def _warmup(model: Store, input_dict: Artifacts) -> bytes | None:
-    """The checked requests, or else those from training, unless the model has its own."""
+    """Return the checked requests, or else those from training, unless the model has its own."""
     for blessing in input_dict.get("infra_blessing", []):
         stamped = Store(path_utils.stamped_model_path(blessing.uri))
         if stamped.exists(WARMUP):

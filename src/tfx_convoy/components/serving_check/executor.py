@@ -66,7 +66,7 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
                 warmup_file=str(warmup),
             )
             blessed = not verdict.refusals
-            if blessed:  # the copy that a Pusher takes when it is given no model
+            if blessed:  # A Pusher takes this copy when it is given no model.
                 stamped = posixpath.basename(path_utils.stamped_model_path(blessing.uri))
                 rundir.publish_model(
                     Store(folder), "", output, stamped, {WARMUP: warmup.read_bytes()}

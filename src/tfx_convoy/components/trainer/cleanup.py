@@ -27,10 +27,10 @@ def delete_once_recorded(run_dir: str, model: Any) -> None:
 
 
 def delete_run_of(artifact: Any) -> None:
-    """For any artifact that is on record. The token keeps it from a later run in that folder."""
+    """Delete the run of any artifact on record. The token protects a later run in that folder."""
     if not artifact.has_custom_property(_TOKEN):
         return
-    with contextlib.suppress(ConvoyError):  # it may be gone, and no task should fail over it
+    with contextlib.suppress(ConvoyError):  # It may be gone, and no task should fail over it.
         run = rundir.RunDirectory(artifact.get_string_custom_property(_RUN))
         if run.read(rundir.PUBLISHED).decode() == artifact.get_string_custom_property(_TOKEN):
             deletion.delete_run(run)

@@ -25,7 +25,7 @@ class RunStorage(Settings):
     """Where run directories live. No folder that TFX provides survives a retry."""
 
     root: Name | None = None
-    """By default `runs`, beside the Trainer's outputs in the pipeline root."""
+    """By default it is `runs`, beside the Trainer's outputs in the pipeline root."""
     after_success: Literal["delete", "keep"] = "delete"
 
 
@@ -60,7 +60,7 @@ _RECIPE_ARGUMENTS = [name for name in Recipe.model_fields if name not in _STOCK_
 
 
 def keywords() -> dict[str, inspect.Parameter]:
-    """The Trainer's arguments that follow from the fields of `Recipe` and `TrainerOptions`."""
+    """Derive the Trainer's arguments from the fields of `Recipe` and `TrainerOptions`."""
     fields = {name: Recipe.model_fields[name] for name in _RECIPE_ARGUMENTS}
     fields |= TrainerOptions.model_fields
     del fields["recipe"], fields["format_version"]

@@ -20,7 +20,7 @@ from tfx_convoy.training.model.module import blaming_module, prepare_module
 from tfx_convoy.training.process.agent_client import AgentClient
 from tfx_convoy.training.process.reads import watching_reads
 
-_MOST_FILES = 10_000  # since it may open a file for each record
+_MOST_FILES = 10_000  # A run_fn may open a file for each record.
 
 
 def work(assignment: Assignment, agent: AgentClient) -> None:

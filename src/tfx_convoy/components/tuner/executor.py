@@ -29,7 +29,7 @@ _BEST_FILE, _RESULTS_FILE = "best_hyperparameters.txt", "tuner_results.json"
 
 class TunerOptions(Settings, Document):
     tuning: Tuning | None
-    """None for a tuner_fn."""
+    """It is None for a tuner_fn."""
 
 
 class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
@@ -68,10 +68,11 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
             if not any(trial.status == "COMPLETED" for trial in trials):
                 cause = (trials[0].message or "its objective is NaN") if trials else "none was made"
                 raise ConvoyError(f"all {len(trials)} trials have failed. The first: {cause}")
-        except (ConvoyError, RuntimeError):  # or a retry would resume with the same failures
+        except (ConvoyError, RuntimeError):
+            # A retry would otherwise resume with the same failures.
             deletion.delete_run(RunDirectory(place))
             raise
-        tuner.oracle.max_trials = len(trials)  # a grid search has None, on which TFX fails
+        tuner.oracle.max_trials = len(trials)  # A grid search has None, on which TFX fails.
         stock.write_best_hyperparameters(tuner, outputs)
 
 
@@ -86,7 +87,7 @@ def _write(search: Search, outputs: Artifacts) -> None:
         Store(artifact_utils.get_single_uri(outputs[key]))
         for key in ("best_hyperparameters", "tuner_results")
     )
-    best.copy_from(folder, BEST, _BEST_FILE)  # a Trainer wants no other file there
+    best.copy_from(folder, BEST, _BEST_FILE)  # A Trainer wants no other file there.
     rows = [
         {"trial_id": str(trial.number), "score": trial.scores[-1].value, **trial.values}
         for trial in search.ranking()

@@ -22,8 +22,8 @@ from tfx_convoy.storage.lock import locked
 _PACKS, _USERS, _DIGESTS, _LOCKS = "packs", "users", "digests", "locks"
 _KEY = re.compile("[0-9a-f]{40}")
 _MEMO = re.compile(rf"{_DIGESTS}/{_KEY.pattern}\.json")
-_LOCK_DIGITS = 3  # entries share locks, since a lock's folder can never be deleted
-_ABANDONED_SECONDS = 30 * 86_400  # a run that died on another machine never says so
+_LOCK_DIGITS = 3  # Entries share locks, since a lock's folder can never be deleted.
+_ABANDONED_SECONDS = 30 * 86_400  # A run that died on another machine never says so.
 _FREE, _RESUMABLE, _IN_USE = range(3)
 
 
@@ -60,7 +60,7 @@ class Entry:
         return locked(self._cache.url(f"{_LOCKS}/{self._key[:_LOCK_DIGITS]}"), self.url, busy)
 
     def filled_by(self, pack: Callable[[Store], PackManifest]) -> tuple[PackManifest, bool]:
-        """The manifest, and whether someone else has done the work."""
+        """Return the manifest, and whether someone else has done the work."""
         while not (manifest := self.manifest()):
             with contextlib.suppress(SupersededError), self._locked() as folder:
                 if not self.manifest():
@@ -77,7 +77,7 @@ class Entry:
         return [use for use in found if use]
 
     def evict(self, judged: list[_Use]) -> bool:
-        """Unless it is being written, or has gained a user since those were judged."""
+        """Remove it, unless it is being written or has gained a user since those were judged."""
         if self._cache.is_linked(f"{_PACKS}/{self._key}"):
             return False
         with contextlib.suppress(ConvoyError), self._locked(InputError("it is busy")) as folder:
@@ -103,7 +103,7 @@ class Cache:
         self._needs: dict[str, int] = {}
 
     def memo_for(self, facts: Any) -> str:
-        """Where a file's digest is noted, which spares the next run reading it."""
+        """Return where a file's digest is noted, which spares the next run reading it."""
         return f"{_DIGESTS}/{key_for(facts)}.json"
 
     def recall(self, memo: str) -> str | None:
@@ -137,7 +137,7 @@ class Cache:
         return total
 
     def unused_since(self, moment: float) -> Iterator[tuple[Entry, list[_Use]]]:
-        """The entries that no unfinished run needs either, each with what `evict` takes."""
+        """Yield the entries that no unfinished run needs either, each with what `evict` takes."""
         for key in filter(_KEY.fullmatch, self._store.children(_PACKS)):
             uses = (entry := Entry(self._store, key)).uses()
             if uses and all(use.time < moment and self._need_of(use) == _FREE for use in uses):
@@ -158,6 +158,6 @@ class Cache:
             if need == _IN_USE and time.time() - use.time > _ABANDONED_SECONDS:
                 need = _RESUMABLE
             is_only_copy = need == _RESUMABLE and not Store(use.source_url).exists("")
-        except ConvoyError:  # such as another user's run
+        except ConvoyError:  # It may be another user's run.
             return _IN_USE if time.time() - use.time < _ABANDONED_SECONDS else _RESUMABLE
         return _IN_USE if is_only_copy else need

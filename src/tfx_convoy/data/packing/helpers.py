@@ -16,7 +16,7 @@ from tfx_convoy.run import rundir
 from tfx_convoy.storage import Store
 from tfx_convoy.system import linux
 
-_WRONG_ARGUMENTS = 2  # as argparse exits
+_WRONG_ARGUMENTS = 2  # This is how argparse exits.
 
 
 def in_another_process(orders: list[Order], beam_args: list[str] | None = None) -> list[Outcome]:
@@ -57,7 +57,7 @@ def main() -> None:
     with contextlib.redirect_stdout(sys.stderr):
         outcomes = list(_on_beam(orders, beam_args) if beam_args else map(carry_out_json, orders))
     print(*outcomes, sep="\n", flush=True)
-    os._exit(0)  # a store's client may have threads that never end
+    os._exit(0)  # A store's client may have threads that never end.
 
 
 if __name__ == "__main__":

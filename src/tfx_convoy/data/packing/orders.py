@@ -35,7 +35,7 @@ class Order(Document):
     run_dir: str
     term: int | None
     folder: str
-    """In the run directory. The parts go there unless there is a cache."""
+    """It is in the run directory. The parts go there unless there is a cache."""
     cache_dir: str | None
     layout: list[PackedColumn] | None = None
     """With this, a Parquet file stays in columns."""
@@ -57,7 +57,7 @@ class Outcome(Document):
 
 
 def look_up(order: Order) -> Outcome | None:
-    """The cache's copy, if that can be told without reading the file's data."""
+    """Return the cache's copy, if that can be told without reading the file's data."""
     if not order.cache_dir:
         return None
     packer = _Packer(order)
@@ -84,7 +84,7 @@ def carry_out_json(order: str) -> str:
 
 
 def carry_out_into(order: str, folder: str) -> None:
-    """For Beam, whose own sinks do not know the stores as we do."""
+    """Store the outcome for Beam, whose own sinks do not know the stores as we do."""
     Store(folder).write(key_for(order), carry_out_json(order).encode())
 
 

@@ -25,7 +25,7 @@ Batch = TypeVar("Batch", bound=_Sliceable)
 ROW = np.dtype([("offset", "<u4"), ("length", "<u4"), ("crc", "<u4")])
 _PART_BYTES = 4 << 20
 _PART_RECORDS = 1 << 15
-_CRC_START = 1  # from 0, a row of zeros would pass as an empty record
+_CRC_START = 1  # From 0, a row of zeros would pass as an empty record.
 
 
 def name_of(part: int) -> str:
@@ -33,7 +33,7 @@ def name_of(part: int) -> str:
 
 
 def mixed(key: int, part: int, records: int) -> NDArray[np.intp]:
-    """Neighbours in a source are often alike, and an epoch moves neighbours together."""
+    """Shuffle a part. Neighbours in a source are often alike, and an epoch moves them together."""
     return np.argsort(scramble(key, part, np.arange(records)))  # No two scramble alike.
 
 

@@ -19,13 +19,13 @@ class Leaf(NamedTuple):
 
     values: Any
     offsets: NDArray[np.int64]
-    """Where each row's values start, and last where they end."""
+    """They say where each row's values start, and last where they end."""
     lists: tuple[NDArray[np.int64], ...] = ()
-    """For each level of lists that the column had, their lengths."""
+    """Each level of lists that the column had has their lengths here."""
 
 
 def leaves_of(table: Any) -> dict[str, Leaf]:
-    """In the order of the file's own columns. A struct's field is named `struct.field`."""
+    """Keep the order of the file's own columns. A struct's field is named `struct.field`."""
     rows = np.arange(table.num_rows + 1)
     pairs = zip(table.schema.names, table.columns, strict=True)
     return dict(found for name, array in pairs for found in _leaves(name, Leaf(array, rows)))
@@ -62,7 +62,7 @@ def is_date(kind: Any) -> bool:
 
 
 def value_type(kind: Any) -> ValueType:
-    """The one that holds such values best."""
+    """Return the one that holds such values best."""
     if pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale > 0):
         return "float32"
     whole = pa.types.is_integer, pa.types.is_boolean, pa.types.is_temporal, pa.types.is_decimal
@@ -70,7 +70,7 @@ def value_type(kind: Any) -> ValueType:
 
 
 def converted(values: Any, wanted: ValueType) -> Any:
-    """Without nulls. Raises ValueError where a value would become another."""
+    """Cast the values and fill the nulls. Raise ValueError where a value would become another."""
     if wanted == "string":
         return _texts(values).fill_null(b"")
     values = numbers(values)
@@ -83,7 +83,7 @@ def converted(values: Any, wanted: ValueType) -> Any:
 
 
 def numbers(values: Any) -> Any:
-    """With times as whole seconds. Any other type stays."""
+    """Turn times into whole seconds. Any other type stays."""
     return _seconds(values) if pa.types.is_temporal(values.type) else values
 
 

@@ -17,7 +17,7 @@ from tfx_convoy.data.sources.base import Wanted
 from tfx_convoy.errors import InputError
 
 _BATCH_BYTES, _BATCH_ROWS = 4 << 20, 8192
-_READ_BYTES = 1 << 20  # for each column, so that memory does not grow with a row group
+_READ_BYTES = 1 << 20  # Each column reads this much, so that memory does not grow with a row group.
 _TRAILER_BYTES = 8
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -75,9 +75,9 @@ class ParquetFile:
         )
         metadata = self._file.metadata
         self._groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
-        self.rows: int = sum(group.num_rows for group in self._groups)  # some writers' total is 0
+        self.rows: int = sum(group.num_rows for group in self._groups)  # Some writers' total is 0.
         self.empty: dict[str, Leaf] = {}
-        """Each column with no rows, which shows its type."""
+        """It has each column with no rows, which shows its type."""
         self._owners: dict[str, str] = {}
         for field in self._file.schema_arrow:
             alone = pa.RecordBatch.from_arrays([pa.nulls(0, field.type)], [field.name])
@@ -90,7 +90,7 @@ class ParquetFile:
         self.empty |= self._partition_columns(self.partition, 0)
 
     def chunks(self, name: str) -> list[Any]:
-        """The footer's notes on a column, for each row group."""
+        """Return the footer's notes on a column, for each row group."""
         return [group.column(self._places[name]) for group in self._groups if group.num_rows]
 
     def _stored_with(self, names: Collection[str]) -> list[str]:
@@ -99,7 +99,7 @@ class ParquetFile:
         return [name for name, owner in self._owners.items() if owner in owners]
 
     def byte_ranges(self, names: Collection[str]) -> list[tuple[int, int]]:
-        """Those that hold these columns, and the footer."""
+        """Return those that hold these columns, and the footer."""
         found = [(self._size - self._file.metadata.serialized_size - _TRAILER_BYTES, self._size)]
         for chunk in (chunk for name in self._stored_with(names) for chunk in self.chunks(name)):
             start = chunk.dictionary_page_offset or chunk.data_page_offset
@@ -110,7 +110,7 @@ class ParquetFile:
         return ranges
 
     def batches(self, names: Collection[str]) -> Iterator[Batch]:
-        """Of those columns that the file has. No other is read."""
+        """Read those of the columns that the file has, and no other."""
         stored = self._stored_with(names)
         size = sum(chunk.total_uncompressed_size for name in stored for chunk in self.chunks(name))
         rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * self.rows // max(1, size)))

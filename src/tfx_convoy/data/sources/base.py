@@ -6,17 +6,17 @@ from typing import Any, Literal, Protocol
 from tfx_convoy.documents import Record
 
 FeatureSpec = dict[str, Any]
-"""As `tf.io.parse_example` takes it."""
+"""It is what `tf.io.parse_example` takes."""
 ValueType = Literal["int64", "float32", "string"]
 Wanted = Mapping[str, ValueType]
-"""The features in use, by their names in the data."""
+"""They are the features in use, by their names in the data."""
 Tap = Callable[[bytes], Any]
 
 
 class Column(Record):
     value_type: ValueType
     shape: list[int] | None
-    """Of each row's values. None for lists that differ in length."""
+    """It is that of each row's values, or None for lists that differ in length."""
     has_gaps: bool
 
 
@@ -25,7 +25,7 @@ class Selection(Record):
 
     byte_ranges: list[tuple[int, int]]
     settings: str
-    """All but those bytes."""
+    """It is all but those bytes."""
 
 
 class RecordSource(Protocol):
@@ -37,7 +37,7 @@ class RecordSource(Protocol):
     name: str
 
     def claims(self, url: str) -> bool:
-        """Whether the file is of this kind."""
+        """Tell whether the file is of this kind."""
 
     def read(self, url: str, wanted: Wanted, tap: Tap) -> Iterator[list[bytes]]:
         """Yield the records in order, in batches. With no `selection`, `tap` gets the raw bytes."""
@@ -51,5 +51,5 @@ class RecordSource(Protocol):
         return None
 
     def columns(self, urls: list[str]) -> dict[str, Column] | None:
-        """As they are over all the files."""
+        """Describe them as they are over all the files."""
         return None

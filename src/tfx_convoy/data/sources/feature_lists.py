@@ -33,12 +33,12 @@ def as_list(name: str, item: Any) -> Any:
 
 
 def key_of(name: str, item: Any) -> str:
-    """The name that its values have in a record."""
+    """Return the name that its values have in a record."""
     return getattr(item, "value_key", None) or name
 
 
 def marking(spec: FeatureSpec, keys: Iterable[str]) -> FeatureSpec:
-    """The spec, with those of its features as lists that have these names in the records."""
+    """Return the spec, with those of its features as lists that have these names in the records."""
     keys = set(keys)
     return {n: as_list(n, item) if key_of(n, item) in keys else item for n, item in spec.items()}
 
@@ -65,7 +65,7 @@ def parse(records: Any, spec: FeatureSpec) -> dict[str, Any]:
 
 
 def overlooked(records: Any, spec: FeatureSpec) -> str | None:
-    """A feature that the spec takes for a plain one, though some record has it as a list."""
+    """Return a feature that the spec takes for a plain one, though some record has it as a list."""
     listed = {key_of(name, item) for name, item in spec.items() if is_list(item)}
     plain = {key: item for key, item in _any_values(spec).items() if key not in listed}
     lists = tf.io.parse_sequence_example(records, None, plain)[1] if plain else {}

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-_LONGEST_FORM = 40  # bytes of a text whose punctuation is kept, so that a date stays a date
-_LARGEST_BYTES = 2 << 20  # of all the examples together, since each copy of the model carries them
+# A text of up to so many bytes keeps its punctuation, so that a date stays a date.
+_LONGEST_FORM = 40
+# It bounds all the examples together, since each copy of the model carries them.
+_LARGEST_BYTES = 2 << 20
 
 
 def answered(
@@ -17,7 +19,7 @@ def answered(
     layout_keys: Collection[str],
     ask: Callable[[list[bytes]], Mapping[str, Any]],
 ) -> list[bytes]:
-    """Those of the first kind to which `ask` gives finite numbers if there is such a kind."""
+    """Return those of the first kind to which `ask` gives finite numbers, if any does."""
     chance = random.Random(0)
     for number in (lambda: 2 * chance.random(), lambda: 1.0, lambda: 0.0):
         examples = _few(_made_up(record, layout_keys, number) for record in records)
@@ -59,5 +61,5 @@ def _made_up(record: bytes, layout_keys: Collection[str], number: Callable[[], f
 def _masked(text: bytes) -> bytes:
     if len(text) > _LONGEST_FORM or not re.fullmatch(rb"[ -~]*", text):
         return b"a" * len(text)
-    letters = rb"(?!(?<=\d)T\d)[A-Za-z]"  # but for the T between a date and its time
+    letters = rb"(?!(?<=\d)T\d)[A-Za-z]"  # The T between a date and its time stays.
     return re.sub(rb"\d", b"1", re.sub(letters, b"a", text))

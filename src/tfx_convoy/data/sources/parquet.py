@@ -54,7 +54,7 @@ class Parquet(RecordSource):
 
 
 def _columns_in(url: str) -> dict[str, Column] | None:
-    """Without those that hold no value at all. None if there are no rows."""
+    """Leave out those that hold no value at all. Return None if there are no rows."""
     from tfx_convoy.data.parquet.columns import value_type
 
     with _opened(url) as file:

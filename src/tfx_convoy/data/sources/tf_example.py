@@ -7,7 +7,7 @@ from tensorflow.core.example.example_pb2 import SequenceExample
 
 
 def keys_in(record: bytes) -> set[str] | None:
-    """None if it is neither."""
+    """Return None if it is neither."""
     try:
         message = SequenceExample.FromString(record)
     except DecodeError:
@@ -21,13 +21,13 @@ def keys_in_any(records: Iterable[bytes]) -> set[str]:
 
 
 def lists_in(records: Iterable[bytes]) -> set[str]:
-    """The names of their feature lists."""
+    """Return the names of their feature lists."""
     messages = map(SequenceExample.FromString, filter(keys_in, records))
     return {key for message in messages for key in message.feature_lists.feature_list}
 
 
 def keeping(record: bytes, wanted: Callable[[str], bool]) -> bytes:
-    """With only the features whose names are wanted."""
+    """Keep only the features whose names are wanted."""
     message = SequenceExample.FromString(record)
     for features in (message.context.feature, message.feature_lists.feature_list):
         for name in [name for name in features if not wanted(name)]:

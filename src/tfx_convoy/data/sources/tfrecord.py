@@ -75,7 +75,7 @@ class _Tapped(io.RawIOBase):
 
 
 def is_tfrecord(url: str) -> bool:
-    """By the checksum of its first record's length."""
+    """Go by the checksum of its first record's length."""
     with storage.open_input(url, reads_ahead=False) as raw:
         start = raw.read(4096)
     if start.startswith(_GZIP_MAGIC) and not _is_header(start[: _HEADER.size]):
@@ -85,7 +85,7 @@ def is_tfrecord(url: str) -> bool:
 
 
 def framed(record: bytes) -> bytes:
-    """As it stands in a file."""
+    """Return the record as it stands in a file."""
     length = len(record).to_bytes(8, "little")
     return length + _FOOTER.pack(_checksum(length)) + record + _FOOTER.pack(_checksum(record))
 

@@ -21,7 +21,7 @@ def columns_of(
     *,
     lasting: bool = False,
 ) -> dict[str, Column]:
-    """By key. Raises unless all files have those columns, with cells of the right kinds.
+    """Return them by key. Raise unless all files have those columns, with cells of the right kinds.
 
     Kinds that are `lasting` must suit later files too, where a 3 may have become 3.5.
     """

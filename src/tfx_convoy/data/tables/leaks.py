@@ -17,7 +17,7 @@ _BIN_ROWS = 10
 # Of the error of a constant guess, a column that gives the label away leaves no more than this.
 _LEFT_BY_VALUES, _LEFT_BY_GAPS, _LEFT_OF_VARIANCE = 0.05, 0.1, 0.01
 _FEWEST_PAIRS = 20
-_LARGEST_ENTITY = 0.03  # as a share of the rows
+_LARGEST_ENTITY = 0.03  # It is a share of the rows.
 _NAMES_AN_ID = re.compile(r"(id|key|(^|[\W_])(no|nr|number|customer|user|account|patient))$")
 
 
@@ -29,7 +29,7 @@ def gives_label_away(rows: Sequence[Row], key: str, column: Column, labels: NDAr
     is_empty = np.array(cells) == ""
     if labels.dtype.kind == "i" and _error_left(is_empty, labels) <= _LEFT_BY_GAPS:
         return True
-    if column.kind == "date":  # any label that follows the calendar would seem given away
+    if column.kind == "date":  # Any label that follows the calendar would seem given away.
         return False
     groups = np.unique(cells, return_inverse=True)[1]
     if column.kind != "text":
@@ -40,7 +40,7 @@ def gives_label_away(rows: Sequence[Row], key: str, column: Column, labels: NDAr
 
 
 def _error_left(groups: NDArray[Any], labels: NDArray[Any]) -> float:
-    """As a share of a constant's, when each row is guessed from the other rows of its group."""
+    """Guess each row from the others of its group. Return the error as a share of a constant's."""
     groups = np.unique(groups, return_inverse=True)[1]
     if labels.dtype.kind == "i":
         own = np.eye(labels.max() + 1)[labels]
@@ -67,7 +67,7 @@ class Entity(NamedTuple):
 def repeated_entity(
     rows: Sequence[Row], columns: Mapping[str, Column], label: str
 ) -> Entity | None:
-    """The column whose rows are most alike, if they are nearly copies or it is named like an id."""
+    """Find the column whose rows are most alike, if they are near copies or it is an id."""
     facts = [key for key, column in columns.items() if column.kind != "date" and key != label]
     found = []
     for key in facts:
@@ -84,7 +84,7 @@ def repeated_entity(
 
 
 def _pairs(rows: Sequence[Row], key: str) -> list[tuple[Row, Row]]:
-    """Of rows with the same value. A category such as a city has too few values to have any."""
+    """Pair rows with the same value. A category such as a city has too few values to have any."""
     groups = collections.defaultdict(list)
     for row in rows:
         groups[row.get(key)].append(row)

@@ -13,7 +13,7 @@ from tfx_convoy.data.tables.profile import Profile
 from tfx_convoy.data.tables.splits import Splitter
 from tfx_convoy.errors import InputError
 
-_MOST_CATEGORIES = 1000  # of all columns together
+_MOST_CATEGORIES = 1000  # It counts those of all columns together.
 _PENALTIES = (0.1, 10, 1000)
 
 Array = NDArray[np.float64]
@@ -64,12 +64,12 @@ def _number(cell: str | None, *, is_date: bool) -> float:
         if cell and is_date:
             return datetime.date.fromisoformat(cell[:10]).toordinal()
         return float(cell) if cell else np.nan
-    except ValueError:  # such as the 31st of February
+    except ValueError:  # The day may be the 31st of February.
         return np.nan
 
 
 def _truth(rows: Sequence[Row], found: Profile) -> Array:
-    """A column for the label, or one for each class."""
+    """Return a column for the label, or one for each class."""
     cells = [row[key_of(found.label.name)] for row in rows]
     values = cells if found.label.kind == "text" else [*map(float, cells)]
     if found.task == "regression":

@@ -21,18 +21,21 @@ class CsvFormat(Settings):
         "date": "mend it, or give CsvFormat(date_formats=…)",
         "columns": "choose the columns with CsvFormat(columns=…)",
     }
-    """For messages. The command line has its own."""
+    """Messages quote them. The command line has its own."""
 
     separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     """By default each file shows whether it has commas, semicolons, tabs or bars."""
     decimal: DecimalMark | None = None
     """By default each column shows it."""
     missing: list[str] = Field(default_factory=list)
-    """Cells that count as empty in any column. Among numbers and dates, NA and the like do."""
+    """They are cells that count as empty in any column.
+
+    Among numbers and dates, NA and the like do.
+    """
     date_formats: dict[Name, Name] = Field(default_factory=dict)
-    """By column, as `strptime` takes them. Dates that begin as 2026-01-31 does need none."""
+    """Each column's is as `strptime` takes it. Dates that begin as 2026-01-31 does need none."""
     required: list[Name] = Field(default_factory=list)
-    """Columns that may have no empty cell, such as the label."""
+    """They are columns that may have no empty cell, such as the label."""
     columns: dict[Name, Kind] | None = None
     """Read these and no others. By default all are read, as the narrowest kind that fits."""
 
@@ -50,19 +53,19 @@ class Spans(Settings):
     """Data that arrives in parts, of which each run trains on the newest."""
 
     pattern: Name
-    """A span's files below the data folder, as in span-{SPAN}/* or {YYYY}-{MM}-{DD}.csv."""
+    """It is a span's files below the data folder, as in span-{SPAN}/* or {YYYY}-{MM}-{DD}.csv."""
     newest: Count = 1
     marker: Name | None = None
-    """A file beside a span's data, without which the span does not count yet."""
+    """It is a file beside a span's data, without which the span does not count yet."""
     warm_start: bool = True
     max_drift: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The largest change in a share of the rows. By default each column's history decides."""
+    """It is the largest change in a share of the rows. By default each column's history decides."""
     may_drift: list[Name] = Field(default_factory=list)
-    """Columns whose values are not compared."""
+    """They are columns whose values are not compared."""
     max_wait_hours: Annotated[float, Field(gt=0)] | None = None
-    """How long no new data may arrive. By default the usual time between spans decides."""
+    """It tells how long no new data may arrive. By default the usual time between spans decides."""
     accepted: list[Name] = Field(default_factory=list)
-    """Spans that may differ from those before them."""
+    """They are spans that may differ from those before them."""
     skipped: list[Name] = Field(default_factory=list)
 
     @model_validator(mode="after")
@@ -77,7 +80,7 @@ class Spans(Settings):
 
 
 def without_default_drift(fields: dict[str, Any]) -> dict[str, Any]:
-    """The migration for a document with `spans`, whose `max_drift` was 0.25 unless given."""
+    """Migrate a document with `spans`, whose `max_drift` was 0.25 unless given."""
     spans = fields["spans"]
     is_default = spans and spans["max_drift"] == 0.25
     return fields | {"spans": spans | {"max_drift": None}} if is_default else fields

@@ -76,7 +76,7 @@ class ParquetTable(Table):
                 yield _block(batch, 0), encode(leaves, batch.rows, with_empty=True)
 
     def _open(self, file: ParquetFile) -> dict[str, str]:
-        """The columns' names, by their keys."""
+        """Return the columns' names, by their keys."""
         self.header, names = list(file.empty), dict[str, str]()
         for name, leaf in file.empty.items():
             if (key := key_of(name)) in names:

@@ -18,7 +18,8 @@ IS_A_KEY = "nearly every row has its own value"
 _LEAKS = "it gives the label away; if it is known before the label is, give --keep {}"
 _MOST_CLASSES = 200
 _MOST_NUMBERED_CLASSES = 20
-_AMOUNT = re.compile(r"[-+]?[^\w\s]? ?\d[\d.,'\s]*\D{0,4}")  # with a currency, groups or a unit
+# It may have a currency, groups or a unit.
+_AMOUNT = re.compile(r"[-+]?[^\w\s]? ?\d[\d.,'\s]*\D{0,4}")
 _POSITIVE_WORDS = ("yes", "y", "true", "t")
 
 
@@ -33,7 +34,7 @@ class Profile(NamedTuple):
     categorical: list[str]
     dates: list[str]
     left_out: dict[str, str]
-    """With the reason."""
+    """Each has its reason."""
 
     @property
     def features(self) -> list[str]:
@@ -48,7 +49,7 @@ class Profile(NamedTuple):
 
     @property
     def meaning(self) -> str:
-        """Of the model's output."""
+        """Say what the model's output stands for."""
         if self.task == "regression":
             return f"the value of {self.label.name}"
         if self.task == "binary":
@@ -100,7 +101,7 @@ def profile(
         if key_of(each.name) not in map(key_of, keep)
         and gives_label_away(labelled, key_of(each.name), each, labels)
     ]
-    if len(leaking) < len(kept):  # or else they are what there is to learn from
+    if len(leaking) < len(kept):  # If all leak, they are what there is to learn from.
         kept = [each for each in kept if each not in leaking]
         left_out |= {each.name: _LEAKS.format(shlex.quote(each.name)) for each in leaking}
     return Profile(

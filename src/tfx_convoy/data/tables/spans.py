@@ -24,17 +24,17 @@ _TOKEN = re.compile(f"({'|'.join(map(re.escape, _PARTS))})")
 
 class Span(Record):
     name: str
-    """Its number, or its date as 2026-01-31. Data that has no spans is one span with no name."""
+    """It is its number, or its date as 2026-01-31. Data with no spans is one span with no name."""
     files: list[DataFile]
 
     @property
     def stamp(self) -> str:
-        """Changes when any of its files is written again."""
+        """Return what changes when any of its files is written again."""
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
 
 def place_of(name: str) -> int:
-    """A span's place in time: its number, or its date's."""
+    """Return a span's place in time: its number, or its date's."""
     return datetime.date.fromisoformat(name).toordinal() if is_dated(name) else int(name or 0)
 
 
@@ -55,7 +55,7 @@ class Arrivals:
         self._urls = _all_spans(data_dir, spans)
         self._skipped = spans.skipped
         self.names = list(self._urls)
-        """Oldest first, with the skipped ones."""
+        """The oldest comes first, and the skipped ones are among them."""
         if not self.kept():
             condition = f" and has its {spans.marker}" if spans.marker else ""
             raise InputError(
@@ -75,7 +75,7 @@ class Arrivals:
 
 
 def find_window(data_dir: str, spans: Spans | None, without: Collection[str] = ()) -> list[Span]:
-    """The newest spans, oldest first."""
+    """Return the newest spans, oldest first."""
     if spans:
         arrivals = Arrivals(data_dir, spans)
         return [*map(arrivals.span, arrivals.kept(without)[-spans.newest :])]

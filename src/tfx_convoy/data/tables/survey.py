@@ -29,14 +29,14 @@ _MOST_SAMPLED_CELLS = 3_000_000
 
 
 class Cells(Record):
-    """Of one column in one file."""
+    """It counts those of one column in one file."""
 
     counts: dict[CellKind, int] = Field(default_factory=dict)
     firsts: dict[CellKind, tuple[int, str]] = Field(default_factory=dict)
-    """The line and the text of the first of each kind."""
+    """They are the line and the text of the first of each kind."""
     longest_integer: int = 0
     codes: int = 0
-    """Those that are digits, and yet name something: an id, or a postcode such as 01234."""
+    """It counts digits that name something, such as an id or the postcode 01234."""
     fractions: int = 0
 
     def filled(self, kind: Kind) -> int:
@@ -46,7 +46,7 @@ class Cells(Record):
 class Survey(Record):
     url: str
     names: dict[str, str]
-    """Each column's name as the file spells it, by its key."""
+    """It has each column's name as the file spells it, by its key."""
     cells: dict[str, Cells]
     lists: list[str]
     has_types: bool
@@ -55,9 +55,9 @@ class Survey(Record):
     sample: list[tuple[int, Row]]
     """It has the rows with the least hashes, in order, so that several files' samples merge."""
     least_hashes: list[int]
-    """More than the sample has, in order. Equal rows have equal ones."""
+    """They are more than the sample has, in order. Equal rows have equal ones."""
     sum_of_hashes: int
-    """Stays the same when the rows are spelled or sorted anew."""
+    """It stays the same when the rows are spelled or sorted anew."""
     marks: dict[str, DecimalMark] = Field(default_factory=dict)
     """By its key, each column whose amounts have been rewritten has its decimal mark."""
     decimal: DecimalMark | None = None
@@ -192,12 +192,12 @@ def sample_of(
 
 
 def digest_of(surveys: Sequence[Survey]) -> str:
-    """Of the rows' values alone."""
+    """Return a digest of the rows' values alone."""
     return f"{sum(survey.sum_of_hashes for survey in surveys):x}"
 
 
 def code_columns(surveys: Sequence[Survey]) -> list[str]:
-    """The keys of those whose digits are no quantity."""
+    """Return the keys of those whose digits are no quantity."""
     seen = {key: [s.cells[key] for s in surveys if key in s.cells] for key in surveys[0].names}
     return [
         key
@@ -207,6 +207,6 @@ def code_columns(surveys: Sequence[Survey]) -> list[str]:
 
 
 def long_integers(surveys: Sequence[Survey]) -> set[str]:
-    """The keys of the columns that have one which a float32 might round."""
+    """Return the keys of the columns that have one which a float32 might round."""
     pairs = (pair for survey in surveys for pair in survey.cells.items())
     return {key for key, cells in pairs if cells.longest_integer > _FLOAT_DIGITS}

@@ -22,8 +22,8 @@ from tfx_convoy.gate.verdict import Finding, Verdict
 Decision = Literal["promote", "rollback", "wait"]
 Features = Mapping[str, NDArray[Any]]
 
-FEWEST_TO_PROMOTE = 500  # labelled rows, so that a slice of one in ten has had its say
-_LEAST_SHIFT = 0.1  # of the standard deviation of stable's outputs
+FEWEST_TO_PROMOTE = 500  # With so many labelled rows, a slice of one in ten has had its say.
+_LEAST_SHIFT = 0.1  # It is a share of the standard deviation of stable's outputs.
 _SHIFTS_SHOWN = 4
 
 
@@ -39,10 +39,10 @@ class Judgement(Document):
     loss: str = "loss"
     findings: list[Finding] = Field(default_factory=list)
     skew: dict[str, str] = Field(default_factory=dict)
-    """By feature."""
+    """It is listed by feature."""
     shifts: list[str] = Field(default_factory=list)
     failed_rows: dict[str, int] = Field(default_factory=dict)
-    """For stable, and for the canary."""
+    """The first count is stable's, and the second the canary's."""
     notes: list[str] = Field(default_factory=list)
     applied: bool = False
 
@@ -56,7 +56,7 @@ class Judgement(Document):
 def compare(
     old: Scores, new: Scores, features: Features, entities: NDArray[np.int64], tolerance: float
 ) -> Judgement:
-    """By the rows that have a label, and that both have answered."""
+    """Go by the rows that have a label, and that both have answered."""
     rows = (old.weights > 0) & (new.weights > 0)
     judgement = Judgement(labelled_rows=int(rows.sum()), loss=new.loss_name)
     if rows.sum() < FEWEST_ROWS:
@@ -85,7 +85,7 @@ def compare(
 
 
 def _culprit(gaps: Floats, features: Features) -> str:
-    """The slice that sets the loss apart best, though it may be too small to prove a fault."""
+    """Find the slice that best sets the loss apart, though it may be too small for proof."""
     found = [
         ((gaps[rows].mean() - gaps.mean()) * math.sqrt(rows.sum() / (~rows).mean()), title, rows)
         for title, rows in slices_of(features, fewest=5)
@@ -98,7 +98,7 @@ def _culprit(gaps: Floats, features: Features) -> str:
 
 
 def shifts(old: Floats, new: Floats, features: Features) -> list[str]:
-    """Where the canary's mean output has moved from stable's, overall and in the slices."""
+    """Return where the canary's mean output has moved from stable's, overall and in the slices."""
     rows = np.isfinite(old).all(1) & np.isfinite(new).all(1)
     if rows.sum() < FEWEST_ROWS:
         return []

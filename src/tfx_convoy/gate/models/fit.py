@@ -28,11 +28,11 @@ _LEEWAYS = {
     "slice bias": (Leeway(0.6, 0.45), 0.3),
 }
 _UNKNOWN_MOVEMENT = 0.25
-_WANDERING = {False: 0.08, True: 0.4}  # in a day, by whether the label is a number
+_WANDERING = {False: 0.08, True: 0.4}  # It is for one day, by whether the label is a number.
 _UNDATED_DAYS = 7
-_CHANCE = 0.002  # that the sampling of rows alone is taken for a surprise, for each measure
-_LESS = 1.5  # standard errors
-_WEAKEST = 0.15  # correlation, below which a model ranks nothing
+_CHANCE = 0.002  # With this chance, a measure takes the mere sampling of rows for a surprise.
+_LESS = 1.5  # It counts standard errors.
+_WEAKEST = 0.15  # Below this correlation, a model ranks nothing.
 _REMEMBERED = 28
 
 
@@ -63,14 +63,17 @@ class _Surprise(NamedTuple):
     size: float
     """Beyond what the sampling of rows explains."""
     step: float
-    """In either direction, and beyond less doubt. Later spans learn from it what is ordinary."""
+    """It counts in either direction, and with less doubt.
+
+    Later spans learn from it what is ordinary.
+    """
     words: str
 
 
 def unjudged(
     manifest: Manifest, records: Mapping[str, SpanRecord], exposure: Exposure
 ) -> list[str]:
-    """The spans that have not passed yet, and that the served model has not learned from."""
+    """Return the spans that have not passed yet, and that the served model has not learned from."""
     passed = {span for span, record in records.items() if record.fit and record.is_accepted}
     return [
         span
@@ -87,7 +90,7 @@ def check_fit(
     score: Scorer,
     is_feature: Callable[[str], bool],
 ) -> None:
-    """Raises if one of the `unjudged` spans is held."""
+    """Raise if one of the `unjudged` spans is held."""
     records, held = history.records(), {}
     samples: dict[str, _Sample | None] = {}
 
@@ -140,7 +143,7 @@ def _fit(new: _Sample, accepted: Sequence[_Sample], past: Sequence[Fit], days: f
         leeway, rate = _LEEWAYS[measure]
         steps = [each.steps[measure] for each in past if measure in each.steps]
         first = leeway.first + rate * season
-        if measure == "bias":  # the longer the spans, the further a level wanders between them
+        if measure == "bias":  # The longer the spans, the further a level wanders between them.
             first = max(first, _WANDERING[new.scores.is_regression] * math.sqrt(days))
         allowed = leeway._replace(first=first).given(steps)
         # So one great change that a person accepts does not make such changes ordinary.
@@ -150,13 +153,16 @@ def _fit(new: _Sample, accepted: Sequence[_Sample], past: Sequence[Fit], days: f
 
 
 def _spread(scores: Scores) -> float:
-    """Of the label. For classes it is never below that of one in twenty, whose changes matter."""
+    """Return the label's.
+
+    For classes it is never below that of one in twenty, whose changes matter.
+    """
     spread = float(scores.truth.std(0).max())
     return spread or 1.0 if scores.is_regression else max(spread, 0.2)
 
 
 def _unit(spans: Sequence[Scores]) -> Floats:
-    """For each column, the unit of a change in its mean. A rare class's goes by the odds."""
+    """Return for each column the unit of a change in its mean. A rare class's goes by the odds."""
     if spans[0].is_regression:
         return np.array([max(map(_spread, spans))])
     shares = np.concatenate([each.truth for each in spans]).mean(0).clip(0.01, 0.99)
@@ -169,7 +175,7 @@ def _label_steps(samples: Sequence[_Sample]) -> Iterator[float]:
 
 
 def _correlation(answers: Floats, truth: Floats) -> tuple[float, float]:
-    """And its standard error."""
+    """Return it with its standard error."""
     x, y = (each - each.mean(0) for each in (answers, truth))
     x, y = (each / (math.sqrt((each**2).sum(1).mean()) or 1) for each in (x, y))
     value = float((x * y).sum(1).mean())
@@ -253,7 +259,7 @@ class _Comparison:
 
 
 def _gaps(new: Floats, old: Floats, errors: float) -> Floats:
-    """For each column, by how much more than chance the two means differ."""
+    """Return for each column by how much more than chance the two means differ."""
     pooled = np.concatenate([new - new.mean(0), old - old.mean(0)]).var(0)
     variance = sum(np.maximum(each.var(0), pooled) / len(each) for each in (new, old))
     return np.asarray(np.abs(new.mean(0) - old.mean(0)) - errors * np.sqrt(variance))

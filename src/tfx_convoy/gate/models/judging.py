@@ -55,7 +55,7 @@ def judge(
                 "there are no others. To push all the same, give Gate(tolerance=None) for one run."
             )
     elif anchor and sheet.is_fair_to(anchor):
-        with contextlib.suppress(UnscoredError):  # the data has changed since its time
+        with contextlib.suppress(UnscoredError):  # The data has changed since its time.
             against, name = sheet.match(anchor, tolerance), f"version {anchor.version}"
             whole = next(each for each in against.findings(name) if each.rows == ALL)
             verdict.findings.append(whole)
@@ -70,7 +70,7 @@ def judge(
 def judge_alone(manifest: Manifest, load: Loader, score: Scorer) -> Verdict:
     """A first model must do better than to give every row the same answer."""
     scores = score(load(manifest.judged))
-    scores = scores[scores.weights > 0].levelled()  # the constant knows these rows' level too
+    scores = scores[scores.weights > 0].levelled()  # The constant knows these rows' level too.
     pairs = Pairs.independent(scores.constant().losses(), scores.losses(), scores.weights)
     whole = finding("a constant", NEWEST, found := pairs.difference())
     whole.is_worse = found.bound(SURE) >= 0

@@ -13,11 +13,12 @@ from tfx_convoy.gate.models.slices import FEWEST_ROWS, slices_of
 from tfx_convoy.gate.verdict import Finding
 
 NEWEST, TRUSTED, ALL = "newest rows", "trusted rows", "all rows"
-_CHANCE = 0.002  # that one comparison takes an equal model for a worse one
-_SLICE_TOLERANCE = 0.15  # besides the whole's, since any new model trades one slice for another
-_DOUBT = 0.25  # besides the tolerance, a loss that the rows must be able to rule out
+_CHANCE = 0.002  # With this chance, one comparison takes an equal model for a worse one.
+_SLICE_TOLERANCE = 0.15  # It adds to the whole's, since any new model trades one slice for another.
+_DOUBT = 0.25  # The rows must be able to rule out a loss of this much beyond the tolerance.
 SURE = 0.8
-_LEAST_LOSS = 0.05  # of a constant guess's, so that two nearly perfect models count as equal
+# It is a share of a constant guess's loss, so that two nearly perfect models are equal.
+_LEAST_LOSS = 0.05
 
 
 class Field(NamedTuple):
@@ -55,7 +56,7 @@ class Match:
         self._field, self._old, self._new, self._tolerance = field, old, new, tolerance
         newest, every = field.sets[NEWEST], field.sets[ALL]
         losses = [old.losses(), new.losses()]
-        if new.is_regression:  # each model's Transform may scale the label in its own way
+        if new.is_regression:  # Each model's Transform may scale the label in its own way.
             spreads = [each.truth[every].var() or 1 for each in (old, new)]
             losses[0] *= spreads[1] / spreads[0]
         self._pairs = Pairs(losses[0], losses[1], new.weights, field.entities, field.spans)
@@ -63,7 +64,7 @@ class Match:
         self._luck = self._movement(every & ~newest) + self._ageing(newest, every & ~newest)
 
     def _movement(self, rows: Mask) -> float:
-        """How much loss the label's movement from span to span accounts for."""
+        """Return how much loss the label's movement from span to span accounts for."""
         spans = [
             self._new[rows & (self._field.spans == n)] for n in np.unique(self._field.spans[rows])
         ]
@@ -75,7 +76,7 @@ class Match:
         return max(0.0, float(whole - apart - by_chance))
 
     def _ageing(self, newest: Mask, older: Mask) -> float:
-        """How much worse the old model does on later rows, beyond chance."""
+        """Return how much worse the old model does on later rows, beyond chance."""
         if older.sum() < FEWEST_ROWS:
             return 0.0
         later, earlier = self._pairs.old[newest], self._pairs.old[older]
@@ -86,7 +87,7 @@ class Match:
         return self._pairs.where(rows).difference(is_sequential=self._is_sequential)
 
     def findings(self, against: str) -> Iterator[Finding]:
-        """For each set of rows, and then for the slices in which the new model has lost.
+        """Yield them for each set of rows, and then for the slices in which the new model has lost.
 
         Where the world moves, which model suits one span better is partly luck. So only the
         comparison over all spans is held to the bare tolerance.
@@ -124,7 +125,7 @@ class Match:
         return self._tolerance * loss + luck
 
     def miscalibration(self) -> str | None:
-        """Says so if the new model's mean output is further from the labels' in each set of rows.
+        """Say so if the new model's mean output is further from the labels' in each set of rows.
 
         A small shift costs little loss, and yet every total that is made from the scores is off.
         """
@@ -154,11 +155,11 @@ class Match:
         return is_certain and bool(added > math.sqrt(self._tolerance / 3) * spread)
 
     def tolerated(self) -> float:
-        """The loss on all rows that counts as none."""
+        """Return the loss on all rows that counts as none."""
         return self._tolerance * max(self._on(self._field.sets[ALL]).old, self._least)
 
     def is_in_doubt(self) -> bool:
-        """Whether the rows leave room for a large loss, so that only luck would pass the model."""
+        """Tell whether the rows leave room for a large loss, so that a pass would be luck."""
         found = self._on(self._field.sets[ALL])
         allowed = (self._tolerance + _DOUBT) * max(found.old, self._least) + self._luck
         return found.bound(SURE) > allowed

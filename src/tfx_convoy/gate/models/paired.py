@@ -12,7 +12,7 @@ from scipy import stats
 
 from tfx_convoy.gate.models.scores import Floats, Mask
 
-_TIGHTEST_AT = 500  # rows
+_TIGHTEST_AT = 500  # It counts rows.
 
 
 class Difference(NamedTuple):
@@ -20,9 +20,9 @@ class Difference(NamedTuple):
     old: float
     new: float
     error: float
-    """The standard error of `new - old`."""
+    """It is the standard error of `new - old`."""
     freedom: int
-    """Its degrees of freedom."""
+    """These are its degrees of freedom."""
     is_sequential: bool = False
     """Its bounds then hold however often they are asked for while the rows grow."""
 
@@ -38,7 +38,7 @@ class Difference(NamedTuple):
 
 
 def _anytime(rows: int, chance: float) -> float:
-    """In standard errors, the half-width of Robbins' normal-mixture confidence sequence."""
+    """Return the half-width of Robbins' normal-mixture confidence sequence, in standard errors."""
     logarithm = -2 * math.log(chance)
     mixed = rows * (logarithm + math.log(logarithm + 1)) / _TIGHTEST_AT
     return math.sqrt((1 + 1 / mixed) * (math.log(mixed + 1) + logarithm))

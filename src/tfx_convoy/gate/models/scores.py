@@ -14,7 +14,7 @@ from tfx_convoy.gate.manifest import Shard
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
-_LEAST_CHANCE = 1e-4  # or one confident mistake would decide a comparison
+_LEAST_CHANCE = 1e-4  # One confident mistake would otherwise decide a comparison.
 _SCALING_ROUNDS = 30
 
 
@@ -25,9 +25,9 @@ class UnscoredError(InputError):
 class Rows(NamedTuple):
     records: list[bytes]
     features: Mapping[str, NDArray[Any]]
-    """Those with one value in a row: floats with NaN for a gap, or else texts with ''."""
+    """They are those with one value in a row: floats with NaN for a gap, or else texts with ''."""
     origins: NDArray[np.int64]
-    """For each row, its shard's place among those that were read."""
+    """Each is the place of a row's shard among those that were read."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,10 @@ class Scores:
         return np.average(values, 0, self.weights)
 
     def losses(self) -> Floats:
-        """The squared error or the log loss. Both are least for a model that is calibrated."""
+        """Return the squared error or the log loss.
+
+        Both are least for a model that is calibrated.
+        """
         if self.is_regression:
             return np.asarray(np.mean((self.truth - self.outputs) ** 2, 1))
         return np.asarray(-np.sum(self.truth * np.log(self.outputs.clip(_LEAST_CHANCE, 1)), 1))
@@ -84,12 +87,12 @@ class Scores:
         return "squared error" if self.is_regression else "log loss"
 
     def constant(self) -> Self:
-        """Those of a model that gives every row the mean label."""
+        """Return those of a model that gives every row the mean label."""
         outputs = np.broadcast_to(self.mean(self.truth), self.truth.shape)
         return dataclasses.replace(self, outputs=outputs)
 
     def levelled(self) -> Self:
-        """With the outputs shifted until their mean is that of the labels."""
+        """Shift the outputs until their mean is that of the labels."""
         target, outputs = self.mean(self.truth), self.outputs
         if self.is_regression:
             return dataclasses.replace(self, outputs=outputs + target - self.mean(outputs))

@@ -14,9 +14,9 @@ from tfx_convoy.documents import Document, Record
 from tfx_convoy.gate.models.slices import gaps_in
 
 PROFILE = "assets.extra/tfx_convoy_profile.json"
-_LEAST_CHANGE = 0.15  # in a share of the rows
-_CHANCE = 2.5  # standard units, which about 1 in 100,000 equal features pass
-_FEWEST_ROWS = 20  # behind any figure, so that none tells of a single row
+_LEAST_CHANGE = 0.15  # It is a change in a share of the rows.
+_CHANCE = 2.5  # About 1 in 100,000 equal features pass so many standard units.
+_FEWEST_ROWS = 20  # So many stand behind any figure, so that none tells of a single row.
 _RANKS = np.linspace(0.05, 0.95, 19)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
@@ -24,14 +24,14 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 class FeatureProfile(Record):
     empty: float
     shares: dict[str, float] = Field(default_factory=dict)
-    """Of the common texts, by their digests, since the profile is pushed with the model."""
+    """They are the common texts', by digest, since the profile is pushed with the model."""
     edges: list[float] = Field(default_factory=list)
-    """Quantiles of the numbers other than 0, rounded."""
+    """They are quantiles of the numbers other than 0, rounded."""
     below: list[float] = Field(default_factory=list)
-    """For each edge, the share of those numbers that are at most as large."""
+    """Each is the share of those numbers that are at most as large as an edge."""
     zeros: float = 0
     others: int = 0
-    """How many numbers the edges stand for."""
+    """It tells how many numbers the edges stand for."""
 
 
 class Profile(Document):
@@ -43,7 +43,7 @@ class Profile(Document):
         return cls(rows=rows, features={name: _profile(each) for name, each in features.items()})
 
     def skews(self, features: Mapping[str, NDArray[Any]], rows: int) -> dict[str, str]:
-        """By feature, its largest change in words."""
+        """Describe each feature's largest change in words."""
         found: dict[str, str] = {}
         for name, then in self.features.items():
             changes = _changes(then, self.rows, features.get(name, np.full(rows, np.nan)))
@@ -68,7 +68,7 @@ def _counts(values: NDArray[Any]) -> dict[str, tuple[str, int]]:
 def _profile(values: NDArray[Any]) -> FeatureProfile:
     profile = FeatureProfile(empty=gaps_in(values).mean())
     if values.dtype.kind != "f":
-        if not _DATE.match(max(values, key=len)):  # a request's date is always a later one
+        if not _DATE.match(max(values, key=len)):  # A request's date is always a later one.
             least = max(_FEWEST_ROWS, len(values) / 200)
             profile.shares = {
                 k: n / len(values) for k, (_, n) in _counts(values).items() if n >= least
@@ -83,7 +83,7 @@ def _profile(values: NDArray[Any]) -> FeatureProfile:
 
 
 def _changes(then: FeatureProfile, rows: int, values: NDArray[Any]) -> Iterator[tuple[float, str]]:
-    """Each with how far it is past its limit."""
+    """Yield each with how far it is past its limit."""
 
     def change(what: str, now: float, before: float, *counts: int) -> tuple[float, str]:
         chance = _CHANCE * math.sqrt(sum(1 / count for count in counts or (rows, len(values))))

@@ -17,7 +17,7 @@ _EDGES = (0.25, 0.5, 0.75)
 def slices_of(
     features: Mapping[str, NDArray[Any]], fewest: int = FEWEST_ROWS
 ) -> Iterator[tuple[str, Mask]]:
-    """A feature's common values, or else the quarters of its range, and its gaps."""
+    """Yield a feature's common values, or else the quarters of its range, and its gaps."""
     for name, values in sorted(features.items()):
         for title, rows in _of_feature(name, values):
             if fewest <= rows.sum() < len(rows):

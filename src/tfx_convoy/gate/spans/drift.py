@@ -25,11 +25,11 @@ _EMPTY = Leeway(0.4, 0.2)
 _SIGN = Leeway(1.0, 0.6)
 _ROWS = Leeway(math.log(3), math.log(1.6))
 _SIZE = Leeway(math.log(5), math.log(1.5))
-_LEVEL = Leeway(3.5, 0.75)  # in standard deviations
-_ERRORS = 3  # standard errors
-_LARGE_VALUE, _RENAMED_VALUE = 0.03, 0.06  # as shares of the rows
-_MISSED_ROWS = 15  # so many rows of a kind do not stay away by chance
-_LARGEST_COUNTER = 1000  # a larger span number may be a code, such as 202612
+_LEVEL = Leeway(3.5, 0.75)  # It is in standard deviations.
+_ERRORS = 3  # It counts standard errors.
+_LARGE_VALUE, _RENAMED_VALUE = 0.03, 0.06  # They are shares of the rows.
+_MISSED_ROWS = 15  # So many rows of a kind do not stay away by chance.
+_LARGEST_COUNTER = 1000  # A larger span number may be a code, such as 202612.
 
 
 class Past(NamedTuple):
@@ -46,7 +46,7 @@ def changes(
     spans: Spans,
     required: Collection[str] = (),
 ) -> list[str]:
-    """A line for each thing that is out of the ordinary. `required` are the labels' keys."""
+    """Return a line for each thing that is out of the ordinary. `required` are the labels' keys."""
     if not new.rows:
         return ["it has no rows"]
     if not history:
@@ -62,13 +62,13 @@ def changes(
 
 
 def movement(new: Summary, old: Summary) -> dict[str, float]:
-    """By column, the largest change in a share of the rows."""
+    """Return each column's largest change in a share of the rows."""
     pairs = ((each, old.columns[key]) for key, each in new.columns.items() if key in old.columns)
     return {now.name: max(each.change() for each in _shares(now, then)) for now, then in pairs}
 
 
 def missing_before(name: str, arrived: Collection[str]) -> list[str]:
-    """Says so if far more spans are missing before this one than ever were."""
+    """Say so if far more spans are missing before this one than ever were."""
     names = sorted((each for each in arrived if place_of(each) <= place_of(name)), key=place_of)
     gaps = [place_of(b) - place_of(a) for a, b in itertools.pairwise(names)]
     if len(gaps) < 2 or (not is_dated(name) and place_of(name) > _LARGEST_COUNTER):
@@ -99,7 +99,7 @@ def _row_changes(new: Summary, history: Sequence[Past]) -> Iterator[str]:
 
     if (near := _unusual(count(new), [*map(count, summaries)], turns, _ROWS)) is not None:
         before = summaries[near].rows
-        if new.rows < before or len(history) > 2:  # a first span is often a part of a day
+        if new.rows < before or len(history) > 2:  # A first span is often a part of a day.
             yield f"it has {new.rows:,} rows, and {history[near].name} has {before:,}"
     if (near := _unusual(repeats(new), [*map(repeats, summaries)], turns, _EMPTY)) is not None:
         now, then = (each.repeats / each.hashed for each in (new, summaries[near]))
@@ -131,7 +131,7 @@ def _unusual(
     leeway: Leeway,
     steps: Sequence[float] | None = None,
 ) -> int | None:
-    """The place of the nearest in the series, if the new one is too far even from that."""
+    """Return the place of the nearest in the series, if the new one is too far even from that."""
     gaps = [abs(new.value - e.value) - _ERRORS * math.hypot(new.error, e.error) for e in series]
     allowed = leeway.given(_steps(series, turns) if steps is None else steps)
     return int(np.argmin(gaps)) if gaps and min(gaps) > allowed else None
@@ -160,7 +160,7 @@ class _Column:
         if is_required:
             yield from self._collapse()
         if _mostly([each.distinct <= 1 for each in self._old]):
-            return  # it describes the span and not the row, as a month does
+            return  # It describes the span and not the row, as a month does.
         yield from self._size()
         if not _mostly(self._advances([*self._old, new])) or is_required:
             yield from self._renaming()
@@ -171,7 +171,7 @@ class _Column:
 
     @staticmethod
     def _advances(columns: Sequence[ColumnSummary]) -> list[bool]:
-        """For each span, whether it begins where the one before has ended, as a counter does."""
+        """Tell for each span whether it begins where the last has ended, like a counter."""
         ranges = [each.quantiles for each in columns if each.quantiles]
         return [b[0] >= a[-1] and b[-1] > a[0] for a, b in itertools.pairwise(ranges)]
 
@@ -188,7 +188,7 @@ class _Column:
                 yield self._wording(f"it is {value!r}", _counter([value]))
 
     def _renaming(self) -> Iterator[str]:
-        """A large category that is gone while another has come, where none has done so before."""
+        """Report a large category that has given way to another, if none has before."""
         large = {v for each in self._old for v in each.counts if each.share(v) >= _RENAMED_VALUE}
         if self.new.kind != "text" or any(
             large - each.counts.keys() for each in self._old if _is_ample(each)
@@ -224,7 +224,7 @@ class _Column:
             yield from self._share(what, count, _SHARE, steps)
 
     def _filler(self) -> Iterator[str]:
-        """One value that has taken the place of the others, in a column whose values all move."""
+        """Report a value that has displaced the others, in a column whose values all move."""
         new, *series = (_angle(_commonest(each), each.rows) for each in (self.new, *self._old))
         near = _unusual(new, series, self._turns, _SHARE)
         if near is not None and new.value > series[near].value:
@@ -247,7 +247,7 @@ class _Column:
         return f"{what} in {now:.0%} of the rows, and in {then:.0%} in {self._names[near]}"
 
     def _size(self) -> Iterator[str]:
-        """Without the zeros, which would hide a change of unit in a sparse column."""
+        """Leave out the zeros, which would hide a change of unit in a sparse column."""
         places = [place for place, each in enumerate(self._old) if each.sizes]
         turns = [self._turns[place] for place in places]
         for rank, new in enumerate(self.new.sizes):
@@ -274,7 +274,7 @@ class _Column:
             yield f"its mean is {now:.4g}, and {then:.4g} in {self._names[places[near]]}"
 
     def _beyond(self, limit: float) -> Iterator[str]:
-        """With a limit that the user has set, on the largest change in any share of the rows."""
+        """Apply the user's own limit to the largest change in any share of the rows."""
         largest = [max(_shares(self.new, old), key=_Shares.change) for old in self._old]
         near = min(range(len(largest)), key=lambda place: largest[place].change())
         what, now, then = largest[near]
@@ -307,7 +307,7 @@ def _shares(new: ColumnSummary, old: ColumnSummary) -> Iterator[_Shares]:
 
 
 def _is_ample(column: ColumnSummary) -> bool:
-    """Whether it has so many rows that a large category would be among them."""
+    """Tell whether it has so many rows that a large category would be among them."""
     return column.rows * _RENAMED_VALUE >= _MISSED_ROWS / 2
 
 

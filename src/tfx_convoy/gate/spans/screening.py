@@ -15,12 +15,12 @@ from tfx_convoy.gate.spans import drift
 from tfx_convoy.gate.spans.summary import summarize
 
 Surveyor = Callable[[Sequence[Span]], dict[str, list[Survey] | InputError]]
-"""By span, its files' surveys or the reason why they cannot be read."""
+"""It returns for each span its files' surveys, or the reason why they cannot be read."""
 
 _BY_SETTING = "setting"
 _EARLIER_SPANS = 28
 _EARLIER_BYTES = 10_000_000
-_LASTING = 3  # spans in a row that differ, before any was judged, show a real change
+_LASTING = 3  # So many spans in a row that differ, before any was judged, show a real change.
 
 
 class Screening:
@@ -43,7 +43,7 @@ class Screening:
         self._kept = arrivals.kept(without=self._decisions.skipped)
         self.records = history.records()
         self.left_out: dict[str, str] = {}
-        """With the reason."""
+        """Each has its reason."""
         history.note_arrived(arrivals.names)
 
     @property
@@ -51,7 +51,7 @@ class Screening:
         return self._kept[-1]
 
     def window(self, count: int) -> list[Span]:
-        """The newest spans that nothing stands against, oldest first."""
+        """Return the newest spans that nothing stands against, oldest first."""
         chosen: list[Span] = []
         for name in reversed(self._kept):
             if len(chosen) == count:
@@ -122,7 +122,7 @@ class Screening:
     def check(
         self, window: Sequence[tuple[Span, list[Survey]]], columns: Mapping[str, Column]
     ) -> None:
-        """Raises if any of these spans is held."""
+        """Raise if any of these spans is held."""
         if unknown := [name for name in self._spans.may_drift if key_of(name) not in columns]:
             raise InputError(f"may_drift names {unknown[0]}, and the data has no such column")
         held = {}

@@ -25,22 +25,22 @@ _FEWEST_SIZES = 8
 class Estimate(NamedTuple):
     value: float
     error: float
-    """The standard error."""
+    """It is the standard error."""
 
 
 class ColumnSummary(Record):
     name: str
     kind: Kind
     rows: int
-    """In the sample, with the empty ones."""
+    """It counts those in the sample, with the empty ones."""
     filled: int
     distinct: int
     counts: dict[str, int] = Field(default_factory=dict)
-    """Of the common values."""
+    """They are those of the common values."""
     quantiles: list[float] = Field(default_factory=list)
-    """At `RANKS`, for numbers and dates."""
+    """Numbers and dates have them, at `RANKS`."""
     sizes: list[Estimate] = Field(default_factory=list)
-    """At `SIZE_RANKS`, of the logarithms of the numbers other than 0."""
+    """They are the quantiles at `SIZE_RANKS` of the logarithms of the numbers other than 0."""
 
     def share(self, value: str) -> float:
         return self.counts.get(value, 0) / self.rows
@@ -50,9 +50,9 @@ class Summary(Record):
     rows: int
     hashed: int
     repeats: int
-    """How many of the `hashed` rows equal an earlier one."""
+    """It tells how many of the `hashed` rows equal an earlier one."""
     header: dict[str, str]
-    """By key, the names of all its columns, whether they are read or not."""
+    """It names all columns by their keys, whether they are read or not."""
     columns: dict[str, ColumnSummary]
 
 
@@ -75,7 +75,7 @@ def summarize(surveys: Sequence[Survey], columns: Mapping[str, Column]) -> Summa
 def _summarize(column: Column, cells: list[str], rows: int) -> ColumnSummary:
     numbers = np.array([])
     if column.is_list:
-        cells = [""] * len(cells)  # only whether a row has a list is compared
+        cells = [""] * len(cells)  # Only whether a row has a list is compared.
     elif column.kind == "date":
         numbers = np.array(_seconds(cells))
     elif column.kind != "text":
@@ -99,7 +99,7 @@ def _summarize(column: Column, cells: list[str], rows: int) -> ColumnSummary:
 def _seconds(cells: list[str]) -> list[float]:
     found = []
     for cell in cells:
-        with contextlib.suppress(ValueError):  # such as the 31st of February
+        with contextlib.suppress(ValueError):  # The day may be the 31st of February.
             moment = datetime.datetime.fromisoformat(cell[:16])
             found.append(moment.replace(tzinfo=datetime.UTC).timestamp())
     return found

@@ -26,8 +26,8 @@ _PARAMETER_TYPES = {int: "NUMBER_INTEGER", float: "NUMBER_DOUBLE", str: "STRING"
 _SCHEMAS = {"Model": "system.Model", "PushedModel": "system.Model", "Examples": "system.Dataset"}
 _NEWS, _IF_NEWS, _END = "check-news", "if-news", "end-of-run"
 _BARE = SimpleNamespace(id=_END, exec_properties={}, node_execution_options=None)
-"""Stands for the component of a task that has none."""
-_LONGEST_ON_OLD_ARGO = 50_000  # it puts two escaped copies into one variable of 131,072 bytes
+"""It stands for the component of a task that has none."""
+_LONGEST_ON_OLD_ARGO = 50_000  # It puts two escaped copies into one variable of 131,072 bytes.
 _TEXT = {"parameterType": "STRING"}
 
 
@@ -36,7 +36,7 @@ def compile_pipeline(pipeline: tfx.dsl.Pipeline, deployment: Deployment) -> str:
 
 
 def _name(text: str) -> str:
-    """As Kubernetes wants it: CsvSpans becomes csv-spans."""
+    """Spell it as Kubernetes wants it: CsvSpans becomes csv-spans."""
     return re.sub("[^a-z0-9]+", "-", re.sub("(?<=[a-z0-9])(?=[A-Z])", "-", text).lower()).strip("-")
 
 

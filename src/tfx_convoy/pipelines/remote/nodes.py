@@ -46,7 +46,7 @@ def refuse(node: Any, what: str, remedy: str) -> InputError:
 
 
 def runnable(node: Any, pipeline: tfx.dsl.Pipeline) -> Any:
-    """The node, or a component that does its work without ML Metadata."""
+    """Return the node, or a component that does its work without ML Metadata."""
     if isinstance(node, tfx.dsl.Resolver) and _finds_last_blessed(node):
         found = (_constants(n).get("push_destination") for n in pipeline.components)
         folders = [place for text in found if text for _, place in _places(json.loads(text))]

@@ -11,7 +11,7 @@ from tfx_convoy.storage import Store
 from tfx_convoy.system import linux
 
 RETRIES = "TFX_CONVOY_RETRIES"
-_USED = "KFP_RETRY_INDEX"  # a backend that does not set it is old enough to retry by itself
+_USED = "KFP_RETRY_INDEX"  # A backend that does not set it is old enough to retry by itself.
 _LASTING = InputError.exit_code, NotBlessedError.exit_code
 _LONGEST_PAUSE_SECONDS = 300
 
@@ -55,7 +55,7 @@ def _heed(mark: Store, *, is_first_pod: bool) -> None:
 
 
 def _wait_for(child: int) -> tuple[int, bool]:
-    """Its exit code, and whether the Pod was told to stop meanwhile."""
+    """Return its exit code, and whether the Pod was told to stop meanwhile."""
     passed_on = []
 
     def pass_on(number: int, _: object) -> None:

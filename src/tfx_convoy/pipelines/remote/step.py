@@ -12,7 +12,7 @@ from tfx_convoy.documents import Document, unchanged
 from tfx_convoy.errors import InputError
 
 FOUND = "convoy_looked"
-"""The parameter in which a component's look at the world reaches its work."""
+"""It is the parameter in which a component's look at the world reaches its work."""
 HAS_NEWS = "has_news"
 
 _LONGEST_ARGUMENT = 100_000  # Linux allows 131,072 bytes
@@ -24,20 +24,20 @@ class Step(Document):
     component: str
     action: Literal["work", "look", "check news", "end the night"]
     class_path: str
-    """The executor's, or to look the driver's."""
+    """It is the executor's, or the driver's in a task that only looks."""
     properties: dict[str, JsonValue]
-    """The constant ones. Runtime parameters come from the orchestrator."""
+    """They are the constant ones. Runtime parameters come from the orchestrator."""
     integers: list[str] = Field(default_factory=list)
-    """The parameters that must not stay floats."""
+    """They are the parameters that must not stay floats."""
     types: dict[str, str] = Field(default_factory=dict)
-    """Each artifact's class, which Kubeflow would not pass on."""
+    """It has each artifact's class, which Kubeflow would not pass on."""
     views: list[str] = Field(default_factory=list)
     beam_args: list[str] = Field(default_factory=list)
     uses_urls: bool = False
     """A remote Beam runner or a service cannot see the task's own copies of the artifacts."""
     module: str | None = None
     nights_root: str | None = None
-    """Where the run's record is, if it has one."""
+    """It is where the run's record is, if it has one."""
     pipeline: str = ""
     is_last: bool = False
     """No component waits for this one."""
@@ -56,7 +56,7 @@ class Step(Document):
 
 
 def packed(sources: ModuleSources) -> str:
-    """Without its folder, which would only keep the cache from a colleague's run."""
+    """Leave out its folder, which would only keep the cache from a colleague's run."""
     text = sources.model_copy(update={"folder": ""}).model_dump_json()
     return base64.b64encode(zlib.compress(text.encode(), 9)).decode()
 

@@ -36,7 +36,8 @@ from tfx_convoy.pipelines.remote.views import VIEWS
 from tfx_convoy.storage import Store
 from tfx_convoy.system.scratch import scratch_folder
 
-_PROPERTIES = "tfx_properties"  # as one text, since metadata turns integers into floats
+# They travel as one text, since metadata turns integers into floats.
+_PROPERTIES = "tfx_properties"
 
 
 class TaskRunner:
@@ -67,7 +68,7 @@ class TaskRunner:
                 return {"artifacts": self._work(scratch)}
 
     def _rests(self) -> bool:
-        """Begins the run's record, and ends it if no other task is to run."""
+        """Begin the run's record, and end it if no other task is to run."""
         night, goes_on = Night(pipeline=self._step.pipeline), False
         if self._nights:
             self._nights.begin(night)
@@ -81,7 +82,7 @@ class TaskRunner:
 
     @contextlib.contextmanager
     def _night(self) -> Iterator[Night]:
-        """The run's record, to change. Without one, the changes go nowhere."""
+        """Yield the run's record, to change. Without one, the changes go nowhere."""
         night = self._nights and self._nights.under_way()
         yield night or Night()
         if self._nights and night:
@@ -130,12 +131,12 @@ class TaskRunner:
         outputs = {
             key: [self._artifact(key, self._outputs)] for key in step.types if key in self._outputs
         }
-        for (artifact,) in inputs.values():  # to be handed one shows that it is on record
+        for (artifact,) in inputs.values():  # To be handed one shows that it is on record.
             cleanup.delete_run_of(artifact)
         properties |= data_types_utils.build_value_dict(self._looked.exec_properties)
         for key, (artifact,) in outputs.items():
             if not step.uses_urls:
-                Store(artifact.uri).delete_folder("")  # on a mounted bucket, an earlier try's
+                Store(artifact.uri).delete_folder("")  # A mounted bucket may hold an earlier try's.
                 os.makedirs(artifact.uri, exist_ok=True)
             for marked in self._looked.output_artifacts[key].artifacts:
                 artifact.mlmd_artifact.custom_properties.MergeFrom(marked.custom_properties)

@@ -17,7 +17,7 @@ from tfx_convoy.supervisor import report
 class View(NamedTuple):
     schema: str
     make: Callable[[Artifacts], bytes | dict[str, float]]
-    """From the component's outputs, a file's content or the metrics."""
+    """It makes a file's content or the metrics from the component's outputs."""
 
 
 def _finite(values: dict[str, object]) -> dict[str, float]:
@@ -45,7 +45,7 @@ def _verdict(outputs: Artifacts) -> bytes:
     if not _is_blessed(outputs):
         title = "Evaluator refused the model, so it is not pushed:"
         text = text or refusal.explain(outputs["evaluation"][0].uri)
-    table = "".join(f"    {line}\n" for line in text.splitlines())  # indented, so it stays text
+    table = "".join(f"    {line}\n" for line in text.splitlines())  # Indented, it stays text.
     return (f"{title}\n\n{table}" if table else f"{title}\n").encode()
 
 

@@ -5,7 +5,8 @@ from tfx_convoy.run import rundir
 from tfx_convoy.serving.registry import Registry
 from tfx_convoy.storage import Store
 
-_PLACES = ("", rundir.MODEL, "Format-Serving")  # a SavedModel, a run directory, a TFX artifact
+# They are a SavedModel, a run directory and a TFX artifact.
+_PLACES = ("", rundir.MODEL, "Format-Serving")
 
 
 def lone_model_in(folder: str) -> str | None:
@@ -15,7 +16,7 @@ def lone_model_in(folder: str) -> str | None:
 
 
 def model_in(folder: str, label: str | None, version: int | None) -> str:
-    """Among the versions that a Pusher has put there, the stable one unless another is named."""
+    """Pick the stable one of the versions that a Pusher has put there, unless another is named."""
     if found := lone_model_in(folder):
         if label or version is not None:
             raise InputError(f"{folder} holds one model; leave out --label and --version")

@@ -70,7 +70,7 @@ def _writer(kind: str, stream: BinaryIO, schema: Any) -> Any:
 
 
 def _tables(rows: Iterator[Scored]) -> Iterator[Any]:
-    """All with the columns and types of the first."""
+    """Yield them all with the columns and types of the first."""
     schema = None
     while some := [*map(_flat, itertools.islice(rows, _ROWS_AT_ONCE))]:
         names = schema.names if schema else list(some[0])

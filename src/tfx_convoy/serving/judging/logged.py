@@ -23,15 +23,15 @@ MOST_ROWS = 200_000
 class Logged(NamedTuple):
     records: list[bytes]
     cells: dict[str, list[str | None]]
-    """For each column that was asked for, its cells as text."""
+    """It has the cells of each column that was asked for, as text."""
     unread: list[str]
-    """Why some rows could not be made into requests."""
+    """It tells why some rows could not be made into requests."""
 
 
 def read_requests(
     url: str, layout: CsvFormat, columns: Sequence[str], models: Sequence[LoadedModel]
 ) -> Logged:
-    """The newest `MOST_ROWS`. A request has every feature that any of the models takes."""
+    """Return the newest `MOST_ROWS`. A request has every feature that any of the models takes."""
     files = [file.url for file in files_of_rows(url)]
     if is_tfrecord(files[0]):
         records = [*collections.deque((r for f in files for r in read_records(f)), MOST_ROWS)]
@@ -72,7 +72,7 @@ def _encoders(rows: list[Row], models: Sequence[LoadedModel]) -> Iterator[scorin
 
 
 def _text(cell: Any) -> str | None:
-    """One spelling for a key or a label, whichever kind of file it comes from."""
+    """Return one spelling for a key or a label, whichever kind of file it comes from."""
     cell = cell.as_py() if hasattr(cell, "as_py") else cell
     if isinstance(cell, bytes):
         cell = cell.decode(errors="replace")
@@ -86,7 +86,10 @@ def _text(cell: Any) -> str | None:
 def late_labels(
     url: str, layout: CsvFormat, key: str, label_key: str | None
 ) -> tuple[str, dict[str, str]]:
-    """The label's column, and by key its cells. Of two labels for one key, the later counts."""
+    """Return the label's column, and by key its cells.
+
+    Of two labels for one key, the later counts.
+    """
     if not label_key:
         others = [n for n in next(read_rows(url, layout, [key])).cells if key_of(n) != key_of(key)]
         if len(others) != 1:
@@ -100,7 +103,7 @@ def late_labels(
 def truth_of(
     model: LoadedModel, records: list[bytes], column: str, labels: list[str | None], output: str
 ) -> Floats:
-    """The labels as the model's loss takes them, with NaN where a row has none.
+    """Return the labels as the model's loss takes them, with NaN where a row has none.
 
     If its Transform makes the `output` from that column, it does so here too.
     """

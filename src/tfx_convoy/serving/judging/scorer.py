@@ -29,12 +29,12 @@ from tfx_convoy.serving.session import SessionModel
 from tfx_convoy.storage import Store
 
 _BATCH = 1024
-_MOST_ROWS = 20_000  # of the test split, and as many again of the others
+_MOST_ROWS = 20_000  # So many come from the test split, and as many again from the others.
 _LONGEST_TEXT = 100
 
 
 def read_rows(folder: str, shards: Sequence[Shard]) -> Rows:
-    """Of many rows, a sample that is the same each time."""
+    """Of many rows, return a sample that is the same each time."""
     kept: list[tuple[int, bytes]] = []
     for is_test in (True, False):
         found = (
@@ -49,7 +49,7 @@ def read_rows(folder: str, shards: Sequence[Shard]) -> Rows:
 
 
 def features_of(records: Sequence[bytes]) -> dict[str, NDArray[Any]]:
-    """Those that have at most one value in a row."""
+    """Return those that have at most one value in a row."""
     columns: dict[str, dict[int, Any]] = {}
     lists = set()
     for place, record in enumerate(records):
@@ -76,7 +76,7 @@ def _text(value: Any) -> str:
 def by_row(
     ask: Callable[[list[bytes]], Any], records: list[bytes]
 ) -> tuple[Floats, dict[int, str]]:
-    """The answers, with NaN for each record that is refused, and by place the cause of each."""
+    """Return the answers, with NaN for each refused record, and the causes by place."""
     answers: dict[int, Floats] = {}
     causes = {}
     pending = [(n, min(n + _BATCH, len(records))) for n in range(0, len(records), _BATCH)]
@@ -122,7 +122,7 @@ class LoadedModel:
         return TRANSFORM_SIGNATURE in signatures and name in signatures[TRANSFORM_SIGNATURE].outputs
 
     def column(self, name: str, records: list[bytes]) -> NDArray[Any]:
-        """Of Transform's outputs, or else of the examples."""
+        """Take it from Transform's outputs, or else from the examples."""
         if self.transforms_into(name):
             return self.run(records, TRANSFORM_SIGNATURE, [name])[name]
         values = [requests.values_in(record).get(name) for record in records]

@@ -26,7 +26,7 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except (MlflowException, OSError) as error:
-        cause = str(error).replace(os.environ[_URI], _URI)  # which may hold a password
+        cause = str(error).replace(os.environ[_URI], _URI)  # The URI may hold a password.
         raise ConvoyError(f"MLflow failed: {cause:.500}") from None
 
 
@@ -80,7 +80,7 @@ class MlflowPlatform:
 
     def _description(self, version: int) -> bytes:
         """MLflow's flavor for a SavedModel with signatures. Its own writer takes only objects."""
-        from tfx_convoy.serving import graph  # which imports TensorFlow
+        from tfx_convoy.serving import graph  # It imports TensorFlow.
 
         signatures = graph.read_meta_graph(
             Store(self._registry.store.url(str(version)))

@@ -18,7 +18,7 @@ class VertexEndpoint(Settings):
     project: Name
     region: Annotated[str, Field(pattern=r"^[a-z0-9-]+$")]
     name: Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{0,61}[a-z0-9]$")]
-    """The id of both the model and the endpoint."""
+    """It is the id of both the model and the endpoint."""
     image: Name
     """TF Serving's image, in a registry that Vertex AI can read."""
     machine_type: Name = "n1-standard-2"

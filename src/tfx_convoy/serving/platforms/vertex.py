@@ -81,7 +81,7 @@ class VertexPlatform:
         return self._wait(self._endpoints.create_endpoint, request)
 
     def _registered(self, version: int) -> str:
-        """The resource's name. Our number is an alias, since Vertex AI counts by itself."""
+        """Return the resource's name. Our number is an alias, since Vertex AI counts by itself."""
         if found := self._found_model(f"{self._model}@v{version}"):
             return f"{self._model}@{found.version_id}"
         name = self._settings.name

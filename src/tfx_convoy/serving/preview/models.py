@@ -49,7 +49,7 @@ class Servable:
     def run(self, inputs: Arrays, signature: str) -> Arrays:
         try:
             return self.model.run(inputs, signature or DEFAULT_SIGNATURE)
-        except Exception as error:  # it has loaded and warmed up, so the request is to blame
+        except Exception as error:  # It has loaded and warmed up, so the request is to blame.
             raise RequestError(requests.cause_of(error)) from None
 
     def signatures(self) -> Any:

@@ -37,7 +37,7 @@ _DRAINED_BYTES = 256 << 20
 
 
 class _Server(ThreadingHTTPServer):
-    request_queue_size = 1024  # past Python's 5, connections would be reset
+    request_queue_size = 1024  # Past Python's 5, connections would be reset.
 
 
 def rest_server(

@@ -52,6 +52,6 @@ def _config(serving: Serving) -> Any:
         return model_server_config_pb2.ModelServerConfig(model_config_list={"config": [entry]})
     config = read_config(serving.config_file)
     for each in config.model_config_list.config:
-        if each.name == serving.name:  # its path may be the one inside a container
+        if each.name == serving.name:  # Its path may be the one inside a container.
             each.base_path = serving.folder
     return config

@@ -38,7 +38,7 @@ _REMEDY = "check the address, that the port is for this protocol, and the deadli
 
 
 class Target(NamedTuple):
-    """With neither a version nor a label, the highest version that is loaded."""
+    """With neither a version nor a label, it is the highest version that is loaded."""
 
     name: str
     version: int | None = None
@@ -58,7 +58,7 @@ class Predictor(Protocol):
 
 class Client(Predictor, Protocol):
     def state(self, target: Target) -> tuple[str, str]:
-        """A version's state, such as AVAILABLE, and its error if it has one."""
+        """Return a version's state, such as AVAILABLE, and its error if it has one."""
 
 
 def connect(server: Server) -> Client:

@@ -17,7 +17,7 @@ _JSON_TYPES = {"f": (float, int), "i": (int,), "u": (int,), "b": (bool,)}
 
 
 def is_named(value: Any) -> bool:
-    """Whether it is an object of tensors by name, and not one value."""
+    """Tell whether it is an object of tensors by name, and not one value."""
     return isinstance(value, dict) and not (
         value.keys() == {"b64"} and isinstance(value["b64"], str)
     )
@@ -29,7 +29,7 @@ def to_json(array: Any, *, as_base64: bool, errors: str = "replace") -> Any:
             {"b64": base64.b64encode(array).decode()} if as_base64 else array.decode(errors=errors)
         )
     array = np.asarray(array)
-    if array.dtype == np.float32:  # with the fewest digits that give the same float32
+    if array.dtype == np.float32:  # It gets the fewest digits that give the same float32.
         return array.astype(str).astype(float).tolist()
     if array.dtype != object:
         return array.tolist()
@@ -39,7 +39,7 @@ def to_json(array: Any, *, as_base64: bool, errors: str = "replace") -> Any:
 
 
 def from_json(name: str, value: Any, dtype_enum: int) -> NDArray[Any]:
-    """As strict as TF Serving: no text for a number, and no fraction for an integer."""
+    """Be as strict as TF Serving: take no text for a number, and no fraction for an integer."""
     dtype = tf.as_dtype(dtype_enum)
     allowed = _JSON_TYPES.get(np.dtype(dtype.as_numpy_dtype).kind, ())
 

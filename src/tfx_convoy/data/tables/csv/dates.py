@@ -25,7 +25,7 @@ def as_iso(cell: str, form: str) -> str | None:
 
 
 def format_of(column: str, cells: Collection[str]) -> str | None:
-    """The one usual form that all the cells have. None if they are no dates."""
+    """Return the one usual form that all the cells have. None if they are no dates."""
     forms = (day + time for day in _DAYS for time in _TIMES)
     fitting = [form for form in forms if cells and all(as_iso(cell, form) for cell in cells)]
     if len({tuple(as_iso(cell, form) for cell in cells) for form in fitting}) > 1:
