@@ -17,11 +17,11 @@ import tensorflow as tf
 
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.config.options import Recipe
-from tfx_convoy.data.feed import Feed
+from tfx_convoy.data.feed import RecordFeed
 from tfx_convoy.data.layout import layout_for
 from tfx_convoy.data.order import DataOrder
 from tfx_convoy.data.packed import PackedSplit
-from tfx_convoy.data.packing.orders import Order, carry_out
+from tfx_convoy.data.packing.orders import PackOrder, carry_out
 from tfx_convoy.data.sources.registry import source_of
 from tfx_convoy.run import rundir
 from tfx_convoy.training.model.features import Features, keys_read_by
@@ -102,7 +102,7 @@ def pack(urls, features, folder):
             "folder": rundir.pack_folder("train", place),
             "cache_dir": None,
         }
-        order = Order(
+        order = PackOrder(
             layout=layout_for(features.spec),
             file=file,
             wanted=features.wanted,
@@ -139,7 +139,7 @@ def seconds_of(side, kind, content, place):
     data = pack(urls, features, place / "packed")
     packing = time.monotonic() - started
     order = DataOrder.for_data(data.records, data.record_bytes, BATCH, seed=0)
-    later = seconds_for_an_epoch(Feed(features, range(BATCH)).start(data, order, 0))
+    later = seconds_for_an_epoch(RecordFeed(features, range(BATCH)).start(data, order, 0))
     shutil.rmtree(place / "packed")
     return [packing + later, later]
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.data.packing import order_for
 from tests.support.data import example, write_records
 from tests.support.modules import write_module
-from tests.support.packing import order_for
 from tests.support.runs import Run, wait_for
 from tfx_convoy.data.packed import PackedFile
 from tfx_convoy.data.packing.cache import Cache

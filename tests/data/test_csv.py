@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
+from tests.data.tables import examples_in
 from tests.support.data import customers
-from tests.support.tables import examples_in
 from tfx_convoy.data.tables.csv.dates import format_of
 from tfx_convoy.data.tables.kinds import columns_of
 from tfx_convoy.data.tables.options import CsvFormat, Spans
@@ -13,7 +13,8 @@ from tfx_convoy.data.tables.profile import profile
 from tfx_convoy.data.tables.spans import find_window
 from tfx_convoy.data.tables.survey import sample_of, survey_file
 from tfx_convoy.errors import InputError
-from tfx_convoy.gate.spans.drift import Past, changes
+from tfx_convoy.gate.spans.drift import changes
+from tfx_convoy.gate.spans.series import Past
 from tfx_convoy.gate.spans.summary import summarize
 
 CLEAN = customers()

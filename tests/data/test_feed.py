@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfx_convoy.data.feed import Feed
+from tfx_convoy.data.feed import RecordFeed
 from tfx_convoy.system import threads
 
 STEPS = 40
@@ -21,7 +21,7 @@ def batches(inputs_fn, monkeypatch, cores):
         for_training=lambda features: (inputs_fn(features["x"]), features["x"]),
     )
     ids = np.arange(2 * STEPS).reshape(STEPS, 2)
-    iterator = Feed(features, range(2)).iterate(iter([[ids, ids.astype("float32")]] * 3))
+    iterator = RecordFeed(features, range(2)).iterate(iter([[ids, ids.astype("float32")]] * 3))
     made = [next(iterator) for _ in range(STEPS)]
     np.testing.assert_array_equal([each[0] for each in made], ids)
     return np.array([each[1] for each in made])

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.data.packing import order_for
 from tests.support.data import write_records
-from tests.support.packing import order_for
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.config.options import split_evenly
-from tfx_convoy.data.feed import Feed
+from tfx_convoy.data.feed import RecordFeed
 from tfx_convoy.data.order import DataOrder
 from tfx_convoy.data.packed import PackedSplit
 from tfx_convoy.data.packing.orders import carry_out
@@ -74,7 +74,7 @@ def test_records_reach_the_graph_byte_for_byte(tmp_path):
         for_training=lambda x: (x, x),
         with_rows_told=lambda batch, _: batch,
     )
-    iterator = Feed(features, range(4)).start(data, order, 0)
+    iterator = RecordFeed(features, range(4)).start(data, order, 0)
     for _ in range(3):
         assert sorted(next(iterator)[1].numpy()) == sorted(RECORDS)
 

@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 
-from tests.support.packing import order_for
+from tests.data.packing import order_for
 from tfx_convoy.config.data_files import DataFile
-from tfx_convoy.data.feed import Feed
+from tfx_convoy.data.feed import RecordFeed
 from tfx_convoy.data.layout import layout_for
 from tfx_convoy.data.order import DataOrder
 from tfx_convoy.data.packed import PackedSplit
@@ -85,7 +85,7 @@ def feed_for(spec, slots):
         for_training=lambda features: (features,),
         with_rows_told=lambda batch, _: batch,
     )
-    return Feed(features, slots)
+    return RecordFeed(features, slots)
 
 
 def plain(batch):

@@ -10,10 +10,10 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.data.packing import order_for
+from tests.data.tables import examples_of
 from tests.support.modules import build, make_job, write_module
-from tests.support.packing import order_for
 from tests.support.runs import Run
-from tests.support.tables import examples_of
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.data.packing.orders import carry_out
 from tfx_convoy.data.parquet import columns

@@ -9,8 +9,8 @@ import hypothesis.strategies as st
 import numpy as np
 import pytest
 
+from tests.data.tables import examples_in, released_hash
 from tests.support.data import customers
-from tests.support.tables import examples_in, released_hash
 from tfx_convoy.data.tables.blocks import Block
 from tfx_convoy.data.tables.csv import parsing
 from tfx_convoy.data.tables.hashes import row_hashes

@@ -19,7 +19,7 @@ JSON_LINES = """
             for row in map(json.loads, content.splitlines()):
                 x, label = {"value": row["x"]}, {"value": [row["label"]]}
                 feature = {"x": {"float_list": x}, "label": {"int64_list": label}}
-                yield tf.train.Example(features={"feature": feature}).SerializeToString()
+                yield [tf.train.Example(features={"feature": feature}).SerializeToString()]
 
     registry.SOURCES.insert(0, JsonLines())
 """

@@ -11,8 +11,6 @@ from sklearn.metrics import log_loss, roc_auc_score
 from tests.gate.days import PATTERN, Root, day, flipped_segment, name_of
 from tests.support.runs import cli
 
-pytestmark = pytest.mark.soak
-
 
 class Project(Root):
     def __init__(self, folder, change=lambda rows: rows):
@@ -22,8 +20,8 @@ class Project(Root):
         cli("init", "churn", "--data=data", "--label=churned", "--spans", PATTERN, cwd=folder)
         self.runs = folder / "churn/runs"
 
-    def run(self, expect=0):
-        return cli("run", "churn/pipeline.py", cwd=self.folder, expect=expect)
+    def run(self, *flags, expect=0):
+        return cli("run", "churn/pipeline.py", *flags, cwd=self.folder, expect=expect)
 
     def stable(self):
         versions = json.loads(cli("versions", self.runs / "serving", "--json"))
@@ -36,6 +34,19 @@ class Project(Root):
         return pd.read_parquet(output).iloc[:, 0]
 
 
+def test_a_bad_night_is_held_and_its_correction_replaces_the_served_model(tmp_path):
+    project, few_steps = Project(tmp_path), "--param=steps=300"
+    project.run(few_steps)
+    first = project.stable()
+    project.deliver(4, day(4).assign(churned=0))
+    assert "span 2026-03-04 is held" in project.run(few_steps, expect=2)
+    assert project.stable() == first
+    project.deliver(4)
+    assert "The gate found it no worse" in project.run(few_steps)
+    assert project.stable()["version"] > first["version"]
+
+
+@pytest.mark.soak
 def test_bad_nights_push_nothing_and_a_rollback_holds(tmp_path):
     project = Project(tmp_path)
     reported = float(re.search(r"Evaluator +auc ([\d.]+)", project.run())[1])
@@ -85,6 +96,7 @@ def test_bad_nights_push_nothing_and_a_rollback_holds(tmp_path):
     assert f"tested on span: {name_of(5)}" in page
 
 
+@pytest.mark.soak
 def test_the_model_does_not_extrapolate_and_takes_a_gap_in_any_column(tmp_path):
     project = Project(tmp_path)
     project.run()
@@ -100,6 +112,7 @@ def test_the_model_does_not_extrapolate_and_takes_a_gap_in_any_column(tmp_path):
     assert [each.mean() for each in others[5:]] == pytest.approx([last.mean()] * 5, abs=0.08)
 
 
+@pytest.mark.soak
 def test_a_canary_is_judged_by_labels_as_the_data_spells_them_and_skew_is_named(tmp_path):
     def worded(rows):
         return rows.assign(churned=rows.churned.map({0: "no", 1: "yes"}))

@@ -23,10 +23,10 @@ import tensorflow as tf
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics import roc_auc_score, root_mean_squared_error
 
+from tests.data.tables import released_hash
 from tests.support.data import customers
 from tests.support.pipelines import artifacts
 from tests.support.runs import CLI, MODELS, cli, is_gone, wait_for
-from tests.support.tables import released_hash
 from tfx_convoy.serving.session import SessionModel
 
 

@@ -113,8 +113,8 @@ def test_the_standard_pipeline_pushes_after_its_trainer_is_killed(bucket, target
 
     backend.run(steps=150)
     assert list(backend.logs) == ["check-news", "end-of-run"]
-    Store(base).write("data/2026-02-01.csv", f"Export of today\n{customers(seed=1)}".encode())
-    with pytest.raises(TaskFailedError, match=r"2026-02-01\.csv.* is a title"):
+    Store(base).write("data/2026-02-01.csv", f"{customers(seed=1)}Total,,,99.5,".encode())
+    with pytest.raises(TaskFailedError, match=r"2026-02-01\.csv.* a row of totals"):
         backend.run(steps=150)
     outcomes = ["pushed", "nothing new", "bad data"]
     if (target, forks) == ("kubeflow", True):
@@ -131,7 +131,7 @@ def test_the_standard_pipeline_pushes_after_its_trainer_is_killed(bucket, target
     assert [each["outcome"] for each in runs] == outcomes
     assert (runs[0]["version"], runs[0]["spans"]) == (version, ["2026-01-31"])
     (told,) = map(json.loads, (tmp_path / "told").read_text().splitlines())
-    assert (told["event"], "is a title" in told["text"]) == ("bad data", True)
+    assert (told["event"], "a row of totals" in told["text"]) == ("bad data", True)
 
 
 @pytest.mark.parametrize("bucket", ["s3"], indirect=True)

@@ -63,14 +63,23 @@ def weights_of(folder):
     return np.concatenate([np.ravel(reader.get_tensor(name)) for name in names])
 
 
-@pytest.mark.soak
+ALL_RUNS = ["one", "two", "tpu", "killed"]
+
+
 @pytest.mark.parametrize(
-    ("make", "legacy_keras"), [(penguin, True), (mnist, True), (taxi, True), (taxi, False)]
+    ("make", "legacy_keras", "runs"),
+    [
+        (penguin, True, ["two", "killed"]),
+        *(
+            pytest.param(*case, ALL_RUNS, marks=pytest.mark.soak)
+            for case in [(penguin, True), (mnist, True), (taxi, True), (taxi, False)]
+        ),
+    ],
 )
-def test_one_worker_two_a_tpu_and_a_kill(tmp_path, make, legacy_keras):
+def test_one_worker_two_a_tpu_and_a_kill(tmp_path, make, legacy_keras, runs):
     names = "module", "data", "raw_label", "metric", "model_spec"
     given = dict(zip(names, make(tmp_path / "data"), strict=True))
-    given |= {"legacy_keras": legacy_keras, "runs": ["one", "two", "tpu", "killed"]}
+    given |= {"legacy_keras": legacy_keras, "runs": runs}
     environment = os.environ | {"EXAMPLE": json.dumps(given, default=str), "JAX_PLATFORMS": "cpu"}
     command = [*CLI, "run", MODELS / "tfx_examples.py"]
 
@@ -87,12 +96,11 @@ def test_one_worker_two_a_tpu_and_a_kill(tmp_path, make, legacy_keras):
         output = process.communicate(timeout=600)[0]
     assert process.returncode == 0, output
 
-    one, two, tpu, killed = (
-        json.loads(cli("status", folder_of(n), "--json")) for n in given["runs"]
-    )
-    for other in (two, tpu):
-        assert (other["step"], other["warnings"]) == (600, [])
-        assert other["metrics"]["loss"] == pytest.approx(one["metrics"]["loss"], rel=0.02, abs=1e-3)
-    assert killed["restart_log"][0]["resumed_step"] >= 100
+    statuses = {name: json.loads(cli("status", folder_of(name), "--json")) for name in runs}
+    loss = statuses[runs[0]]["metrics"]["loss"]
+    assert statuses.pop("killed")["restart_log"][0]["resumed_step"] >= 100
+    for status in statuses.values():
+        assert (status["step"], status["warnings"]) == (600, [])
+        assert status["metrics"]["loss"] == pytest.approx(loss, rel=0.02, abs=1e-3)
     pushed = {name: weights_of(tmp_path / name) for name in given["runs"]}
     assert pushed["killed"].tobytes() == pushed["two"].tobytes()

@@ -9,7 +9,6 @@ from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.storage import Store, find_files
 
 
-@pytest.mark.soak
 def test_a_run_on_an_object_store_survives_kills(bucket, undisturbed, data, tmp_path):
     inputs = Store(f"{bucket}/inputs")
     for file in data.folder.iterdir():

@@ -13,7 +13,7 @@ from tfx_convoy.components import Pusher
 from tfx_convoy.errors import InputError, NotBlessedError
 from tfx_convoy.pipelines.parameters import RuntimeParameter
 from tfx_convoy.pipelines.remote.compiler import compile_pipeline
-from tfx_convoy.pipelines.remote.step import Step
+from tfx_convoy.pipelines.remote.step import RemoteStep
 from tfx_convoy.pipelines.remote.task import TaskRunner
 
 
@@ -193,7 +193,7 @@ def test_code_that_is_too_long_for_an_old_kubeflow_is_pointed_out(capsys):
 
 def step_named(name, text):
     executors = next(yaml.safe_load_all(text))["deploymentSpec"]["executors"]
-    return Step.from_bytes(executors[f"exec-{name}"]["container"]["args"][1].encode(), name)
+    return RemoteStep.from_bytes(executors[f"exec-{name}"]["container"]["args"][1].encode(), name)
 
 
 def with_a_pusher(make, target="vertex", **changes):

@@ -10,12 +10,19 @@ import tf_keras
 import yaml
 
 from tests.promises.surface import surface
-from tfx_convoy.pipelines.remote.step import Step, unpacked
+from tfx_convoy.pipelines.remote.step import RemoteStep, unpacked
 
 RELEASES = sorted(Path(__file__).with_name("released").iterdir())
 OPTIONS = {"csv_spans": "DataOptions", "logbook": "LogbookOptions", "pusher": "PusherOptions"}
 OPTIONS |= {"serving_check": "CheckOptions", "trainer": "TrainerOptions"}
-CHANGED = {"argument Spans.max_drift: default 0.25"}  # CHANGELOG.md has the upgrade step
+# CHANGELOG.md has the upgrade steps.
+CHANGED = {"argument Spans.max_drift: default 0.25"}
+CHANGED |= {"argument CsvFormat.decimal: default '.'", "argument CsvFormat.separator: default ','"}
+CHANGED |= {
+    f"flag tfx-convoy {command} {flag}"
+    for command in ("init", "predict")
+    for flag in ("--decimal: default .", "--separator: default ,")
+}
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
@@ -43,7 +50,7 @@ def test_a_compiled_pipeline_still_finds_its_program_classes_and_code(release):
     for executor in next(yaml.safe_load_all(text))["deploymentSpec"]["executors"].values():
         command, arguments = executor["container"]["command"], executor["container"]["args"]
         assert callable(importlib.import_module(command[-1]).main)
-        step = Step.from_bytes(arguments[1].encode(), "the step")
+        step = RemoteStep.from_bytes(arguments[1].encode(), "the step")
         assert all(isinstance(imported(p), type) for p in [step.class_path, *step.types.values()])
         if text_of_options := step.properties.get("convoy_options"):
             component = step.class_path.split(".")[2]

@@ -21,7 +21,7 @@ SECRET = b"the secret of this launch"
 @pytest.fixture
 def gate():
     listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
-    with contextlib.closing(tls.Gate(listener, SECRET)) as made:
+    with contextlib.closing(tls.Acceptor(listener, SECRET)) as made:
         made.call = lambda: socket.create_connection(listener.getsockname(), 5)
         yield made
 

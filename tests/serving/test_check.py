@@ -24,7 +24,7 @@ OPTIONAL_LABEL = {"label": tf.io.FixedLenFeature([], tf.int64, default_value=0)}
 @pytest.fixture
 def verdict_on(data):
     def run(model, served=None, label_keys=("label",), warmup_file=None, examples=None, **demands):
-        order = check.Order(
+        order = check.CheckOrder(
             model=str(model),
             examples=[str(examples or data.folder / "eval.gz")],
             label_keys=list(label_keys),

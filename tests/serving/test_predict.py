@@ -26,7 +26,7 @@ from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.serving.options import Server
 from tfx_convoy.serving.preview.grpc_api import grpc_server
 from tfx_convoy.serving.preview.rest_api import rest_server
-from tfx_convoy.serving.protocol.client import Target, connect
+from tfx_convoy.serving.protocol.client import ModelSpec, connect
 from tfx_convoy.serving.rows import read_rows
 from tfx_convoy.serving.scoring import score
 from tfx_convoy.serving.session import SessionModel
@@ -74,7 +74,7 @@ def scored(
     file.write_bytes(text.encode() if isinstance(text, str) else text)
     client = connect(Server(address=served.addresses[protocol]))
     rows, served.warnings = read_rows(str(file), csv_format(**layout)), []
-    return list(score(client, Target(model), signature, rows, served.warnings.append))
+    return list(score(client, ModelSpec(model), signature, rows, served.warnings.append))
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "rest"])
@@ -131,7 +131,7 @@ def test_an_optional_feature_may_be_left_out_of_some_rows_or_all(
 def test_grpc_feeds_the_defaults_and_rest_says_what_to_send_for_none(served):
     inputs = {"Trip Miles": np.float32([0.5, 0.5]), "zip": np.array([b"7", b"7"], object)}
     client = connect(Server(address=served.addresses["grpc"]))
-    outputs = client.predict(Target("trips"), "serving_features", inputs)["outputs"]
+    outputs = client.predict(ModelSpec("trips"), "serving_features", inputs)["outputs"]
     np.testing.assert_allclose(outputs, served.expected[[1, 1]], 1e-6)
     for row in (ROWS[1], ROWS[1] | {"stops": None}):
         body = json.dumps({"signature_name": "serving_features", "instances": [row]}).encode()
@@ -190,7 +190,7 @@ def test_a_silent_server_meets_the_deadline(scheme, message):
             address=f"{scheme}://127.0.0.1:{silent.getsockname()[1]}", deadline_seconds=0.2
         )
         with pytest.raises(ConvoyError, match=message):
-            connect(server).metadata(Target("trips"))
+            connect(server).metadata(ModelSpec("trips"))
 
 
 @pytest.fixture
@@ -235,7 +235,7 @@ def test_tls(served, certificate, scheme):
 
         def ask(**files):
             return connect(Server(address=f"{scheme}://127.0.0.1:{port}", **files)).metadata(
-                Target("sums")
+                ModelSpec("sums")
             )
 
         assert "named" in ask(ca_file=cert, cert_file=cert, key_file=key).signatures

@@ -17,7 +17,7 @@ from tfx_convoy.errors import ConvoyError, InputError, SupersededError
 from tfx_convoy.serving import promotion
 from tfx_convoy.serving.model_config import read_config
 from tfx_convoy.serving.options import Promotion, Server
-from tfx_convoy.serving.protocol.client import Target, connect
+from tfx_convoy.serving.protocol.client import ModelSpec, connect
 from tfx_convoy.serving.registry import Lineage, Registry
 from tfx_convoy.storage import Store, lease, lock
 
@@ -155,7 +155,7 @@ def test_no_request_without_a_label_reaches_a_canary_and_no_canary_is_a_baseline
         server = Server(address=running.addresses["grpc"])
 
         def ask(**choice):
-            found = connect(server).predict(Target("base", **choice), "serving_default", request)
+            found = connect(server).predict(ModelSpec("base", **choice), "serving_default", request)
             return found["outputs"].item()
 
         def keep_asking():
@@ -264,7 +264,9 @@ def test_a_label_moves_only_once_the_server_answers_rightly(tmp_path, protocol):
         def ask_all_along():
             inputs = {"examples": np.array([example(x=np.ones(4))], object)}
             while not stop.wait(0.01):
-                outputs = client.predict(Target("base", label="stable"), "serving_default", inputs)
+                outputs = client.predict(
+                    ModelSpec("base", label="stable"), "serving_default", inputs
+                )
                 answers.append(outputs["outputs"].item())
 
         first = push_expecting(good, 4)
@@ -293,7 +295,7 @@ def test_without_its_address_the_server_gets_time_to_see_the_first_config(tmp_pa
     with preview(base / "models.config") as running:
         version = push(two, base, config_poll_seconds=0.5)
         client = connect(Server(address=running.addresses["grpc"]))
-        wait_for(lambda: client.metadata(Target("base", label="stable")).version == version, 20)
+        wait_for(lambda: client.metadata(ModelSpec("base", label="stable")).version == version, 20)
 
 
 def test_a_server_that_is_not_there_makes_the_push_fail_and_leave_nothing(tmp_path):
@@ -314,7 +316,7 @@ def test_a_label_on_a_version_that_cannot_load_does_not_block_later_pushes(tmp_p
         assert not Registry(str(base)).history.moves[-1].is_confirmed
         wait_for(lambda: any("is refused" in line for line in running.said))
         version = push(better, base, said, server=server)
-        assert connect(server).metadata(Target("base", label="stable")).version == version
+        assert connect(server).metadata(ModelSpec("base", label="stable")).version == version
     assert f"The server never moved stable to {broken}, and has it at {first}." in said
 
 
@@ -346,7 +348,7 @@ def test_a_rollback_right_after_a_move_does_not_stick(tmp_path, has_address):
         push(models[1], base, server=server, config_poll_seconds=0.5)
         promotion.roll_back(str(base), "stable", server if has_address else None, print)
         time.sleep(1.5)
-        assert connect(server).metadata(Target("base", label="stable")).version == first
+        assert connect(server).metadata(ModelSpec("base", label="stable")).version == first
     assert not any("refused" in line for line in running.said)
 
 
@@ -371,6 +373,6 @@ def test_a_repeat_finishes_the_same_rollback(tmp_path, monkeypatch, mishap):
                     promotion.roll_back(str(base), "stable", server, print)
                 assert "rolled back" not in cli("versions", base)
         promotion.roll_back(str(base), "stable", Server(address=server.address), print)
-        assert connect(server).metadata(Target("base", label="stable")).version == good
+        assert connect(server).metadata(ModelSpec("base", label="stable")).version == good
     pushes = Registry(str(base)).history.pushes
     assert [version for version, each in pushes.items() if each.rolled_back] == [bad]

@@ -18,7 +18,7 @@ from tests.support.serving import dummy_model, preview, push, save_model
 from tfx_convoy.errors import ConvoyError
 from tfx_convoy.serving.model_config import ConfigEntry
 from tfx_convoy.serving.options import Server
-from tfx_convoy.serving.protocol.client import Target, connect
+from tfx_convoy.serving.protocol.client import ModelSpec, connect
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_the_preview_on_a_stock_pushers_folder(tmp_path):
             client, large = connect(Server(address=address)), b"x" * (2 << 20)
             with pytest.raises(ConvoyError, match="RESOURCE_EXHAUSTED"):
                 client.predict(
-                    Target("stock"), "serving_default", {"examples": np.array([large], object)}
+                    ModelSpec("stock"), "serving_default", {"examples": np.array([large], object)}
                 )
             with pytest.raises(urllib.error.HTTPError) as caught:
                 urllib.request.urlopen(f"{url}/v1/models/stock:predict", large)
@@ -103,11 +103,11 @@ def test_the_preview_on_a_stock_pushers_folder(tmp_path):
 
             (base / "2").mkdir()
             assert "stock/2: " in server.stdout.readline()
-            assert client.state(Target("stock", 2))[0] == "END"
-            assert client.metadata(Target("stock")).version == 1
+            assert client.state(ModelSpec("stock", 2))[0] == "END"
+            assert client.metadata(ModelSpec("stock")).version == 1
             save_model(tmp_path / "3").rename(base / "3")
-            wait_for(lambda: client.state(Target("stock", 1))[0] == "END")
-            assert client.metadata(Target("stock")).version == 3
+            wait_for(lambda: client.state(ModelSpec("stock", 1))[0] == "END")
+            assert client.metadata(ModelSpec("stock")).version == 3
         finally:
             server.terminate()
     assert server.returncode == 0

@@ -8,7 +8,7 @@ import string
 from typing import Any
 
 from tfx_convoy.data.tables.options import CsvFormat, Spans
-from tfx_convoy.data.tables.profile import Profile
+from tfx_convoy.data.tables.profile import TableProfile
 
 _BATCH = 256
 _PASSES, _STEPS = 60, (4000, 40_000)  # They are upper limits, since the model stops early.
@@ -31,7 +31,7 @@ def eval_one_in(rows: int) -> int:
     return 10 if rows >= _MANY_ROWS else 5
 
 
-def _objective(found: Profile) -> str:
+def _objective(found: TableProfile) -> str:
     return "rmse" if found.task == "regression" else "log_loss"
 
 
@@ -41,7 +41,7 @@ def _learning_rate(rows: int) -> str:
 
 
 def pipeline_file(
-    found: Profile,
+    found: TableProfile,
     name: str,
     data_dir: str,
     layout: CsvFormat,
@@ -83,7 +83,7 @@ def pipeline_file(
     )
 
 
-def model_file(found: Profile, rows: int) -> str:
+def model_file(found: TableProfile, rows: int) -> str:
     return _filled(
         ["model", *(["dates"] if found.dates else []), found.task],
         dates=_python(found.dates),
@@ -115,7 +115,7 @@ def _python(value: Any, depth: int = 0) -> str:
     return text.replace("\n", "\n" + "    " * depth)
 
 
-def _threshold(found: Profile, linear: float) -> str:
+def _threshold(found: TableProfile, linear: float) -> str:
     if found.task == "regression":
         # A linear model may be exact, which no network is.
         most = max(linear * _SLACK_OF_ERROR, found.spread / 20)

@@ -6,12 +6,16 @@ from typing import Any
 from tfx import types
 from tfx.dsl.components.base import base_driver
 from tfx.orchestration.portable import base_driver as portable
+from tfx.orchestration.portable.data_types import ExecutionInfo
 from tfx.proto.orchestration import driver_output_pb2
 from tfx.types import component_spec
 
 from tfx_convoy.storage import DocumentT
 
 Artifacts = dict[str, list[types.Artifact]]
+Properties = dict[str, Any]
+"""TFX hands an executor its parameters in this form."""
+ChannelSpecs = dict[str, component_spec.ChannelParameter]
 
 OPTIONS_KEY = "convoy_options"
 OPTIONS_PARAMETER = {OPTIONS_KEY: component_spec.ExecutionParameter(type=str)}
@@ -23,7 +27,7 @@ STORED_AT = "stored_at"
 """It tells where an artifact lives, if its URI is only this Pod's copy."""
 
 
-def options_in(exec_properties: dict[str, Any], kind: type[DocumentT]) -> DocumentT:
+def options_in(exec_properties: Properties, kind: type[DocumentT]) -> DocumentT:
     return kind.from_bytes(exec_properties[OPTIONS_KEY].encode(), OPTIONS_KEY)
 
 
@@ -46,9 +50,9 @@ class LookingDriver(base_driver.BaseDriver, portable.BaseDriver):  # type: ignor
     """Looks at the world before the cache is asked, so that what it finds is part of the key."""
 
     @abc.abstractmethod
-    def find(self, exec_properties: dict[str, Any]) -> str: ...
+    def find(self, exec_properties: Properties) -> str: ...
 
-    def run(self, execution_info: Any) -> Any:
+    def run(self, execution_info: ExecutionInfo) -> driver_output_pb2.DriverOutput:
         output = driver_output_pb2.DriverOutput()
         output.exec_properties[FOUND_KEY].string_value = self.find(execution_info.exec_properties)
         return output

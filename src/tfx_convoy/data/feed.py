@@ -47,7 +47,7 @@ class Batching(Protocol):
     def for_training(self, features: dict[str, Any]) -> tuple[Any, Any, Any]:
         """Return inputs, labels, and sample weights or None."""
 
-    def read(self, serialized: Any) -> dict[str, Any]:
+    def read(self, serialized: tf.Tensor) -> dict[str, Any]:
         """Parse records into features."""
 
     def with_rows_told(self, batch: tuple[Any, Any, Any], rows: int) -> tuple[Any, Any, Any]:
@@ -121,7 +121,7 @@ def _needs_order(function: Callable[..., Any], specs: list[tf.TensorSpec]) -> bo
     return any(_KEEPS_STATE.search(node.op) for body in bodies for node in body)
 
 
-class Feed:
+class RecordFeed:
     """Numbers of a fixed shape are parsed many steps at a time. Anything else, batch by batch."""
 
     def __init__(self, features: Batching, slots: range) -> None:
@@ -148,16 +148,16 @@ class Feed:
         kinds = [(item.dtype, [self.rows, *item.shape]) for item in self._spec.values()]
         return kinds, lambda arrays: dict(zip(self._spec, arrays, strict=True))
 
-    def _stages(self, kinds: Kinds, to_features: ToFeatures) -> Callable[[int], Any]:
+    def _stages(self, kinds: Kinds, to_features: ToFeatures) -> Callable[[int], tf.data.Dataset]:
         """Return what makes the dataset for a stream, whose steps have arrays of these kinds."""
         kinds, features = [(tf.int64, [self.rows]), *kinds], self._features
 
-        def fetch_steps(stream: Any) -> tuple[Any, ...]:
+        def fetch_steps(stream: tf.Tensor) -> tuple[tf.Tensor, ...]:
             types = [dtype for dtype, _ in kinds]
             arrays = tf.numpy_function(self._next_handover, [stream], types)
             return tuple(map(tf.ensure_shape, arrays, ([None, *shape] for _, shape in kinds)))
 
-        def finish_step(ids: Any, *arrays: Any) -> Any:
+        def finish_step(ids: tf.Tensor, *arrays: tf.Tensor) -> Any:
             batch = features.for_training(to_features(arrays))
             batch = batch if self._is_dense else features.with_rows_told(batch, self.rows)
             # `unbatch` takes no None.
@@ -170,7 +170,7 @@ class Feed:
         if cores > 1 and (is_ready or _needs_order(finish, specs)):
             cores = 1
 
-        def dataset_for(stream: int) -> Any:
+        def dataset_for(stream: int) -> tf.data.Dataset:
             # `from_generator` would lower malloc's trim threshold for the whole process.
             dataset = tf.data.Dataset.from_tensors(stream).repeat().map(fetch)
             if is_ready:
@@ -200,7 +200,7 @@ class Feed:
             parsed = feature_lists.parse(tf.constant(records, tf.string), self._spec)
         return [parsed[key].numpy() for key in self._spec]
 
-    def start(self, data: PackedSplit, order: DataOrder, first_step: int) -> Any:
+    def start(self, data: PackedSplit, order: DataOrder, first_step: int) -> tf.data.Iterator:
         if data.layout and data.layout == layout_for(self._spec):
             return self._start_on_columns(data, order, first_step)
 
@@ -215,12 +215,14 @@ class Feed:
         reader = _remembering(read, data.records) if fits else read
         return self.iterate(handovers(reader, order, first_step, self.slots))
 
-    def _start_on_columns(self, data: PackedSplit, order: DataOrder, first_step: int) -> Any:
+    def _start_on_columns(
+        self, data: PackedSplit, order: DataOrder, first_step: int
+    ) -> tf.data.Iterator:
         from tfx_convoy.data.parquet.pages import Layout
-        from tfx_convoy.data.tensors import Tensors
+        from tfx_convoy.data.tensors import ColumnBatcher
 
         layout = Layout(data.layout or [])
-        tensors = Tensors(self._spec, layout, self.rows)
+        tensors = ColumnBatcher(self._spec, layout, self.rows)
         everything = functools.cache(lambda: data.read_rows(np.arange(data.records), layout))
 
         def read(ids: NDArray[np.int64]) -> list[Any]:
@@ -233,7 +235,7 @@ class Feed:
         )
         return iter(self._stages(tensors.kinds, tensors.features)(len(self._streams) - 1))
 
-    def iterate(self, stream: Iterator[Columns]) -> Any:
+    def iterate(self, stream: Iterator[Columns]) -> tf.data.Iterator:
         self._streams.append(stream)
         return iter(self._parsed(len(self._streams) - 1) if self._streams[1:] else self._first)
 

@@ -17,7 +17,7 @@ from tfx_convoy.run.rundir import PackedColumn, PackManifest, RunDirectory
 from tfx_convoy.storage import DamagedFileError, MissingFileError, Store
 
 if TYPE_CHECKING:
-    from tfx_convoy.data.parquet.pages import Layout, Rows
+    from tfx_convoy.data.parquet.pages import Layout, PackedRows
 
 Records = NDArray[np.object_]
 
@@ -119,7 +119,7 @@ class PackedSplit:
         layout = Layout(columns)
         return encode(layout.leaves(self.read_rows(ids, layout)), len(ids))
 
-    def read_rows(self, ids: NDArray[np.int64], layout: "Layout") -> "Rows":
+    def read_rows(self, ids: NDArray[np.int64], layout: "Layout") -> "PackedRows":
         """The files that have these ids must be packed in that layout."""
         ordered = ids[order := np.argsort(ids)]
         numbers = self._part_numbers(ordered)

@@ -8,7 +8,7 @@ from tfx_convoy.config.data_files import Split
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.data.packed import empty_split
 from tfx_convoy.data.sources import tf_example
-from tfx_convoy.data.sources.base import Column, Wanted
+from tfx_convoy.data.sources.base import ColumnSchema, Wanted
 from tfx_convoy.data.sources.registry import source_of
 from tfx_convoy.documents import Document, Record
 from tfx_convoy.run import rundir
@@ -31,7 +31,7 @@ class _Findings(Document):
     model_config = pydantic.ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     column_names: list[str] | None
-    columns: dict[str, Column] | None = None
+    columns: dict[str, ColumnSchema] | None = None
     samples: dict[Split, Sample] = pydantic.Field(default_factory=dict)
 
 
@@ -62,7 +62,7 @@ class Preview:
     def _whole_records(self) -> list[bytes]:
         return self.sample("train", {}).records
 
-    def columns(self) -> dict[str, Column]:
+    def columns(self) -> dict[str, ColumnSchema]:
         """Return the columns, if the files have a schema."""
         if self._found.columns is None:
             urls = [file.url for files in self._job.splits.values() for file in files]

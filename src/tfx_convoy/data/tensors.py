@@ -11,12 +11,12 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfx_convoy.data.parquet.columns import Leaf
-from tfx_convoy.data.parquet.pages import Layout, Rows
+from tfx_convoy.data.parquet.pages import Layout, PackedRows
 from tfx_convoy.data.sources import feature_lists
 from tfx_convoy.data.sources.base import FeatureSpec
 
 
-class Tensors:
+class ColumnBatcher:
     """Python cuts many steps' arrays at once. The graph then has little to do for each step."""
 
     def __init__(self, spec: FeatureSpec, layout: Layout, rows: int) -> None:
@@ -29,7 +29,7 @@ class Tensors:
             if isinstance(item, tf.io.FixedLenFeature) and item.default_value is not None
         }
 
-    def arrays(self, rows: Rows) -> Iterator[NDArray[Any]]:
+    def arrays(self, rows: PackedRows) -> Iterator[NDArray[Any]]:
         """Yield them in the order of `kinds`, each with an axis for the steps in front."""
         leaves = self._layout.leaves(rows)
         for name, item in self._spec.items():
@@ -71,7 +71,8 @@ class Tensors:
 def _kinds(item: Any, rows: int) -> list[tuple[tf.DType, list[int]]]:
     if isinstance(item, tf.io.FixedLenFeature):
         return [(item.dtype, [rows, *item.shape])]
-    return [(tf.int64, [rows + 1]), *[(tf.string, [])] * (1 + (item.dtype == tf.string))]
+    strings = 2 if item.dtype == tf.string else 1
+    return [(tf.int64, [rows + 1]), *((tf.string, []) for _ in range(strings))]
 
 
 def _strings(numbers: NDArray[Any], edges: NDArray[np.int64]) -> NDArray[np.object_]:

@@ -12,7 +12,7 @@ from tfx_convoy.documents import Document, Record
 MANIFEST = "manifest.json"
 
 
-class Reading(Record):
+class SpanReading(Record):
     """How one span was read."""
 
     digest: str
@@ -26,14 +26,14 @@ class Reading(Record):
 class Exposure(Record):
     """What a model has trained on, together with the models that it was started from."""
 
-    readings: dict[str, Reading] = Field(default_factory=dict)
+    readings: dict[str, SpanReading] = Field(default_factory=dict)
     through: str | None = None
     """It is the newest span that it has trained on.
 
     An older one with no reading may be any of them.
     """
 
-    def unseen(self, span: str, reading: Reading) -> set[Part]:
+    def unseen(self, span: str, reading: SpanReading) -> set[Part]:
         """Return the parts of the span, as it is split now, that the model has never trained on."""
         own = self.readings.get(span)
         if self.through is None or place_of(span) > place_of(self.through):
@@ -42,7 +42,7 @@ class Exposure(Record):
             return set()
         return set(PARTS) - set(own.trained)
 
-    def has_learned(self, span: str, reading: Reading) -> bool:
+    def has_learned(self, span: str, reading: SpanReading) -> bool:
         if own := self.readings.get(span):
             return bool(own.trained) and own.digest == reading.digest
         is_older = self.through is not None and place_of(span) <= place_of(self.through)
@@ -69,10 +69,10 @@ class Shard(Record):
     rows: int
 
 
-class Manifest(Document):
+class SpanManifest(Document):
     """CsvSpans leaves it beside the examples."""
 
-    readings: dict[str, Reading]
+    readings: dict[str, SpanReading]
     """They are listed by span, oldest first."""
     shards: list[Shard]
     judged_split: str
@@ -116,5 +116,5 @@ class Suspect(Record):
     """A span that was new in a version which has been rolled back."""
 
     version: int
-    reading: Reading | None
+    reading: SpanReading | None
     """It is None if the version has no record of it."""

@@ -8,6 +8,14 @@ from tfx_convoy.config.options import Name, Problem
 from tfx_convoy.documents import Settings
 
 TOLERANCE = 0.03
+GUARD_ADVICE = {
+    "not_finite": "Some outputs are NaN or infinite.",
+    "not_probabilities": "Some outputs lie outside 0 to 1. If they are logits, end the model "
+    "with a sigmoid or a softmax: the metrics would misread them.",
+    "not_distributions": "Some rows' outputs are not probabilities that add up to 1. If they are "
+    "logits, end the model with a softmax: the metrics would misread them.",
+}
+"""Each of the metrics in `pipelines/guards.py` has a name here, and what a failure means."""
 
 
 class Gate(Settings):

@@ -15,7 +15,7 @@ Object = dict[str, Any]
 LABEL = "tfx-convoy/job"
 LASTING_EXIT_CODES = [error.exit_code for error in (ConvoyError, InputError, UnsharedError)]
 _CONTAINER = "tensorflow"  # A TFJob demands this name.
-_NODE = "node"  # Kubeflow Trainer's name for both the replicated job and its container
+_NODE = "node"  # Kubeflow Trainer gives this name to both the replicated job and its container.
 _QUEUE = "kueue.x-k8s.io/queue-name"
 _KEPT_SECONDS = 24 * 3600
 _GRACE_SECONDS = 120
@@ -107,6 +107,19 @@ def _indexed(launch: Launch, nodes: int) -> Object:
     }
 
 
+def _particulars(launch: Launch, settings: Kubernetes) -> tuple[Object, Object, str | None]:
+    """Return what the kind of job decides: of the container, of the Pod, and the chief's host."""
+    which = "$(JOB_COMPLETION_INDEX)" if launch.job.distribution.min_workers else "0"
+    if settings.runtime:  # The runtime has the rest.
+        return {"name": _NODE}, {}, f"{launch.name}-{_NODE}-0-{which}.{launch.name}"
+    container = {"name": _CONTAINER, "terminationMessagePolicy": "FallbackToLogsOnError"}
+    pod = {"automountServiceAccountToken": False}
+    if settings.tfjob:  # Its operator makes the names, and hands them out in TF_CONFIG.
+        return container, pod, None
+    named = {"restartPolicy": "Never", "subdomain": launch.name}
+    return container, pod | named, f"{launch.name}-{which}.{launch.name}"
+
+
 def _pod(launch: Launch, settings: Kubernetes) -> Object:
     resources, command = settings.resources, [container_text(word) for word in launch.command]
     volumes: list[Object] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]  # NCCL needs it.
@@ -121,15 +134,10 @@ def _pod(launch: Launch, settings: Kubernetes) -> Object:
         for key in _NODE_IS_DOWN  # By default, all the others would idle for five minutes.
     ]
     selector |= _accelerator_labels(settings)
-    own: Object = {} if settings.runtime else {"automountServiceAccountToken": False}
-    if not settings.tfjob:  # A TFJob's operator makes the names, and hands them out in TF_CONFIG.
-        which = "$(JOB_COMPLETION_INDEX)" if launch.job.distribution.min_workers else "0"
-        job = f"{launch.name}-{_NODE}-0" if settings.runtime else launch.name
-        command.append(f"--host={job}-{which}.{launch.name}")
-    if settings.job_kind == "Job":
-        own |= {"restartPolicy": "Never", "subdomain": launch.name}
+    own_container, own_pod, host = _particulars(launch, settings)
+    command += [f"--host={host}"] if host else []
     container = {
-        "name": _NODE if settings.runtime else _CONTAINER,
+        **own_container,
         "image": settings.image,
         "command": command,
         "env": container_env(settings.env),
@@ -137,7 +145,6 @@ def _pod(launch: Launch, settings: Kubernetes) -> Object:
         "resources": _requests(settings),
         "volumeMounts": mounts,
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-        "terminationMessagePolicy": None if settings.runtime else "FallbackToLogsOnError",
     }
     pod = {
         "containers": [{key: value for key, value in container.items() if value}],
@@ -149,7 +156,7 @@ def _pod(launch: Launch, settings: Kubernetes) -> Object:
         "serviceAccountName": settings.service_account,
         "terminationGracePeriodSeconds": _GRACE_SECONDS,
     }
-    pod = own | {key: value for key, value in pod.items() if value}
+    pod = own_pod | {key: value for key, value in pod.items() if value}
     whole: Object = merged(pod, settings.native_pod)
     _check_mounted(launch.job.run_dir, whole)
     return whole

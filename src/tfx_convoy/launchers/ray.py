@@ -11,7 +11,7 @@ from typing import Any
 from tfx_convoy.config.clusters import USUAL_RAY_ADDRESS, Ray
 from tfx_convoy.errors import InputError, StoppedError, require_extra
 from tfx_convoy.launchers.platform import JobState, PassingError
-from tfx_convoy.launchers.ray_driver import WAITING, Plan
+from tfx_convoy.launchers.ray_driver import WAITING, RayPlan
 from tfx_convoy.run.launch import Launch
 
 _HTTP_STATUS = re.compile(r"status code (\d+)")
@@ -73,13 +73,13 @@ class RayPlatform:
             return str(client.get_job_logs(launch.name))
         return ""
 
-    def _plan(self, launch: Launch) -> Plan:
+    def _plan(self, launch: Launch) -> RayPlan:
         settings, each = self._settings, self._settings.resources
         amounts = {"CPU": each.cpus or 1, "GPU": each.gpus, "TPU": each.tpus}
         amounts["memory"] = int(each.memory_gb * 2**30) if each.memory_gb else None
         labels = {"ray.io/accelerator-type": each.accelerator_type}
         labels["ray.io/market-type"] = "spot" if each.spot else None
-        return Plan(
+        return RayPlan(
             nodes=launch.job.agents,
             bundle={name: float(n * settings.workers_per_node) for name, n in amounts.items() if n}
             | settings.native,

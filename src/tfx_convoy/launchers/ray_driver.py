@@ -17,7 +17,7 @@ _SOUND_SECONDS = 600  # A node that has lived so long was not crashing in a loop
 _LEAVE_SECONDS = 10  # The others have this long, once one has seen the job's end.
 
 
-class Plan(Record):
+class RayPlan(Record):
     nodes: int
     bundle: dict[str, float]
     labels: dict[str, str]
@@ -40,7 +40,7 @@ def run_node(command: list[str], env: dict[str, str]) -> int:
     )
 
 
-def _place(ray: Any, plan: Plan) -> Any:
+def _place(ray: Any, plan: RayPlan) -> Any:
     labels = {"bundle_label_selector": [plan.labels] * plan.nodes} if plan.labels else {}
     group = ray.util.placement_group([plan.bundle] * plan.nodes, "PACK", **labels)
     if not group.wait(2):
@@ -53,7 +53,7 @@ def _place(ray: Any, plan: Plan) -> Any:
     return group
 
 
-def _drive(plan: Plan) -> int:
+def _drive(plan: RayPlan) -> int:
     os.environ["RAY_COLOR_PREFIX"] = "0"  # The log is quoted in error messages.
     import ray
 
@@ -106,4 +106,4 @@ if __name__ == "__main__":
     # From its own module, so that Ray sends the task by name and not as pickled code.
     from tfx_convoy.launchers import ray_driver
 
-    sys.exit(ray_driver._drive(ray_driver.Plan.model_validate_json(sys.argv[1])))
+    sys.exit(ray_driver._drive(ray_driver.RayPlan.model_validate_json(sys.argv[1])))

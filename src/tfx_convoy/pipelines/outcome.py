@@ -2,9 +2,9 @@
 
 import collections
 import itertools
-from typing import Any
 
 from ml_metadata.proto import metadata_store_pb2
+from ml_metadata.proto.metadata_store_pb2 import Artifact
 from tfx import v1 as tfx
 from tfx.orchestration import metadata
 
@@ -14,7 +14,7 @@ from tfx_convoy.pipelines import refusal
 from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import report, terminal, wording
 
-_Outputs = dict[str, dict[int, Any]]
+_Outputs = dict[str, dict[int, Artifact]]
 """It has a run's artifacts by type name and by execution, since a run may train several models."""
 
 
@@ -46,7 +46,7 @@ def report_outcome(pipeline: tfx.dsl.Pipeline) -> None:
         raise NotBlessedError(f"Evaluator refused the model, so it was not pushed:\n{table}")
 
 
-def newest_artifacts(pipeline: tfx.dsl.Pipeline) -> list[tuple[str, Any]]:
+def newest_artifacts(pipeline: tfx.dsl.Pipeline) -> list[tuple[str, Artifact]]:
     """Return each with its type's name, in the order of their making."""
     outputs = _newest_outputs(pipeline)
     made = [(number, kind, each) for kind in outputs for number, each in outputs[kind].items()]
@@ -58,7 +58,7 @@ def raise_if_unservable(pipeline: tfx.dsl.Pipeline) -> None:
     _raise_if_unservable(_newest_outputs(pipeline))
 
 
-def _is_blessed(blessing: Any) -> bool:
+def _is_blessed(blessing: Artifact) -> bool:
     return bool(blessing.custom_properties["blessed"].int_value)
 
 

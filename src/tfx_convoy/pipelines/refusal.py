@@ -5,8 +5,8 @@ from typing import Any
 import tensorflow_model_analysis as tfma
 
 from tfx_convoy.components.evaluator.results import metric_name, slice_name, values_in
+from tfx_convoy.gate.options import GUARD_ADVICE
 from tfx_convoy.gate.verdict import VERDICT, Verdict
-from tfx_convoy.pipelines import guards
 from tfx_convoy.storage import Store
 
 _ROWS_SHOWN = 30
@@ -27,7 +27,7 @@ def explain(uri: str) -> str:
             name = metric_name(failure.metric_key)
             value, baseline = (values.get((where, name, model)) for model in (False, True))
             rows.append((name, _number(value), _demand(failure), _number(baseline), where))
-            advice += filter(None, [guards.ADVICE.get(name), " ".join(failure.message.split())])
+            advice += filter(None, [GUARD_ADVICE.get(name), " ".join(failure.message.split())])
     for spec in result.missing_slices:
         advice.append(f"The data has no feature {', '.join(spec.feature_keys)} to slice by.")
     if result.missing_thresholds:

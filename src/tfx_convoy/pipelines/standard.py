@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tfx import v1 as tfx
+from tfx.dsl.components.base.base_node import BaseNode
 from tfx.utils import io_utils
 
 from tfx_convoy import storage
@@ -213,8 +214,8 @@ def standard_pipeline(
 
 
 def _schema_steps(
-    examples: Any, schema_file: str | Path | None, *, may_have_gaps: bool
-) -> tuple[Any, list[Any]]:
+    examples: tfx.types.BaseChannel, schema_file: str | Path | None, *, may_have_gaps: bool
+) -> tuple[tfx.types.BaseChannel, list[BaseNode]]:
     """Return the schema's channel, and the components that make it and hold the data to it."""
     statistics_gen = tfx.components.StatisticsGen(examples=examples)
     statistics = statistics_gen.outputs["statistics"]
@@ -227,7 +228,7 @@ def _schema_steps(
     return schema, [statistics_gen, imported, SchemaCheck(statistics=statistics, schema=schema)]
 
 
-def _digest(components: list[Any]) -> str:
+def _digest(components: list[BaseNode]) -> str:
     """Return what changes with the code and with any setting, but not with a comment."""
     facts = []
     for component in components:

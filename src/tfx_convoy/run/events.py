@@ -6,7 +6,7 @@ import select
 import socket
 import ssl
 import threading
-from typing import Annotated, Generic, Literal, Self, TypeVar
+from typing import Annotated, Generic, Literal, Self, TypedDict, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 
@@ -43,6 +43,20 @@ Phase = Literal[
     "exporting",
     "done",
 ]
+
+
+class LoggedEvent(TypedDict, total=False):
+    """It is a line of the event log. Its kind decides which fields it has besides the time."""
+
+    kind: str
+    time: float
+    step: int
+    steps: int
+    seconds: float
+    batch_size: int | None
+    loss: float | None
+    metrics: dict[str, float | None]
+    cause: str
 
 
 class Assignment(Record):

@@ -8,7 +8,7 @@ from tfx_convoy.run.rundir import RunDirectory
 
 
 @dataclass(frozen=True)
-class Schedule:
+class EpochSchedule:
     """An epoch is `eval_every_steps` steps, or without that one pass over the data."""
 
     last_step: int
@@ -41,7 +41,7 @@ def known_last_step(job: JobSpec, run: RunDirectory) -> int | None:
         return job.steps
     manifests = [run.pack_manifest("train", index) for index in range(len(job.train_files))]
     counts = [sum(manifest.part_records) for manifest in manifests if manifest]
-    return Schedule.of(job, sum(counts)).last_step if len(counts) == len(manifests) else None
+    return EpochSchedule.of(job, sum(counts)).last_step if len(counts) == len(manifests) else None
 
 
 def overshoot(run: RunDirectory, step: int, last_step: int) -> str:

@@ -26,7 +26,7 @@ from tfx_convoy.system.linux import describe_exit
 VERDICT = "verdict.json"
 
 
-class Order(Document):
+class CheckOrder(Document):
     model: str
     examples: list[str]
     label_keys: list[str]
@@ -36,7 +36,7 @@ class Order(Document):
     layout: CsvFormat = Field(default_factory=CsvFormat)
 
 
-class Verdict(Document):
+class CheckResult(Document):
     passed: list[str] = Field(default_factory=list)
     skipped: list[str] = Field(default_factory=list)
     refusals: list[str] = Field(default_factory=list)
@@ -64,17 +64,17 @@ class _Inspector:
             env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "TF_USE_LEGACY_KERAS": "0"},
         )
 
-    def judge(self, order: Order) -> Verdict:
+    def judge(self, order: CheckOrder) -> CheckResult:
         try:
             self._process.communicate(order.to_bytes(), limit := order.demands.timeout_seconds)
         except subprocess.TimeoutExpired:
-            return Verdict(refusals=[f"it did not load and answer in {limit:g} s"])
+            return CheckResult(refusals=[f"it did not load and answer in {limit:g} s"])
         if not self._result.exists():
             self._errors.seek(0)
             last = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
             ending = describe_exit(self._process.returncode)
-            return Verdict(refusals=[f"the process that loaded it {ending}: {last}"])
-        return Verdict.from_bytes(self._result.read_bytes(), str(self._result))
+            return CheckResult(refusals=[f"the process that loaded it {ending}: {last}"])
+        return CheckResult.from_bytes(self._result.read_bytes(), str(self._result))
 
     def close(self) -> None:
         with self._process, self._errors:
@@ -105,11 +105,11 @@ def check_model(
     demands: Demands,
     warmup_file: str | None = None,
     layout: CsvFormat | None = None,
-) -> Verdict:
+) -> CheckResult:
     """`served` is a model's folder, or one of versions. `warmup_file` is written if all is well."""
     if served and not Store(served).exists(rundir.SAVED_MODEL):
         served = Registry(served).served_folder()
-    order = Order(
+    order = CheckOrder(
         model=model,
         examples=example_files,
         label_keys=label_keys,

@@ -1,11 +1,12 @@
 """What a SavedModel's graph shows before it is loaded."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf import saved_model_pb2
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, TensorInfo
 
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import rundir, training_record
@@ -21,7 +22,7 @@ _ADDED_IN = {"DecodeWebP": 20, "XlaCallModule.use_shardy_partitioner": 20, "Deco
 _HALF_TYPES = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
 
 
-def read_meta_graph(model: Store) -> Any:
+def read_meta_graph(model: Store) -> MetaGraphDef:
     try:
         saved = saved_model_pb2.SavedModel.FromString(model.read(rundir.SAVED_MODEL))
     except DecodeError:
@@ -32,18 +33,18 @@ def read_meta_graph(model: Store) -> Any:
     raise InputError(f"{model.url(rundir.SAVED_MODEL)} has no graph with the one tag 'serve'")
 
 
-def signature_named(signatures: Mapping[str, Any], name: str) -> Any:
+def signature_named(signatures: Mapping[str, SignatureDef], name: str) -> SignatureDef:
     if name not in signatures:
         others = ", ".join(sorted(other for other in signatures if not other.startswith("__")))
         raise InputError(f"the model has no signature {name}, only {others or 'its variables'}")
     return signatures[name]
 
 
-def shape_of(tensor_info: Any) -> tf.TensorShape:
+def shape_of(tensor_info: TensorInfo) -> tf.TensorShape:
     return tf.TensorShape(tensor_info.tensor_shape)
 
 
-def tolerance(meta_graph: Any) -> float:
+def tolerance(meta_graph: MetaGraphDef) -> float:
     """Return how far two correct answers may lie apart, as a share of the largest output."""
     bodies = [function.node_def for function in meta_graph.graph_def.library.function]
     nodes = (node for body in [meta_graph.graph_def.node, *bodies] for node in body)
@@ -51,13 +52,15 @@ def tolerance(meta_graph: Any) -> float:
     return 5e-2 if halves else 1e-3
 
 
-def missing_assets(meta_graph: Any, model: Store) -> list[str]:
+def missing_assets(meta_graph: MetaGraphDef, model: Store) -> list[str]:
     return [
         a.filename for a in meta_graph.asset_file_def if not model.exists(f"assets/{a.filename}")
     ]
 
 
-def unservable_parts(meta_graph: Any, signatures: Iterable[str], *, allow_xla: bool) -> list[str]:
+def unservable_parts(
+    meta_graph: MetaGraphDef, signatures: Iterable[str], *, allow_xla: bool
+) -> list[str]:
     """Only what the signatures or the loading would run counts."""
     assets = {asset.tensor_info.name.partition(":")[0] for asset in meta_graph.asset_file_def}
     found = set()
@@ -81,7 +84,7 @@ def unservable_parts(meta_graph: Any, signatures: Iterable[str], *, allow_xla: b
     return sorted(found)
 
 
-def newer_ops(meta_graph: Any, server_version: str) -> list[str]:
+def newer_ops(meta_graph: MetaGraphDef, server_version: str) -> list[str]:
     """Return those that the server does not know."""
     minor, graph = int(server_version.split(".")[1]), meta_graph.graph_def
     nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
@@ -97,7 +100,9 @@ def _producer(tensor_name: str) -> str:
     return tensor_name.removeprefix("^").partition(":")[0]
 
 
-def _reachable(meta_graph: Any, signatures: list[str]) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _reachable(
+    meta_graph: MetaGraphDef, signatures: list[str]
+) -> Iterator[tuple[NodeDef, dict[str, NodeDef]]]:
     """Yield each node, with the nodes of its own graph or function by name."""
     top = {node.name: node for node in meta_graph.graph_def.node}
     functions = {f.signature.name: f for f in meta_graph.graph_def.library.function}
@@ -121,7 +126,7 @@ def _reachable(meta_graph: Any, signatures: list[str]) -> Iterator[tuple[Any, di
                     pending += [(inner, body) for inner in body.values()]
 
 
-def breaking_changes(served: Any, candidate: Any) -> list[str]:
+def breaking_changes(served: MetaGraphDef, candidate: MetaGraphDef) -> list[str]:
     """Say how requests that work on one meta graph would fail or differ on the other."""
     changes = []
     for name, old in served.signature_def.items():
@@ -142,7 +147,9 @@ def breaking_changes(served: Any, candidate: Any) -> list[str]:
     return sorted(changes)
 
 
-def _changed(role: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+def _changed(
+    role: str, old: Mapping[str, TensorInfo], new: Mapping[str, TensorInfo]
+) -> Iterator[str]:
     for key in old:
         if key not in new:
             yield f"has lost its {role} {key}"

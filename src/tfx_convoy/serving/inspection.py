@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from tfx_convoy import storage
 from tfx_convoy.config.data_files import is_parquet
@@ -26,7 +27,7 @@ from tfx_convoy.run.training_record import (
     asset_digests,
 )
 from tfx_convoy.serving import graph, requests
-from tfx_convoy.serving.check import Order, Verdict
+from tfx_convoy.serving.check import CheckOrder, CheckResult
 from tfx_convoy.serving.registry import WARMUP
 from tfx_convoy.serving.requests import Arrays
 from tfx_convoy.serving.rows import rows_in
@@ -57,8 +58,8 @@ def _refusing(problem: str) -> Iterator[None]:
 
 
 class _Inspection:
-    def __init__(self, order: Order, folder: Store, examples: list[bytes]) -> None:
-        self.verdict = Verdict()
+    def __init__(self, order: CheckOrder, folder: Store, examples: list[bytes]) -> None:
+        self.verdict = CheckResult()
         self._order = order
         self._demands = order.demands
         self._signature = order.demands.signature
@@ -111,7 +112,7 @@ class _Inspection:
             return None
         return [keeping(record, lambda name: name not in labels) for record in self._examples]
 
-    def _check_files(self, meta_graph: Any) -> None:
+    def _check_files(self, meta_graph: MetaGraphDef) -> None:
         problems = [
             f"its asset {n} is missing" for n in graph.missing_assets(meta_graph, self._folder)
         ]
@@ -251,7 +252,7 @@ class _Inspection:
         self._judge([f"{text}, over the limit of {limit:g}"] if over else [], text)
 
 
-def _examples_in(url: str, count: int, order: Order) -> list[bytes]:
+def _examples_in(url: str, count: int, order: CheckOrder) -> list[bytes]:
     if is_tfrecord(url) or not (is_parquet(url) or _TABLE.search(url)):
         return [*itertools.islice(read_records(url), count)]
     rows = [*itertools.islice(rows_in(url, order.layout, ()), count)]
@@ -263,10 +264,10 @@ def _examples_in(url: str, count: int, order: Order) -> list[bytes]:
     )
 
 
-def inspect(order: Order) -> Verdict:
+def inspect(order: CheckOrder) -> CheckResult:
     try:
         if not Store(order.model).exists(rundir.SAVED_MODEL):
-            return Verdict(refusals=[f"{order.model} holds no {rundir.SAVED_MODEL}"])
+            return CheckResult(refusals=[f"{order.model} holds no {rundir.SAVED_MODEL}"])
         each = -(-_EXAMPLES // max(1, len(order.examples)))
         samples = (_examples_in(url, each, order) for url in order.examples)
         examples = list(itertools.islice(itertools.chain.from_iterable(samples), _EXAMPLES))
@@ -280,11 +281,11 @@ def inspect(order: Order) -> Verdict:
                 inspection.verdict.refusals.append(str(error))
             return inspection.verdict
     except ConvoyError as error:
-        return Verdict(mistake=str(error))
+        return CheckResult(mistake=str(error))
 
 
 if __name__ == "__main__":
     linux.die_with_parent(int(sys.argv[1]))
-    given = Order.from_bytes(sys.stdin.buffer.read(), "the order")
+    given = CheckOrder.from_bytes(sys.stdin.buffer.read(), "the order")
     Path(sys.argv[2]).write_bytes(inspect(given).to_bytes())
     os._exit(0)  # A store's client may have threads that never end.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.serving.options import Server
-from tfx_convoy.serving.platforms.base import Platform, platform_of
+from tfx_convoy.serving.platforms.base import ServingPlatform, platform_of
 from tfx_convoy.serving.registry import Move, Registry
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Mover:
         moved = " and ".join(name for name in ("stable", "canary") if after[name] == version)
         say(f"Version {version} of {registry.history.model_name} is {moved}.")
 
-    def _on_platform(self, platform: Platform, before: Labels, after: Labels) -> None:
+    def _on_platform(self, platform: ServingPlatform, before: Labels, after: Labels) -> None:
         try:
             platform.point(after)
         except ConvoyError:

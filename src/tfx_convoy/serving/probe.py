@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from tfx_convoy.errors import ConvoyError
 from tfx_convoy.serving import graph, requests
 from tfx_convoy.serving.options import Server
-from tfx_convoy.serving.protocol.client import Client, Target, connect
+from tfx_convoy.serving.protocol.client import Client, ModelSpec, connect
 from tfx_convoy.serving.registry import Registry
 from tfx_convoy.storage import Store
 
@@ -22,7 +22,7 @@ def served_labels(client: Client, model: str, names: Iterable[str]) -> dict[str,
     found = {}
     for label in names:
         with contextlib.suppress(ConvoyError):
-            found[label] = client.metadata(Target(model, label=label)).version
+            found[label] = client.metadata(ModelSpec(model, label=label)).version
     return found
 
 
@@ -35,7 +35,7 @@ class LoadProbe:
         self._server = server
         self._client = connect(server)
         self._registry = registry
-        self._target = Target(registry.history.model_name, version)
+        self._target = ModelSpec(registry.history.model_name, version)
         self._say = say
         self._had_failed = self._state()[0] == "END"
 

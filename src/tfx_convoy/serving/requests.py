@@ -8,7 +8,10 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
+from tensorflow.core.framework.tensor_pb2 import TensorProto
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 from tensorflow_serving.apis import predict_pb2, prediction_log_pb2
+from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from tfx_convoy.data.sources.tfrecord import read_records
 from tfx_convoy.errors import ConvoyError, InputError, graph_error_cause
@@ -27,7 +30,7 @@ def _steps_in(record: bytes) -> dict[str, list[list[Any]] | tuple[list[Any]]]:
     except DecodeError:
         raise InputError("a record is not a tf.Example; give TFRecords of those") from None
 
-    def values(feature: Any) -> list[Any]:
+    def values(feature: tf.train.Feature) -> list[Any]:
         return list(getattr(feature, kind).value) if (kind := feature.WhichOneof("kind")) else []
 
     plain, lists = message.context.feature, message.feature_lists.feature_list
@@ -41,7 +44,7 @@ def values_in(record: bytes) -> dict[str, list[Any]]:
     return {name: [v for step in steps for v in step] for name, steps in _steps_in(record).items()}
 
 
-def takes_examples(signature: Any, features: Sequence[str]) -> bool:
+def takes_examples(signature: SignatureDef, features: Sequence[str]) -> bool:
     """Tell whether its one input is for serialized tf.Examples, and not for a text."""
     infos = list(signature.inputs.items())
     if len(infos) != 1 or infos[0][1].dtype != tf.string.as_datatype_enum:
@@ -49,7 +52,7 @@ def takes_examples(signature: Any, features: Sequence[str]) -> bool:
     return infos[0][0] not in features
 
 
-def inputs_for(signature: Any, examples: Sequence[bytes]) -> Arrays:
+def inputs_for(signature: SignatureDef, examples: Sequence[bytes]) -> Arrays:
     """Return the examples, or a feature for each input, whichever the signature takes."""
     # Parsing is slow, and a record that lacks the input's name has no feature of that name.
     names = [name.encode() for name in signature.inputs]
@@ -76,12 +79,12 @@ def inputs_for(signature: Any, examples: Sequence[bytes]) -> Arrays:
     return inputs
 
 
-def defaults_of(signature: Any) -> Arrays:
+def defaults_of(signature: SignatureDef) -> Arrays:
     """Return what TF Serving feeds for an input that a gRPC request leaves out."""
     return to_arrays(signature.defaults)
 
 
-def _padded(name: str, info: Any, rows: list[Any]) -> NDArray[Any]:
+def _padded(name: str, info: TensorInfo, rows: list[Any]) -> NDArray[Any]:
     """Shape them as (rows, values), or for a feature list as (rows, steps, values)."""
     dtype = tf.as_dtype(info.dtype)
     steps, width = max(map(len, rows)), max((len(step) for row in rows for step in row), default=0)
@@ -96,7 +99,9 @@ def _padded(name: str, info: Any, rows: list[Any]) -> NDArray[Any]:
     return array if any(isinstance(row, list) for row in rows) else array[:, 0]
 
 
-def _column(name: str, info: Any, values: list[list[Any]], features: list[str]) -> NDArray[Any]:
+def _column(
+    name: str, info: TensorInfo, values: list[list[Any]], features: list[str]
+) -> NDArray[Any]:
     dtype, shape = tf.as_dtype(info.dtype), shape_of(info)
     sizes = {len(row) for row in values}
     if shape.rank is None:
@@ -117,15 +122,15 @@ def _column(name: str, info: Any, values: list[list[Any]], features: list[str]) 
         raise InputError(f"the input {name} takes {dtype.name} {shape}: {error}") from None
 
 
-def to_protos(arrays: Mapping[str, Any]) -> dict[str, Any]:
+def to_protos(arrays: Mapping[str, Any]) -> dict[str, TensorProto]:
     return {name: tf.make_tensor_proto(array) for name, array in arrays.items()}
 
 
-def to_arrays(protos: Mapping[str, Any]) -> Arrays:
+def to_arrays(protos: Mapping[str, TensorProto]) -> Arrays:
     return {name: tf.make_ndarray(proto) for name, proto in protos.items()}
 
 
-def prediction_log(signature: str, inputs: Arrays, outputs: Arrays | None) -> Any:
+def prediction_log(signature: str, inputs: Arrays, outputs: Arrays | None) -> PredictionLog:
     """Return a warm-up request.
 
     TF Serving ignores the answer in it, and Pusher checks a server by it.
@@ -137,7 +142,7 @@ def prediction_log(signature: str, inputs: Arrays, outputs: Arrays | None) -> An
     return prediction_log_pb2.PredictionLog(predict_log={"request": request, "response": response})
 
 
-def write_logs(path: str, logs: Sequence[Any]) -> None:
+def write_logs(path: str, logs: Sequence[PredictionLog]) -> None:
     with tf.io.TFRecordWriter(path) as writer:
         for log in logs:
             writer.write(log.SerializeToString(deterministic=True))

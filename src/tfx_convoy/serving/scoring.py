@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from tfx_convoy.data.tables.cells import is_gap, key_of, kind_of
 from tfx_convoy.errors import InputError, listed
 from tfx_convoy.run.training_record import NAMED_SIGNATURE
 from tfx_convoy.serving import graph, requests
 from tfx_convoy.serving.protocol import rest_json
-from tfx_convoy.serving.protocol.client import Predictor, Target
+from tfx_convoy.serving.protocol.client import ModelSpec, Predictor
 from tfx_convoy.serving.rows import CsvCell, ParquetCell, Row
 
 Encoder = Callable[[Row], bytes]
@@ -27,7 +28,7 @@ _ROWS_IN_MEMORY = 20_000
 
 def score(
     client: Predictor,
-    target: Target,
+    target: ModelSpec,
     signature: str,
     rows: Iterable[Row],
     warn: Callable[[str], None],
@@ -35,7 +36,7 @@ def score(
     """Yield each row's keys and outputs, by name."""
     rest = iter(rows)
     version, signatures = client.metadata(target)
-    target = Target(target.name, version)  # A label may move between two batches.
+    target = ModelSpec(target.name, version)  # A label may move between two batches.
     while some := list(itertools.islice(rest, _ROWS_IN_MEMORY)):
         answers = _score_some(client, target, signatures, signature, some, warn)
         for row, outputs in zip(some, answers, strict=True):
@@ -45,7 +46,10 @@ def score(
 
 
 def encoder(
-    signatures: Mapping[str, Any], signature: str, rows: list[Row], warn: Callable[[str], None]
+    signatures: Mapping[str, SignatureDef],
+    signature: str,
+    rows: list[Row],
+    warn: Callable[[str], None],
 ) -> Encoder:
     """Raise if these rows lack a column that the signature needs."""
     definition = graph.signature_named(signatures, signature)
@@ -80,8 +84,8 @@ def encoder(
 
 def _score_some(
     client: Predictor,
-    target: Target,
-    signatures: Mapping[str, Any],
+    target: ModelSpec,
+    signatures: Mapping[str, SignatureDef],
     signature: str,
     rows: list[Row],
     warn: Callable[[str], None],
@@ -161,7 +165,7 @@ def _plain(number: Any) -> Any:
     return number - (1 << 64) if number >= 1 << 63 else number
 
 
-def _fill(feature: Any, items: list[Any], kind: type) -> None:
+def _fill(feature: tf.train.Feature, items: list[Any], kind: type) -> None:
     for item in items:
         if isinstance(item, str | bytes) != (kind is str) or (kind is int and int(item) != item):
             raise ValueError

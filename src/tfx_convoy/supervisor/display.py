@@ -88,7 +88,8 @@ class Display:
             self._console.print(f"{activity}: {figures}{evaluation if status.metrics else ''}")
 
     def summarize(self, status: Status, *, show_paths: bool) -> None:
-        folders = [rundir.MODEL] * (not self._job.script) + [rundir.LOGS] if show_paths else []
+        written = [rundir.LOGS] if self._job.script else [rundir.MODEL, rundir.LOGS]
+        folders = written if show_paths else []
         places = [(name, f"{self._job.run_dir}/{name}") for name in folders]
         self._console.print(
             f"Finished at step {status.step}." if status.counts_steps else "Finished."

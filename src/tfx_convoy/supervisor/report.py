@@ -2,10 +2,10 @@
 
 import posixpath
 from html import escape
-from typing import Any
 
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run import diagnosis, rundir
+from tfx_convoy.run.events import LoggedEvent
 from tfx_convoy.run.rundir import RunDirectory
 from tfx_convoy.run.search import Search, read_search
 from tfx_convoy.run.status import Status, read_status
@@ -77,9 +77,9 @@ def _search_page(search: Search, folder: RunDirectory) -> bytes:
     return html_page.page(f"Search {wording.search_title(search)}", sections)
 
 
-def _standing(events: list[Any], kind: str) -> list[Any]:
+def _standing(events: list[LoggedEvent], kind: str) -> list[LoggedEvent]:
     """Leave out what a restart has undone."""
-    kept: list[Any] = []
+    kept: list[LoggedEvent] = []
     for event in events:
         if event["kind"] == "restored":
             kept = [each for each in kept if each["step"] <= event["step"]]
@@ -88,8 +88,9 @@ def _standing(events: list[Any], kind: str) -> list[Any]:
     return kept
 
 
-def _curves(events: list[Any]) -> list[str]:
-    losses = {e["step"]: e["loss"] for e in _standing(events, "progress") if e["loss"] is not None}
+def _curves(events: list[LoggedEvent]) -> list[str]:
+    reports = _standing(events, "progress")
+    losses: dict[float, float] = {e["step"]: e["loss"] for e in reports if e["loss"] is not None}
     curves: dict[str, dict[str, dict[float, float]]] = {"loss": {"training": losses}}
     for kind, side in (("measured", "training"), ("evaluated", "evaluation")):
         for event in _standing(events, kind):
@@ -102,7 +103,7 @@ def _curves(events: list[Any]) -> list[str]:
     ]
 
 
-def _pace(events: list[Any], batch_size: int) -> list[str]:
+def _pace(events: list[LoggedEvent], batch_size: int) -> list[str]:
     steps: list[charts.Point] = []
     speeds: list[charts.Point] = []
     marks: dict[str, list[tuple[float, float, str]]] = {"save": [], "fault": []}

@@ -57,7 +57,7 @@ def _context(secret: bytes, *, is_server: bool) -> ssl.SSLContext:
 
 
 def secured(connection: socket.socket, secret: bytes) -> ssl.SSLSocket:
-    """Take a new connection through a `Gate`. Raises OSError unless both know the secret."""
+    """Take a new connection through a `Acceptor`. Raises OSError unless both know the secret."""
     secure = _context(secret, is_server=False).wrap_socket(connection)
     try:
         if secure.recv(1) != _WELCOME:
@@ -68,7 +68,7 @@ def secured(connection: socket.socket, secret: bytes) -> ssl.SSLSocket:
     return secure
 
 
-class Gate:
+class Acceptor:
     """Admits to a listening socket those who know the secret. No caller can hold up another."""
 
     def __init__(self, listener: socket.socket, secret: bytes) -> None:

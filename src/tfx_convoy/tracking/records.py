@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tfx_convoy.config import secrecy
 from tfx_convoy.config.spec import JobSpec
+from tfx_convoy.run.events import LoggedEvent
 from tfx_convoy.run.status import Status
 
 _LONGEST_VALUE = 5000
@@ -64,7 +65,7 @@ def tags(job: JobSpec, status: Status) -> dict[str, str]:
     )
 
 
-def curves(events: Iterable[Any]) -> Iterator[Point]:
+def curves(events: Iterable[LoggedEvent]) -> Iterator[Point]:
     """The loss has at most a point a second."""
     losses: dict[int, Point] = {}
     for event in events:

@@ -4,7 +4,7 @@ import functools
 import os
 import posixpath
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import ml_metadata
 from ml_metadata.proto import metadata_store_pb2
@@ -16,10 +16,14 @@ from tfx_convoy.storage import Store, lock
 from tfx_convoy.upkeep.rule import Rule, Sizes, Spared, Waste, size_below
 from tfx_convoy.upkeep.runs import Run
 
+if TYPE_CHECKING:
+    from ml_metadata import MetadataStore
+    from ml_metadata.proto.metadata_store_pb2 import Artifact, Context
+
 _Artifact = metadata_store_pb2.Artifact
 
 
-def _opened(file: str, mode: str) -> Any:
+def _opened(file: str, mode: str) -> "MetadataStore":
     config = metadata_store_pb2.ConnectionConfig(
         sqlite={"filename_uri": file, "connection_mode": mode}
     )
@@ -59,15 +63,15 @@ def judge_artifacts(
             yield Waste("artifact", place, size, free)
 
 
-def _artifacts_of(store: Any, run: Any) -> list[Any]:
+def _artifacts_of(store: "MetadataStore", run: "Context") -> list["Artifact"]:
     executions = [each.id for each in store.get_executions_by_context(run.id)]
     events = store.get_events_by_execution_ids(executions) if executions else []
     return list(store.get_artifacts_by_id(list({event.artifact_id for event in events})))
 
 
-def _old_runs(store: Any, runs: list[Any], rule: Rule) -> Iterator[Any]:
+def _old_runs(store: "MetadataStore", runs: list["Context"], rule: Rule) -> Iterator["Context"]:
     """Pipelines that share a store each keep their own newest."""
-    by_pipeline: dict[str, list[Any]] = {}
+    by_pipeline: dict[str, list[Context]] = {}
     kind = store.get_context_type("pipeline").id if runs else None
     for run in runs:
         firsts = store.get_executions_by_context(run.id)[:1]
@@ -78,7 +82,9 @@ def _old_runs(store: Any, runs: list[Any], rule: Rule) -> Iterator[Any]:
         yield from rule.old_among(some, lambda run: run.create_time_since_epoch / 1000)
 
 
-def _still_wanted(store: Any, touched: dict[int, list[Any]]) -> Iterator[tuple[int, str]]:
+def _still_wanted(
+    store: "MetadataStore", touched: dict[int, list["Artifact"]]
+) -> Iterator[tuple[int, str]]:
     names = {kind.id: kind.name for kind in store.get_artifact_types()}
     blessed = []
     for run, artifacts in touched.items():
@@ -95,19 +101,19 @@ def _still_wanted(store: Any, touched: dict[int, list[Any]]) -> Iterator[tuple[i
                 ):
                     yield run, f"its version {version} was rolled back, and may need a post-mortem"
             elif names[artifact.type_id] == "ModelBlessing" and "blessed" in properties:
-                blessed += [run] * bool(properties["blessed"].int_value)
+                blessed += [run] if properties["blessed"].int_value else []
     if blessed:
         yield max(blessed), "it has the last blessed model"
 
 
-def _is_an_output(artifact: Any) -> bool:
+def _is_an_output(artifact: "Artifact") -> bool:
     """Those are at <pipeline root>/<component>/<key>/<execution>, unlike a user's own files."""
     mark = artifact.custom_properties.get("is_external")
     is_external = (mark and mark.int_value) or artifact.external_id
     return posixpath.basename(artifact.uri).isdecimal() and not is_external
 
 
-def _files_of(store: Any, artifact: Any) -> list[str]:
+def _files_of(store: "MetadataStore", artifact: "Artifact") -> list[str]:
     """Return those that were there when its component ended. Any later one is someone else's."""
     events = store.get_events_by_artifact_ids([artifact.id])
     number = int(posixpath.basename(artifact.uri))
@@ -117,7 +123,7 @@ def _files_of(store: Any, artifact: Any) -> list[str]:
     return [name for name in folder.files("") if 1000 * os.path.getmtime(folder.url(name)) <= ended]
 
 
-def _free(file: str, artifact: Any, names: list[str], runs_seen: int) -> bool:
+def _free(file: str, artifact: "Artifact", names: list[str], runs_seen: int) -> bool:
     """Put it on record first, so that no cache or resolver hands out what is half deleted."""
     root = storage.absolute(artifact.uri).rsplit("/", 3)[0]
     busy = InputError(f"a run of the pipeline is under way in {root}; wait for its end")

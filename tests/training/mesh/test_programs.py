@@ -193,6 +193,15 @@ def test_a_program_for_tpu_strategy_means_what_it_does_under_a_real_strategy(tmp
 
 
 @pytest.mark.soak
+def test_a_replicas_step_whose_sizes_depend_on_values_is_refused(tmp_path):
+    text = TPU_PROGRAM.replace(
+        "error / strategy", "tf.boolean_mask(error[None], error[None] > 0) / strategy"
+    )
+    output = Script(tmp_path, text % ("keras", 44, 44), **ONE_TPU).train(expect=2)
+    assert "mask the rows with tf.where instead" in output
+
+
+@pytest.mark.soak
 @pytest.mark.parametrize("rows", [44, 42])
 def test_on_keras_3_it_means_what_it_does_on_our_own_engine(tmp_path, rows):
     """Keras 3 cannot fit under a real strategy. A last batch of 10 rows runs on the hosts."""

@@ -126,7 +126,6 @@ def test_metrics_are_those_of_the_exported_model(runs, data, layout):
     assert total == pytest.approx(runs[ONE].status()["metrics"]["loss"], rel=1e-4)
 
 
-@pytest.mark.soak
 def test_a_run_resumes_on_any_other_strategy(runs, data, tmp_path):
     run = varied_run(tmp_path, data, workers=3)
     run.train(steps=13)

@@ -21,7 +21,7 @@ from tfx_convoy.agent.network.messages import (
 from tfx_convoy.config.spec import JobSpec
 from tfx_convoy.run.events import HEARTBEAT_SECONDS, Channel, Command, Event, Failure
 from tfx_convoy.run.launch import MeetingPoint
-from tfx_convoy.system.tls import Gate
+from tfx_convoy.system.tls import Acceptor
 
 _QUIET_SECONDS = 4 * HEARTBEAT_SECONDS
 _SEND_SECONDS = 2.0
@@ -108,7 +108,7 @@ class Peers:
         self._awaited_until: dict[int, float] = {}
         self._taking_part: list[Peer] = []
         self._timeout = job.recovery.node_timeout_seconds
-        self._gate: Gate | None = None
+        self._gate: Acceptor | None = None
         self._unnamed: list[Peer] = []
         """The gate has admitted these, and they have yet to say which node they are."""
         self._known: dict[int, Peer] = {}
@@ -126,7 +126,7 @@ class Peers:
             ("", 0), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN
         )
         token = secrets.token_hex(32)
-        self._gate = Gate(listener, token.encode())
+        self._gate = Acceptor(listener, token.encode())
         return MeetingPoint(hosts=hosts, port=listener.getsockname()[1], token=token)
 
     def gather(self, tick: Callable[[list[int]], Failure | None]) -> list[Peer] | Failure:

@@ -20,7 +20,7 @@ from tfx_convoy.data.tables.splits import Splitter
 from tfx_convoy.errors import InputError, listed
 
 if TYPE_CHECKING:
-    from tfx_convoy.data.tables.profile import Profile
+    from tfx_convoy.data.tables.profile import TableProfile
 
 _PIPELINE, _MODEL = "pipeline.py", "model.py"
 _NEWEST_SPANS = 7
@@ -132,11 +132,11 @@ def init(
 
 def _with_key(
     given: str | None,
-    found: "Profile",
+    found: "TableProfile",
     rows: list[Row],
     columns: dict[str, Column],
     keep: list[str],
-) -> tuple[str | None, "Profile", str | None]:
+) -> tuple[str | None, "TableProfile", str | None]:
     """Return the column to split by, the profile without it, and what to tell of it."""
     from tfx_convoy.data.tables.leaks import repeated_entity
 

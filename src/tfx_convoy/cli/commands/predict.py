@@ -69,11 +69,13 @@ def predict(
     with quietly() as say, contextlib.ExitStack() as stack:
         with imports.for_serving():
             from tfx_convoy.serving.batch.local import loaded
-            from tfx_convoy.serving.protocol.client import Target, connect
+            from tfx_convoy.serving.protocol.client import ModelSpec, connect
             from tfx_convoy.serving.scoring import score
 
         client = stack.enter_context(loaded(folder)) if folder else connect(address)
-        scored = score(client, Target(model, version, label), signature, rows, warnings.setdefault)
+        scored = score(
+            client, ModelSpec(model, version, label), signature, rows, warnings.setdefault
+        )
         if output:
             sources = [file.url for file in files_of_rows(rows_file)]
             say(f"Wrote {write_rows(output, scored, sources):,} rows to {output}.")

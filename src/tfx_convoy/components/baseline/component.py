@@ -9,14 +9,15 @@ from tfx.types import component_spec, standard_artifacts
 
 from tfx_convoy import storage
 from tfx_convoy.components.baseline.executor import Driver, Executor
+from tfx_convoy.components.shared import ChannelSpecs
 
 
 class BaselineSpec(types.ComponentSpec):  # type: ignore[misc]
     PARAMETERS: ClassVar[dict[str, Any]] = {
         "serving_dir": component_spec.ExecutionParameter(type=str)
     }
-    INPUTS: ClassVar[dict[str, Any]] = {}
-    OUTPUTS: ClassVar[dict[str, Any]] = {
+    INPUTS: ClassVar[ChannelSpecs] = {}
+    OUTPUTS: ClassVar[ChannelSpecs] = {
         "model": component_spec.ChannelParameter(type=standard_artifacts.Model)
     }
 

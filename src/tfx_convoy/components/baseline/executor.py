@@ -1,15 +1,15 @@
 """Copies the stable version, with what is known of it. A canary has not been approved yet."""
 
 import posixpath
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from tfx.dsl.components.base import base_executor
 from tfx.types import artifact_utils
 from tfx.utils import path_utils
 
-from tfx_convoy.components.shared import ABSENT, FOUND_KEY, Artifacts, LookingDriver
+from tfx_convoy.components.shared import ABSENT, FOUND_KEY, Artifacts, LookingDriver, Properties
 from tfx_convoy.documents import Document
-from tfx_convoy.gate.manifest import Exposure, Manifest
+from tfx_convoy.gate.manifest import Exposure, SpanManifest
 from tfx_convoy.run import rundir
 from tfx_convoy.serving.registry import Lineage, Registry
 from tfx_convoy.storage import Store
@@ -43,7 +43,7 @@ class Served(NamedTuple):
         found = Served.at(f"{self.uri}/{_ANCHOR}")
         return found if found.version else None
 
-    def exposure(self, manifest: Manifest) -> Exposure:
+    def exposure(self, manifest: SpanManifest) -> Exposure:
         """Without a record it may have trained on any row, up to the newest span that it read."""
         spans = self.lineage.spans
         return self.lineage.exposure or Exposure(
@@ -54,7 +54,7 @@ class Served(NamedTuple):
 class Driver(LookingDriver):
     """This class's path is stored in compiled pipelines, so it must not move."""
 
-    def find(self, exec_properties: dict[str, Any]) -> str:
+    def find(self, exec_properties: Properties) -> str:
         registry = Registry(exec_properties["serving_dir"])
         return f"{registry.labels().get('stable', _NONE)} {registry.anchor() or _NONE}"
 
@@ -63,7 +63,7 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
     """This class's path is stored in compiled pipelines, so it must not move."""
 
     def Do(  # noqa: N802
-        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]
+        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties
     ) -> None:
         model = artifact_utils.get_single_instance(output_dict["model"])
         version, anchor = exec_properties[FOUND_KEY].split()

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from typing import Any
 
 import apache_beam as beam
 from tfx.components.bulk_inferrer import executor as stock
@@ -11,7 +10,13 @@ from tfx.proto import bulk_inferrer_pb2
 from tfx.types import artifact_utils
 from tfx.utils import path_utils, proto_utils
 
-from tfx_convoy.components.shared import Artifacts, LookingDriver, options_in, without_absent
+from tfx_convoy.components.shared import (
+    Artifacts,
+    LookingDriver,
+    Properties,
+    options_in,
+    without_absent,
+)
 from tfx_convoy.config.options import Name
 from tfx_convoy.data.tables.options import CsvFormat, without_default_marks
 from tfx_convoy.documents import Document, Record, Settings
@@ -19,7 +24,7 @@ from tfx_convoy.errors import InputError
 from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
 from tfx_convoy.serving.batch.local import loaded
 from tfx_convoy.serving.batch.output import Format, write_rows
-from tfx_convoy.serving.protocol.client import Target
+from tfx_convoy.serving.protocol.client import ModelSpec
 from tfx_convoy.serving.rows import files_of_rows, rows_in
 from tfx_convoy.serving.scoring import score
 from tfx_convoy.storage import Store
@@ -55,7 +60,7 @@ class _Outcome(Record):
 class Driver(LookingDriver):
     """This class's path is stored in compiled pipelines, so it must not move."""
 
-    def find(self, exec_properties: dict[str, Any]) -> str:
+    def find(self, exec_properties: Properties) -> str:
         files = files_of_rows(data) if (data := exec_properties.get("data")) else []
         return hashlib.sha256(json.dumps([f.model_dump() for f in files]).encode()).hexdigest()
 
@@ -64,7 +69,7 @@ class Executor(stock.Executor):  # type: ignore[misc]
     """This class's path is stored in compiled pipelines, so it must not move."""
 
     def Do(  # noqa: N802
-        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]
+        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties
     ) -> None:
         inputs, say = without_absent(input_dict), terminal.console().print
         if "model" not in inputs:
@@ -93,7 +98,7 @@ class Executor(stock.Executor):  # type: ignore[misc]
         return found
 
 
-def _tasks(inputs: Artifacts, exec_properties: dict[str, Any], folder: str) -> list[_Task]:
+def _tasks(inputs: Artifacts, exec_properties: Properties, folder: str) -> list[_Task]:
     options, spec = options_in(exec_properties, ScoringOptions), bulk_inferrer_pb2.ModelSpec()
     proto_utils.json_to_proto(exec_properties["model_spec"], spec)
     if len(spec.model_signature_name) > 1 or set(spec.tag) - {"serve"}:
@@ -116,7 +121,7 @@ def _score_file(text: str) -> str:
     try:
         rows = rows_in(task.source, task.options.csv_format, task.options.keys)
         with loaded(task.model) as model:
-            scored = score(model, Target(""), task.signature, rows, outcome.warnings.append)
+            scored = score(model, ModelSpec(""), task.signature, rows, outcome.warnings.append)
             outcome.rows = write_rows(task.target, scored, [task.source])
         if not outcome.rows:  # A file of no bytes is no Parquet file.
             Store(task.target).delete_file("")

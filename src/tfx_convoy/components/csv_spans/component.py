@@ -10,7 +10,7 @@ from tfx.types import component_spec, standard_artifacts
 from tfx_convoy import storage
 from tfx_convoy.components.csv_spans.executor import Driver, Executor
 from tfx_convoy.components.csv_spans.reading import DataOptions
-from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER
+from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER, ChannelSpecs
 from tfx_convoy.data.tables.options import CsvFormat, Spans
 from tfx_convoy.data.tables.splits import EVAL_ONE_IN
 from tfx_convoy.errors import InputError
@@ -18,8 +18,8 @@ from tfx_convoy.errors import InputError
 
 class CsvSpansSpec(types.ComponentSpec):  # type: ignore[misc]
     PARAMETERS = OPTIONS_PARAMETER | {"input_base": component_spec.ExecutionParameter(type=str)}
-    INPUTS: ClassVar[dict[str, Any]] = {}
-    OUTPUTS: ClassVar[dict[str, Any]] = {
+    INPUTS: ClassVar[ChannelSpecs] = {}
+    OUTPUTS: ClassVar[ChannelSpecs] = {
         "examples": component_spec.ChannelParameter(type=standard_artifacts.Examples)
     }
 

@@ -15,7 +15,7 @@ from tfx_convoy.data.tables.cells import Column
 from tfx_convoy.data.tables.hashes import Hashes, parts_of, row_hashes
 from tfx_convoy.data.tables.options import CsvFormat, DecimalMark
 from tfx_convoy.data.tables.splits import Part, Splitter
-from tfx_convoy.data.tables.survey import KEPT_HASHES, Survey, open_table
+from tfx_convoy.data.tables.survey import KEPT_HASHES, FileSurvey, open_table
 from tfx_convoy.documents import Record
 from tfx_convoy.gate.manifest import Shard
 from tfx_convoy.storage import Store
@@ -32,7 +32,7 @@ class NewRows(Record):
     copies: set[int]
 
     @classmethod
-    def among(cls, newest: Sequence[Survey], older: Sequence[Survey]) -> "NewRows":
+    def among(cls, newest: Sequence[FileSurvey], older: Sequence[FileSurvey]) -> "NewRows":
         cut = [each.least_hashes[-1] for each in (*newest, *older) if each.rows > KEPT_HASHES]
         hashes = [digest for survey in newest for digest in survey.least_hashes]
         copies = {digest for survey in older for digest in survey.least_hashes} & set(hashes)

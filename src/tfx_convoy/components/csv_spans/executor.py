@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable
-from typing import Any
 
 import apache_beam as beam
 from tfx.components.util import examples_utils
@@ -13,7 +12,7 @@ from tfx.types import artifact_utils
 
 from tfx_convoy.components import lineage
 from tfx_convoy.components.csv_spans.reading import DataOptions, Reader
-from tfx_convoy.components.shared import FOUND_KEY, Artifacts, LookingDriver, options_in
+from tfx_convoy.components.shared import FOUND_KEY, Artifacts, LookingDriver, Properties, options_in
 from tfx_convoy.data.tables.options import Spans
 from tfx_convoy.data.tables.spans import Arrivals, find_window, fingerprint
 from tfx_convoy.errors import InputError
@@ -54,7 +53,7 @@ def _found(data_dir: str, options: DataOptions) -> str:
 class Driver(LookingDriver):
     """This class's path is stored in compiled pipelines, so it must not move."""
 
-    def find(self, exec_properties: dict[str, Any]) -> str:
+    def find(self, exec_properties: Properties) -> str:
         return _found(exec_properties["input_base"], options_in(exec_properties, DataOptions))
 
 
@@ -62,7 +61,7 @@ class Executor(base_beam_executor.BaseBeamExecutor):  # type: ignore[misc]
     """This class's path is stored in compiled pipelines, so it must not move."""
 
     def Do(  # noqa: N802
-        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]
+        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties
     ) -> None:
         options, data_dir = options_in(exec_properties, DataOptions), exec_properties["input_base"]
         news = news_in(data_dir, options.spans, options.pipeline_root)

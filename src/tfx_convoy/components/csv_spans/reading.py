@@ -20,11 +20,11 @@ from tfx_convoy.data.tables.options import (
 )
 from tfx_convoy.data.tables.spans import Arrivals, Span, find_window
 from tfx_convoy.data.tables.splits import EVAL_ONE_IN, PARTS, Part, Splitter
-from tfx_convoy.data.tables.survey import Survey, digest_of, survey_file
+from tfx_convoy.data.tables.survey import FileSurvey, digest_of, survey_file
 from tfx_convoy.documents import Document, Record, Settings, unchanged
 from tfx_convoy.errors import InputError, listed
 from tfx_convoy.gate.history import SpanHistory
-from tfx_convoy.gate.manifest import Manifest, Reading, Suspect
+from tfx_convoy.gate.manifest import SpanManifest, SpanReading, Suspect
 from tfx_convoy.gate.spans.screening import Screening
 from tfx_convoy.serving.registry import Registry
 
@@ -47,7 +47,7 @@ class DataOptions(Settings, Document):
     @property
     def window_size(self) -> int:
         """A test on later rows needs a span to train on, and one after it."""
-        return max(self.spans.newest if self.spans else 1, 1 + self.test_split)
+        return max(self.spans.newest if self.spans else 1, 2 if self.test_split else 1)
 
     def suspects(self) -> dict[str, Suspect]:
         return Registry(self.serving_dir).history.suspects() if self.serving_dir else {}
@@ -56,7 +56,7 @@ class DataOptions(Settings, Document):
 class _Finding(Record):
     """An error travels as data, since Beam would retry it and bury it in its own."""
 
-    survey: Survey | None = None
+    survey: FileSurvey | None = None
     problem: str | None = None
 
 
@@ -69,7 +69,7 @@ def _finding(url: str, layout: str) -> str:
 
 
 class _Window(NamedTuple):
-    surveys: dict[str, list[Survey]]
+    surveys: dict[str, list[FileSurvey]]
     """They are listed by span, oldest first."""
     columns: dict[str, Column]
     screening: Screening | None = None
@@ -80,7 +80,7 @@ class Reader:
         self._data_dir, self._options, self._run = data_dir, options, run
         self._splitter = Splitter(options.eval_one_in, options.split_key)
 
-    def read_into(self, output: str, say: Callable[[str], None]) -> Manifest:
+    def read_into(self, output: str, say: Callable[[str], None]) -> SpanManifest:
         """Write the examples, or raise if the data is held."""
         options = self._options
         window = self._screened(options.spans, say) if options.spans else self._whole_folder()
@@ -92,7 +92,7 @@ class Reader:
         jobs = [*self._conversions(window, output)]
         results = self._run(convert, [job.model_dump_json() for job in jobs])
         records = window.screening.records if window.screening else {}
-        manifest = Manifest(
+        manifest = SpanManifest(
             readings={span: self._reading(window, span) for span in window.surveys},
             shards=[s for text in results for s in Converted.model_validate_json(text).shards],
             judged_split="test" if options.test_split else "eval",
@@ -138,10 +138,10 @@ class Reader:
         screening.check([(span, surveys[span.name]) for span in window], columns)
         return _Window(surveys, columns, screening)
 
-    def _survey(self, spans: Sequence[Span]) -> dict[str, list[Survey] | InputError]:
+    def _survey(self, spans: Sequence[Span]) -> dict[str, list[FileSurvey] | InputError]:
         survey = functools.partial(_finding, layout=self._options.csv_format.model_dump_json())
         texts = iter(self._run(survey, [file.url for span in spans for file in span.files]))
-        results: dict[str, list[Survey] | InputError] = {}
+        results: dict[str, list[FileSurvey] | InputError] = {}
         for span in spans:
             found = [_Finding.model_validate_json(next(texts)) for _ in span.files]
             problem = next(filter(None, (each.problem for each in found)), None)
@@ -179,11 +179,11 @@ class Reader:
                 only=new_rows if window.surveys[span] is newest else None,
             )
 
-    def _reading(self, window: _Window, span: str) -> Reading:
+    def _reading(self, window: _Window, span: str) -> SpanReading:
         digest, splitter = digest_of(window.surveys[span]), self._splitter
         # With a key, a row that has been corrected stays in its part.
         facts = splitter.eval_one_in, key_of(splitter.key) if splitter.key else digest
-        return Reading(
+        return SpanReading(
             digest=digest,
             acceptance=window.screening.records[span].acceptance if window.screening else "",
             split=hashlib.sha256(repr(facts).encode()).hexdigest()[:16],
@@ -192,7 +192,7 @@ class Reader:
             ],
         )
 
-    def _check_splits(self, manifest: Manifest) -> None:
+    def _check_splits(self, manifest: SpanManifest) -> None:
         filled = {shard.split for shard in manifest.shards}
         if not manifest.judged and len(manifest.readings) > 1 and self._options.test_split:
             remedy = SpanHistory(manifest.root).remedy("skip", manifest.newest)
@@ -206,7 +206,7 @@ class Reader:
                 raise InputError(f"the split {split} is empty; add more different {different}")
 
 
-def _readable(found: Mapping[str, list[Survey] | InputError]) -> dict[str, list[Survey]]:
+def _readable(found: Mapping[str, list[FileSurvey] | InputError]) -> dict[str, list[FileSurvey]]:
     for problem in (each for each in found.values() if isinstance(each, InputError)):
         raise problem
     return {span: surveys for span, surveys in found.items() if isinstance(surveys, list)}

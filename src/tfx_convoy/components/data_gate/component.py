@@ -1,26 +1,26 @@
 """Holds a run whose new spans the served model does not fit."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tfx import types
 from tfx.dsl.components.base import base_component, executor_spec
 from tfx.types import component_spec, standard_artifacts
 
 from tfx_convoy.components.data_gate.executor import Executor, FitOptions
-from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER
+from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER, ChannelSpecs
 from tfx_convoy.config.options import Problem
 from tfx_convoy.gate.options import Target
 
 
 class DataGateSpec(types.ComponentSpec):  # type: ignore[misc]
     PARAMETERS = OPTIONS_PARAMETER
-    INPUTS: ClassVar[dict[str, Any]] = {
+    INPUTS: ClassVar[ChannelSpecs] = {
         "examples": component_spec.ChannelParameter(type=standard_artifacts.Examples),
         "baseline_model": component_spec.ChannelParameter(
             type=standard_artifacts.Model, optional=True
         ),
     }
-    OUTPUTS: ClassVar[dict[str, Any]] = {
+    OUTPUTS: ClassVar[ChannelSpecs] = {
         "base_model": component_spec.ChannelParameter(type=standard_artifacts.Model)
     }
 

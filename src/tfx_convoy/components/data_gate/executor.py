@@ -2,18 +2,17 @@
 
 import functools
 import posixpath
-from typing import Any
 
 from tfx.dsl.components.base import base_executor
 from tfx.types import artifact_utils
 from tfx.utils import path_utils
 
 from tfx_convoy.components.baseline.executor import Served
-from tfx_convoy.components.shared import ABSENT, Artifacts, options_in, without_absent
+from tfx_convoy.components.shared import ABSENT, Artifacts, Properties, options_in, without_absent
 from tfx_convoy.documents import Document, Settings
 from tfx_convoy.errors import InputError
 from tfx_convoy.gate.history import SpanHistory
-from tfx_convoy.gate.manifest import MANIFEST, Manifest
+from tfx_convoy.gate.manifest import MANIFEST, SpanManifest
 from tfx_convoy.gate.models.fit import check_fit, unjudged
 from tfx_convoy.gate.models.scores import UnscoredError
 from tfx_convoy.gate.options import Target
@@ -31,11 +30,11 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
     """This class's path is stored in compiled pipelines, so it must not move."""
 
     def Do(  # noqa: N802
-        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]
+        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties
     ) -> None:
         target, inputs = options_in(exec_properties, FitOptions).target, without_absent(input_dict)
         examples, say = artifact_utils.get_single_uri(inputs["examples"]), terminal.console().print
-        manifest = Store(examples).read_document(MANIFEST, Manifest)
+        manifest = Store(examples).read_document(MANIFEST, SpanManifest)
         if not (manifest and manifest.root and manifest.arrived):
             raise InputError("DataGate needs the examples of a CsvSpans that has spans and a root")
         output = artifact_utils.get_single_instance(output_dict["base_model"])

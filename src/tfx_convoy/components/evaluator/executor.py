@@ -8,14 +8,13 @@ import copy
 import itertools
 import json
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 import tensorflow_model_analysis as tfma
 from google.protobuf import json_format
 from tfx.components.evaluator import constants
 from tfx.components.evaluator import executor as stock
-from tfx.types import artifact_utils
+from tfx.types import Artifact, artifact_utils
 from tfx.utils import path_utils
 
 from tfx_convoy import storage
@@ -28,7 +27,13 @@ from tfx_convoy.components.evaluator.gating import (
     served_in,
     verdict_on,
 )
-from tfx_convoy.components.shared import OPTIONS_KEY, Artifacts, options_in, without_absent
+from tfx_convoy.components.shared import (
+    OPTIONS_KEY,
+    Artifacts,
+    Properties,
+    options_in,
+    without_absent,
+)
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.data.sources.tfrecord import read_records
 from tfx_convoy.errors import InputError
@@ -49,7 +54,7 @@ class Executor(stock.Executor):  # type: ignore[misc]
     """This class's path is stored in compiled pipelines, so it must not move."""
 
     def Do(  # noqa: N802
-        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]
+        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties
     ) -> None:
         inputs, splits = without_absent(input_dict), _splits(exec_properties)
         options = (
@@ -92,9 +97,7 @@ class Executor(stock.Executor):  # type: ignore[misc]
             blessing.set_int_custom_property("blessed", 0)
         lineage.track_verdict(inputs, verdict="blessed" if _is_blessed(blessing) else "refused")
 
-    def _excuse_chance(
-        self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]
-    ) -> None:
+    def _excuse_chance(self, inputs: Artifacts, outputs: Artifacts, properties: Properties) -> None:
         """Intervals take TFMA several times as long, so only a refused model gets them."""
         if not (failures := chance.failed_changes(outputs["evaluation"][0].uri)):
             return
@@ -120,7 +123,7 @@ class Executor(stock.Executor):  # type: ignore[misc]
         self,
         inputs: Artifacts,
         output_dict: Artifacts,
-        exec_properties: dict[str, Any],
+        exec_properties: Properties,
         *,
         compares: bool = False,
     ) -> None:
@@ -143,7 +146,7 @@ class Executor(stock.Executor):  # type: ignore[misc]
                 ) from error
 
     def _compare_in_part(
-        self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any], cause: str
+        self, inputs: Artifacts, outputs: Artifacts, properties: Properties, cause: str
     ) -> bool:
         """Compare on the rows that the baseline can read.
 
@@ -176,7 +179,7 @@ def _clear(outputs: Artifacts) -> None:
         folder.at_once(folder.delete_file, folder.files(""))
 
 
-def _splits(properties: dict[str, Any]) -> list[str]:
+def _splits(properties: Properties) -> list[str]:
     return json.loads(properties.get("example_splits") or "null") or ["eval"]
 
 
@@ -194,7 +197,7 @@ def _batches(inputs: Artifacts, split: str) -> Iterator[list[bytes]]:
         yield batch
 
 
-def _copy_readable(inputs: Artifacts, splits: list[str], target: Any) -> tuple[int, int]:
+def _copy_readable(inputs: Artifacts, splits: list[str], target: Artifact) -> tuple[int, int]:
     """Return how many rows were copied, and how many there are."""
     kept = rows = 0
     with _loaded(inputs, "baseline_model") as model:
@@ -215,19 +218,19 @@ def _copy_readable(inputs: Artifacts, splits: list[str], target: Any) -> tuple[i
     return kept, rows
 
 
-def _is_blessed(blessing: Any) -> bool:
+def _is_blessed(blessing: Artifact) -> bool:
     return bool(blessing.get_int_custom_property("blessed"))
 
 
-def _config(exec_properties: dict[str, Any]) -> tfma.EvalConfig:
+def _config(exec_properties: Properties) -> tfma.EvalConfig:
     return json_format.Parse(exec_properties.get("eval_config") or "{}", tfma.EvalConfig())
 
 
-def _compares(exec_properties: dict[str, Any]) -> bool:
+def _compares(exec_properties: Properties) -> bool:
     return bool(tfma.utils.has_change_threshold(_config(exec_properties)))
 
 
-def _has_bounds(exec_properties: dict[str, Any]) -> bool:
+def _has_bounds(exec_properties: Properties) -> bool:
     """Tell whether any metric of TFMA's or Keras's is bounded.
 
     Our own only check the outputs' form.

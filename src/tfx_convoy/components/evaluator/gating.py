@@ -12,9 +12,9 @@ from tfx_convoy.components.baseline.executor import Served
 from tfx_convoy.components.shared import Artifacts
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.documents import Document, Settings
-from tfx_convoy.gate.manifest import MANIFEST, Exposure, Manifest, Reading, Shard
+from tfx_convoy.gate.manifest import MANIFEST, Exposure, Shard, SpanManifest, SpanReading
 from tfx_convoy.gate.models.judging import Model, judge, judge_alone
-from tfx_convoy.gate.models.skew import Profile
+from tfx_convoy.gate.models.skew import InputProfile
 from tfx_convoy.gate.options import Gate, Target
 from tfx_convoy.gate.verdict import Verdict
 from tfx_convoy.run.training_record import TRAINING_RECORD, TrainingRecord
@@ -37,7 +37,7 @@ def exposure_of(inputs: Artifacts) -> Exposure | None:
     return manifest.exposure.on_top_of(served.exposure(manifest)) if served else None
 
 
-def profile_of(inputs: Artifacts, splits: Sequence[str]) -> Profile | None:
+def profile_of(inputs: Artifacts, splits: Sequence[str]) -> InputProfile | None:
     """Describe the features that the model reads, so that `judge` can tell skew in its requests."""
     if "model" not in inputs:
         return None
@@ -49,7 +49,7 @@ def profile_of(inputs: Artifacts, splits: Sequence[str]) -> Profile | None:
         "", _manifest_of_splits(inputs, ["eval"] if _manifest(inputs) else splits).shards
     )
     features = {name: each for name, each in rows.features.items() if name in record.features}
-    return Profile.of(features, len(rows.records))
+    return InputProfile.of(features, len(rows.records))
 
 
 def verdict_on(
@@ -83,22 +83,24 @@ def verdict_on(
         )
 
 
-def _manifest(inputs: Artifacts) -> Manifest | None:
+def _manifest(inputs: Artifacts) -> SpanManifest | None:
     examples = inputs["examples"]
-    return Store(examples[0].uri).read_document(MANIFEST, Manifest) if len(examples) == 1 else None
+    return (
+        Store(examples[0].uri).read_document(MANIFEST, SpanManifest) if len(examples) == 1 else None
+    )
 
 
 def served_in(inputs: Artifacts) -> Served | None:
     return Served.at(inputs["baseline_model"][0].uri) if "baseline_model" in inputs else None
 
 
-def _manifest_of_splits(inputs: Artifacts, splits: Sequence[str]) -> Manifest:
+def _manifest_of_splits(inputs: Artifacts, splits: Sequence[str]) -> SpanManifest:
     """Another ExampleGen does not say what a model has seen, so its splits are taken on trust."""
     folders = [
         uri for each in splits for uri in artifact_utils.get_split_uris(inputs["examples"], each)
     ]
-    return Manifest(
-        readings={"": Reading(digest="", split="", trained=["train"])},
+    return SpanManifest(
+        readings={"": SpanReading(digest="", split="", trained=["train"])},
         shards=[
             Shard(span="", part="eval", split="eval", path=file.url, rows=0)
             for file in find_data_files("eval", folders)

@@ -1,19 +1,20 @@
 """TFMA's metrics as plain numbers with plain names."""
 
 import math
-from typing import Any
 
 import tensorflow_model_analysis as tfma
+from tensorflow_model_analysis.proto.metrics_for_slice_pb2 import MetricKey, SliceKey
+
+from tfx_convoy.gate.options import GUARD_ADVICE
 
 _WHOLE = "all rows"
-_GUARDS = ("not_finite", "not_probabilities", "not_distributions")
 
 
 def overall_metrics(uri: str) -> dict[str, float]:
     found = {
         name: value
         for (where, name, is_baseline), value in values_in(uri).items()
-        if where == _WHOLE and not is_baseline and name not in _GUARDS and math.isfinite(value)
+        if where == _WHOLE and not is_baseline and name not in GUARD_ADVICE and math.isfinite(value)
     }
     return dict(sorted(found.items(), key=lambda item: (item[0] == "example_count", item[0])))
 
@@ -32,12 +33,12 @@ def values_in(uri: str) -> dict[tuple[str, str, bool], float]:
     }
 
 
-def metric_name(key: Any) -> str:
+def metric_name(key: MetricKey) -> str:
     """Name it as Keras does if there are several outputs."""
     return "_".join(filter(None, [key.output_name, key.name]))
 
 
-def slice_name(key: Any) -> str:
+def slice_name(key: SliceKey) -> str:
     pairs = ((one.column, getattr(one, one.WhichOneof("kind"))) for one in key.single_slice_keys)
     texts = (f"{n}={v.decode(errors='replace') if isinstance(v, bytes) else v}" for n, v in pairs)
     return ", ".join(texts) or _WHOLE

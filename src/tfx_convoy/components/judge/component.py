@@ -1,7 +1,7 @@
 """Judges a canary by logged requests, as `tfx-convoy judge` does."""
 
 import os
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tfx import types
 from tfx.dsl.components.base import base_component, executor_spec
@@ -9,7 +9,7 @@ from tfx.types import component_spec
 
 from tfx_convoy import storage
 from tfx_convoy.components.judge.executor import CanaryJudgement, Driver, Executor
-from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER
+from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER, ChannelSpecs
 from tfx_convoy.config.options import Problem
 from tfx_convoy.data.tables.options import CsvFormat
 from tfx_convoy.gate.options import TOLERANCE
@@ -19,8 +19,8 @@ from tfx_convoy.serving.options import Server
 
 class JudgeSpec(types.ComponentSpec):  # type: ignore[misc]
     PARAMETERS = OPTIONS_PARAMETER
-    INPUTS: ClassVar[dict[str, Any]] = {}
-    OUTPUTS: ClassVar[dict[str, Any]] = {
+    INPUTS: ClassVar[ChannelSpecs] = {}
+    OUTPUTS: ClassVar[ChannelSpecs] = {
         "judgement": component_spec.ChannelParameter(type=CanaryJudgement)
     }
 

@@ -1,13 +1,12 @@
 """Writes the judgement of a canary as an artifact."""
 
 import hashlib
-from typing import Any
 
 from tfx import types
 from tfx.dsl.components.base import base_executor
 from tfx.types import artifact_utils
 
-from tfx_convoy.components.shared import Artifacts, LookingDriver, options_in
+from tfx_convoy.components.shared import Artifacts, LookingDriver, Properties, options_in
 from tfx_convoy.serving.judging.order import JudgeOptions
 from tfx_convoy.serving.judging.trial import contenders, judge_canary
 from tfx_convoy.serving.registry import Registry
@@ -25,7 +24,7 @@ class CanaryJudgement(types.Artifact):  # type: ignore[misc]
 class Driver(LookingDriver):
     """This class's path is stored in compiled pipelines, so it must not move."""
 
-    def find(self, exec_properties: dict[str, Any]) -> str:
+    def find(self, exec_properties: Properties) -> str:
         options = options_in(exec_properties, JudgeOptions)
         registry = Registry(options.serving_dir)
         files = [files_of_rows(url) for url in (options.requests, options.labels) if url]
@@ -37,7 +36,7 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
     """This class's path is stored in compiled pipelines, so it must not move."""
 
     def Do(  # noqa: N802
-        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]
+        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties
     ) -> None:
         say = terminal.console().print
         judgement = judge_canary(options_in(exec_properties, JudgeOptions), say)

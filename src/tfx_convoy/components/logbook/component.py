@@ -7,7 +7,7 @@ from tfx.dsl.components.base import base_component, executor_spec
 from tfx.types import component_spec, standard_artifacts
 
 from tfx_convoy.components.logbook.executor import Executor, LogbookOptions
-from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER
+from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER, ChannelSpecs
 
 
 class LogbookSpec(types.ComponentSpec):  # type: ignore[misc]
@@ -15,11 +15,11 @@ class LogbookSpec(types.ComponentSpec):  # type: ignore[misc]
         "input_base": component_spec.ExecutionParameter(type=str),
         "steps": component_spec.ExecutionParameter(type=int, optional=True),
     }
-    INPUTS: ClassVar[dict[str, Any]] = {
+    INPUTS: ClassVar[ChannelSpecs] = {
         "examples": component_spec.ChannelParameter(type=standard_artifacts.Examples),
         "pushed_model": component_spec.ChannelParameter(type=standard_artifacts.PushedModel),
     }
-    OUTPUTS: ClassVar[dict[str, Any]] = {}
+    OUTPUTS: ClassVar[ChannelSpecs] = {}
 
 
 class Logbook(base_component.BaseComponent):  # type: ignore[misc]

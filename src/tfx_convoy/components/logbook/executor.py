@@ -3,14 +3,13 @@
 import itertools
 import time
 from datetime import UTC, datetime
-from typing import Any
 
 from pydantic import Field
 from tfx.dsl.components.base import base_executor
 from tfx.types import artifact_utils
 
 from tfx_convoy.components.csv_spans.executor import FINGERPRINT, news_in
-from tfx_convoy.components.shared import Artifacts, options_in
+from tfx_convoy.components.shared import Artifacts, Properties, options_in
 from tfx_convoy.config.options import Name
 from tfx_convoy.data.tables.options import Spans, without_default_drift
 from tfx_convoy.data.tables.spans import Arrivals, is_dated, place_of
@@ -34,7 +33,7 @@ class LogbookOptions(Settings, Document):
     """It is a digest of the code, and of the settings that shape the model or the verdict."""
 
 
-class Entry(Document):
+class LogbookEntry(Document):
     # In version 1 a run trained on every span, which leaves no rows to judge another recipe on.
     migrations = (lambda fields: fields | {"recipe": None},)
 
@@ -46,14 +45,14 @@ class Entry(Document):
     """The last few runs with new data ended at these times."""
 
 
-def reason_to_rest(exec_properties: dict[str, Any]) -> str | None:
+def reason_to_rest(exec_properties: Properties) -> str | None:
     """Return None if the data, the code or the settings are not those of the last verdict.
 
     Raises if new data is overdue.
     """
     options, data_dir = options_in(exec_properties, LogbookOptions), exec_properties["input_base"]
     store = Store(options.folder)
-    last = store.read_document(_ENTRY, Entry, replaceable=True)
+    last = store.read_document(_ENTRY, LogbookEntry, replaceable=True)
     if last is None or last.data != news_in(data_dir, options.spans, options.folder):
         return None
     if last.recipe not in (None, options.recipe) or last.steps != exec_properties.get("steps"):
@@ -93,7 +92,7 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
     """This class's path is stored in compiled pipelines, so it must not move."""
 
     def Do(  # noqa: N802
-        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]
+        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties
     ) -> None:
         options = options_in(exec_properties, LogbookOptions)
         examples, pushed = (
@@ -101,9 +100,9 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
             for key in ("examples", "pushed_model")
         )
         store, data = Store(options.folder), examples.get_string_custom_property(FINGERPRINT)
-        last = store.read_document(_ENTRY, Entry, replaceable=True)
+        last = store.read_document(_ENTRY, LogbookEntry, replaceable=True)
         arrivals = last.arrivals if last else []
-        entry = Entry(
+        entry = LogbookEntry(
             data=data,
             recipe=options.recipe,
             steps=exec_properties.get("steps"),

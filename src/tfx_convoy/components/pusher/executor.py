@@ -2,7 +2,6 @@
 
 import posixpath
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tfx.components.pusher import executor as stock
@@ -12,7 +11,7 @@ from tfx.utils import path_utils, proto_utils
 
 from tfx_convoy.components import lineage
 from tfx_convoy.components.pusher.card import model_card
-from tfx_convoy.components.shared import Artifacts, options_in, stored_url
+from tfx_convoy.components.shared import Artifacts, Properties, options_in, stored_url
 from tfx_convoy.documents import Document, Settings, unchanged
 from tfx_convoy.errors import InputError
 from tfx_convoy.gate.models.skew import PROFILE
@@ -36,7 +35,7 @@ class Executor(stock.Executor):  # type: ignore[misc]
     """This class's path is stored in compiled pipelines, so it must not move."""
 
     def Do(  # noqa: N802
-        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]
+        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties
     ) -> None:
         options = options_in(exec_properties, PusherOptions)
         output = artifact_utils.get_single_instance(output_dict["pushed_model"])

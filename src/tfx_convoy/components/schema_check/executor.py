@@ -1,12 +1,10 @@
 """TFX's ExampleValidator, which here ends the run if it finds anything."""
 
-from typing import Any
-
 from tensorflow_metadata.proto.v0 import anomalies_pb2
 from tfx.components.example_validator import executor as stock
 from tfx.types import artifact_utils
 
-from tfx_convoy.components.shared import Artifacts
+from tfx_convoy.components.shared import Artifacts, Properties
 from tfx_convoy.errors import InputError
 from tfx_convoy.storage import Store
 
@@ -15,7 +13,7 @@ class Executor(stock.Executor):  # type: ignore[misc]
     """This class's path is stored in compiled pipelines, so it must not move."""
 
     def Do(  # noqa: N802
-        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]
+        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties
     ) -> None:
         super().Do(input_dict, output_dict, exec_properties)
         output = Store(artifact_utils.get_single_uri(output_dict["anomalies"]))

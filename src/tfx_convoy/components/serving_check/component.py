@@ -1,7 +1,7 @@
 """Blesses a model only if TF Serving can run it."""
 
 import os
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tfx import types
 from tfx.dsl.components.base import base_component, executor_spec
@@ -9,18 +9,18 @@ from tfx.types import component_spec, standard_artifacts
 
 from tfx_convoy import storage
 from tfx_convoy.components.serving_check.executor import CheckOptions, Driver, Executor
-from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER
+from tfx_convoy.components.shared import OPTIONS_KEY, OPTIONS_PARAMETER, ChannelSpecs
 from tfx_convoy.errors import InputError
 from tfx_convoy.serving.options import Demands
 
 
 class ServingCheckSpec(types.ComponentSpec):  # type: ignore[misc]
     PARAMETERS = OPTIONS_PARAMETER
-    INPUTS: ClassVar[dict[str, Any]] = {
+    INPUTS: ClassVar[ChannelSpecs] = {
         "model": component_spec.ChannelParameter(type=standard_artifacts.Model),
         "examples": component_spec.ChannelParameter(type=standard_artifacts.Examples),
     }
-    OUTPUTS: ClassVar[dict[str, Any]] = {
+    OUTPUTS: ClassVar[ChannelSpecs] = {
         "blessing": component_spec.ChannelParameter(type=standard_artifacts.InfraBlessing)
     }
 

@@ -2,14 +2,13 @@
 
 import posixpath
 from pathlib import Path
-from typing import Any
 
 from tfx.dsl.components.base import base_executor
 from tfx.types import artifact_utils
 from tfx.utils import path_utils
 
 from tfx_convoy.components import lineage
-from tfx_convoy.components.shared import Artifacts, LookingDriver, options_in
+from tfx_convoy.components.shared import Artifacts, LookingDriver, Properties, options_in
 from tfx_convoy.config.data_files import find_data_files
 from tfx_convoy.config.options import Name
 from tfx_convoy.documents import Document, Settings, unchanged
@@ -34,7 +33,7 @@ class CheckOptions(Settings, Document):
 class Driver(LookingDriver):
     """This class's path is stored in compiled pipelines, so it must not move."""
 
-    def find(self, exec_properties: dict[str, Any]) -> str:
+    def find(self, exec_properties: Properties) -> str:
         folder = options_in(exec_properties, CheckOptions).serving_dir
         return str(folder and Registry(folder).served_folder())
 
@@ -43,7 +42,7 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
     """This class's path is stored in compiled pipelines, so it must not move."""
 
     def Do(  # noqa: N802
-        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]
+        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties
     ) -> None:
         options = options_in(exec_properties, CheckOptions)
         model = artifact_utils.get_single_instance(input_dict["model"])

@@ -1,9 +1,11 @@
 """Checks the arguments that the Trainer and the Tuner share, before any component has run."""
 
+import os
 from typing import Any
 
+from tfx.orchestration.data_types import RuntimeParameter
 from tfx.proto import trainer_pb2
-from tfx.types import component_spec
+from tfx.types import BaseChannel, component_spec
 from tfx.utils import json_utils
 
 from tfx_convoy import storage
@@ -20,7 +22,7 @@ OWN_PARAMETERS = OPTIONS_PARAMETER | {
 }
 
 
-def check_one_of(component: str, **arguments: Any) -> None:
+def check_one_of(component: str, **arguments: object) -> None:
     if sum(map(bool, arguments.values())) != 1:
         raise InputError(f"the {component} needs exactly one of {' and '.join(arguments)}")
 
@@ -33,11 +35,11 @@ def encoded_config(custom_config: Any) -> Any:
 
 def check_training(
     options: TrainerOptions,
-    module_file: Any,
-    examples: Any,
-    transform_graph: Any,
-    train_args: Any,
-    steps: Any,
+    module_file: str | os.PathLike[str] | RuntimeParameter | None,
+    examples: BaseChannel | None,
+    transform_graph: BaseChannel | None,
+    train_args: trainer_pb2.TrainArgs | RuntimeParameter | None,
+    steps: int | RuntimeParameter | None,
     custom_config: Any,
 ) -> None:
     if steps is not None and getattr(train_args, "num_steps", None):

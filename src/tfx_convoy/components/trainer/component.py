@@ -9,6 +9,7 @@ from tfx.components.trainer import component as stock
 from tfx.components.trainer.executor import GenericExecutor
 from tfx.components.util import udf_utils
 from tfx.dsl.components.base import base_component, executor_spec
+from tfx.orchestration.data_types import RuntimeParameter
 from tfx.proto import trainer_pb2
 from tfx.types import standard_artifacts, standard_component_specs
 
@@ -52,15 +53,15 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
         schema: types.BaseChannel | None = None,
         base_model: types.BaseChannel | None = None,
         hyperparameters: types.BaseChannel | dict[str, Any] | None = None,
-        module_file: Any = None,
-        run_fn: Any = None,
-        train_args: Any = None,
-        eval_args: Any = None,
-        custom_config: Any = None,
+        module_file: str | os.PathLike[str] | RuntimeParameter | None = None,
+        run_fn: str | RuntimeParameter | None = None,
+        train_args: trainer_pb2.TrainArgs | RuntimeParameter | None = None,
+        eval_args: trainer_pb2.EvalArgs | RuntimeParameter | None = None,
+        custom_config: dict[str, Any] | RuntimeParameter | None = None,
         custom_executor_spec: Any = None,
         *,
-        steps: Any = None,
-        workers: Any = None,
+        steps: int | RuntimeParameter | None = None,
+        workers: int | RuntimeParameter | None = None,
         **arguments: Any,
     ) -> None:
         check_one_of("Trainer", examples=examples, transformed_examples=transformed_examples)

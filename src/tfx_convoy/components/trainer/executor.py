@@ -1,7 +1,6 @@
 """Turns the Trainer's artifacts into a job, runs it, and publishes the result."""
 
 import posixpath
-from typing import Any
 
 from tfx.dsl.components.base import base_executor
 from tfx.types import artifact_utils
@@ -10,6 +9,7 @@ from tfx.utils import path_utils
 from tfx_convoy.components import lineage
 from tfx_convoy.components.shared import (
     Artifacts,
+    Properties,
     options_in,
     without_absent,
 )
@@ -27,7 +27,7 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
     """This class's path is stored in compiled pipelines, so it must not move."""
 
     def Do(  # noqa: N802
-        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]
+        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties
     ) -> None:
         options = options_in(exec_properties, TrainerOptions)
         model = artifact_utils.get_single_instance(output_dict["model"])

@@ -2,7 +2,6 @@
 
 import json
 import posixpath
-from typing import Any
 
 from tfx import types
 from tfx.components.statistics_gen import stats_artifact_utils
@@ -14,6 +13,7 @@ from tfx.utils import io_utils
 from tfx_convoy import storage
 from tfx_convoy.components.shared import (
     Artifacts,
+    Properties,
     stored_url,
 )
 from tfx_convoy.components.trainer.options import TrainerOptions
@@ -38,7 +38,7 @@ def runs_root(options: TrainerOptions, output: types.Artifact) -> str:
 
 
 def job_of(
-    input_dict: Artifacts, exec_properties: dict[str, Any], options: TrainerOptions, root: str
+    input_dict: Artifacts, exec_properties: Properties, options: TrainerOptions, root: str
 ) -> JobSpec:
     """Its run directory is `root`, until the caller has named one inside that."""
     arguments = fn_args_utils.get_common_fn_args(input_dict, exec_properties)
@@ -102,7 +102,7 @@ def job_of(
     )
 
 
-def module_of(exec_properties: dict[str, Any]) -> ModuleSources:
+def module_of(exec_properties: Properties) -> ModuleSources:
     if packaged := exec_properties.get("module_path"):
         name, (wheel,) = udf_utils.decode_user_module_key(packaged)
         return read_module_wheel(name, wheel)

@@ -26,7 +26,7 @@ _MOST_FILES = 10_000  # A run_fn may open a file for each record.
 def work(assignment: Assignment, agent: AgentClient) -> None:
     job, run_fn = assignment.job, assignment.job.run_fn
     assert run_fn
-    unused = run_fn.unused_settings + ["epochs"] * bool(job.epochs)
+    unused = [*run_fn.unused_settings, "epochs"] if job.epochs else run_fn.unused_settings
     importer, module = prepare_module(job.module)
     files_read: set[str] = set()
 

@@ -7,7 +7,8 @@ from tfx import types
 from tfx.components.tuner import component as stock
 from tfx.components.util import udf_utils
 from tfx.dsl.components.base import base_component, executor_spec
-from tfx.proto import trainer_pb2
+from tfx.orchestration.data_types import RuntimeParameter
+from tfx.proto import trainer_pb2, tuner_pb2
 from tfx.types import component_spec, standard_artifacts, standard_component_specs
 
 from tfx_convoy import storage
@@ -52,27 +53,28 @@ class Tuner(stock.Tuner):  # type: ignore[misc]
         schema: types.BaseChannel | None = None,
         transform_graph: types.BaseChannel | None = None,
         base_model: types.BaseChannel | None = None,
-        module_file: Any = None,
-        tuner_fn: Any = None,
-        train_args: Any = None,
-        eval_args: Any = None,
-        tune_args: Any = None,
-        custom_config: Any = None,
+        module_file: str | os.PathLike[str] | RuntimeParameter | None = None,
+        tuner_fn: str | None = None,
+        train_args: trainer_pb2.TrainArgs | RuntimeParameter | None = None,
+        eval_args: trainer_pb2.EvalArgs | RuntimeParameter | None = None,
+        tune_args: tuner_pb2.TuneArgs | None = None,
+        custom_config: dict[str, Any] | RuntimeParameter | None = None,
         *,
         trials: int | None = None,
         objective: str | None = None,
         direction: Direction | None = None,
         parallel: int | None = None,
         rounds: int | None = None,
-        steps: Any = None,
-        workers: Any = None,
+        steps: int | RuntimeParameter | None = None,
+        workers: int | RuntimeParameter | None = None,
         **arguments: Any,
     ) -> None:
         check_one_of("Tuner", module_file=module_file, tuner_fn=tuner_fn)
         if isinstance(module_file, os.PathLike):
             module_file = os.fspath(module_file)
-        is_here = isinstance(module_file, str) and storage.is_local(module_file)
-        module = read_module_file(module_file) if is_here else None
+        module = None
+        if isinstance(module_file, str) and storage.is_local(module_file):
+            module = read_module_file(module_file)
         train_args = train_args or trainer_pb2.TrainArgs()
         options = TrainerOptions.from_arguments(arguments)
         if parallel and tune_args:

@@ -2,14 +2,19 @@
 
 import hashlib
 import json
-from typing import Any
 
 from tfx.components.tuner import executor as stock
 from tfx.dsl.components.base import base_executor
 from tfx.types import artifact_utils
 
 from tfx_convoy import storage
-from tfx_convoy.components.shared import Artifacts, options_in, stored_url, without_absent
+from tfx_convoy.components.shared import (
+    Artifacts,
+    Properties,
+    options_in,
+    stored_url,
+    without_absent,
+)
 from tfx_convoy.components.trainer import cleanup
 from tfx_convoy.components.trainer.job import job_of, runs_root
 from tfx_convoy.components.trainer.options import TrainerOptions
@@ -36,7 +41,7 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
     """This class's path is stored in compiled pipelines, so it must not move."""
 
     def Do(  # noqa: N802
-        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]
+        self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties
     ) -> None:
         options, inputs = options_in(exec_properties, TrainerOptions), without_absent(input_dict)
         tuning = TunerOptions.from_bytes(exec_properties[TUNING_KEY].encode(), TUNING_KEY).tuning
@@ -57,7 +62,7 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
             cleanup.delete_once_recorded(folder, best)
 
     def _run_tuner_fn(
-        self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any], folder: str
+        self, inputs: Artifacts, outputs: Artifacts, properties: Properties, folder: str
     ) -> None:
         """KerasTuner resumes from its working directory, so it gets one that outlives a retry."""
         place = self._get_tmp_dir() if folder.startswith("s3://") else folder  # TensorFlow has none
@@ -76,7 +81,7 @@ class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
         stock.write_best_hyperparameters(tuner, outputs)
 
 
-def _name_for(facts: Any) -> str:
+def _name_for(facts: object) -> str:
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
     return f"search-{digest[:20]}"
 

@@ -10,7 +10,6 @@ import json
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from tfx_convoy.documents import Document
 from tfx_convoy.errors import ConvoyError, InputError, SupersededError
@@ -27,7 +26,7 @@ _ABANDONED_SECONDS = 30 * 86_400  # A run that died on another machine never say
 _FREE, _RESUMABLE, _IN_USE = range(3)
 
 
-def key_for(facts: Any) -> str:
+def key_for(facts: object) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:40]
 
 
@@ -47,7 +46,7 @@ def whole_manifest(folder: Store) -> PackManifest | None:
     return manifest if manifest and manifest.is_whole else None
 
 
-class Entry:
+class CacheEntry:
     def __init__(self, cache: Store, key: str) -> None:
         self.url = cache.url(f"{_PACKS}/{key}")
         self._cache, self._key = cache, key
@@ -102,7 +101,7 @@ class Cache:
         self._store = Store(url)
         self._needs: dict[str, int] = {}
 
-    def memo_for(self, facts: Any) -> str:
+    def memo_for(self, facts: object) -> str:
         """Return where a file's digest is noted, which spares the next run reading it."""
         return f"{_DIGESTS}/{key_for(facts)}.json"
 
@@ -113,8 +112,8 @@ class Cache:
     def remember(self, memo: str, digest: str) -> None:
         self._store.write(memo, _Digest(sha256=digest).to_bytes())
 
-    def enter(self, facts: Any, run_dir: str, source_url: str, memo: str) -> Entry:
-        entry = Entry(self._store, key_for([PackManifest.newest_version(), facts]))
+    def enter(self, facts: object, run_dir: str, source_url: str, memo: str) -> CacheEntry:
+        entry = CacheEntry(self._store, key_for([PackManifest.newest_version(), facts]))
         entry.note(_Use(run_dir=run_dir, source_url=source_url, memo=memo, time=time.time()))
         return entry
 
@@ -127,8 +126,10 @@ class Cache:
         total = sum(sizes.values())
         if total <= limit:
             return total
-        entries = {key: Entry(self._store, key) for key in sizes}
-        uses = dict(zip(entries, self._store.at_once(Entry.uses, entries.values()), strict=True))
+        entries = {key: CacheEntry(self._store, key) for key in sizes}
+        uses = dict(
+            zip(entries, self._store.at_once(CacheEntry.uses, entries.values()), strict=True)
+        )
         needs = {key: max(map(self._need_of, some), default=_FREE) for key, some in uses.items()}
         last = {key: max((use.time for use in some), default=0) for key, some in uses.items()}
         for key in sorted(entries, key=lambda key: (needs[key], last[key])):
@@ -136,10 +137,10 @@ class Cache:
                 total -= sizes[key]
         return total
 
-    def unused_since(self, moment: float) -> Iterator[tuple[Entry, list[_Use]]]:
+    def unused_since(self, moment: float) -> Iterator[tuple[CacheEntry, list[_Use]]]:
         """Yield the entries that no unfinished run needs either, each with what `evict` takes."""
         for key in filter(_KEY.fullmatch, self._store.children(_PACKS)):
-            uses = (entry := Entry(self._store, key)).uses()
+            uses = (entry := CacheEntry(self._store, key)).uses()
             if uses and all(use.time < moment and self._need_of(use) == _FREE for use in uses):
                 yield entry, uses
 

@@ -10,7 +10,7 @@ import sys
 import uuid
 from collections.abc import Iterator
 
-from tfx_convoy.data.packing.orders import Order, Outcome, carry_out_into, carry_out_json
+from tfx_convoy.data.packing.orders import Outcome, PackOrder, carry_out_into, carry_out_json
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.run import rundir
 from tfx_convoy.storage import Store
@@ -19,7 +19,9 @@ from tfx_convoy.system import linux
 _WRONG_ARGUMENTS = 2  # This is how argparse exits.
 
 
-def in_another_process(orders: list[Order], beam_args: list[str] | None = None) -> list[Outcome]:
+def in_another_process(
+    orders: list[PackOrder], beam_args: list[str] | None = None
+) -> list[Outcome]:
     """Reading records is Python's work, which threads could not share."""
     command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), *(beam_args or [])]
     lines = "".join(f"{order.model_dump_json()}\n" for order in orders)
@@ -35,7 +37,7 @@ def in_another_process(orders: list[Order], beam_args: list[str] | None = None) 
 
 def _on_beam(orders: list[str], arguments: list[str]) -> Iterator[str]:
     """Its workers need this package, and must reach the data and the packed copy's folder."""
-    first = Order.model_validate_json(orders[0])
+    first = PackOrder.model_validate_json(orders[0])
     outcomes = Store(f"{first.run_dir}/{rundir.DATA}/beam-{uuid.uuid4().hex[:8]}")
     try:
         import apache_beam as beam

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tfx_convoy import storage
 from tfx_convoy.config.data_files import DataFile, is_parquet
 from tfx_convoy.data.packing import parts
-from tfx_convoy.data.packing.cache import Cache, Entry, key_for
+from tfx_convoy.data.packing.cache import Cache, CacheEntry, key_for
 from tfx_convoy.data.sources.base import Tap, ValueType
 from tfx_convoy.data.sources.registry import source_of
 from tfx_convoy.documents import Document, unchanged
@@ -26,7 +26,7 @@ Check = Callable[[list[bytes], str, int], None]
 """It gets some records, their file, and how many came before them."""
 
 
-class Order(Document):
+class PackOrder(Document):
     migrations = (unchanged,)  # 2 has a layout.
 
     file: DataFile
@@ -56,7 +56,7 @@ class Outcome(Document):
         return self.manifest
 
 
-def look_up(order: Order) -> Outcome | None:
+def look_up(order: PackOrder) -> Outcome | None:
     """Return the cache's copy, if that can be told without reading the file's data."""
     if not order.cache_dir:
         return None
@@ -66,7 +66,7 @@ def look_up(order: Order) -> Outcome | None:
     return packer.outcome(manifest, entry, is_reused=True) if manifest else None
 
 
-def carry_out(order: Order, check: Check | None = None) -> Outcome:
+def carry_out(order: PackOrder, check: Check | None = None) -> Outcome:
     """`check` sees the records on their way, unless the cache has them already."""
     try:
         packer = _Packer(order, check)
@@ -80,7 +80,7 @@ def carry_out(order: Order, check: Check | None = None) -> Outcome:
 
 
 def carry_out_json(order: str) -> str:
-    return carry_out(Order.model_validate_json(order)).model_dump_json()
+    return carry_out(PackOrder.model_validate_json(order)).model_dump_json()
 
 
 def carry_out_into(order: str, folder: str) -> None:
@@ -96,7 +96,7 @@ class _Written(NamedTuple):
 
 
 class _Packer:
-    def __init__(self, order: Order, check: Check | None = None) -> None:
+    def __init__(self, order: PackOrder, check: Check | None = None) -> None:
         self._order, self._check = order, check
         self._url = url = order.file.url
         self._mark = storage.write_mark(url)
@@ -106,7 +106,7 @@ class _Packer:
         self._digest: str | None = None
         self._layout = order.layout if is_parquet(url) else None
 
-    def entry(self, *, may_read: bool) -> Entry | None:
+    def entry(self, *, may_read: bool) -> CacheEntry | None:
         order, settings = self._order, self._selection and self._selection.settings
         assert order.cache_dir
         layout = [column.model_dump() for column in self._layout or ()]
@@ -182,7 +182,7 @@ class _Packer:
             raise InputError(f"{self._url} changed while it was read; run again once it is whole")
 
     def outcome(
-        self, manifest: PackManifest, entry: Entry | None = None, *, is_reused: bool = False
+        self, manifest: PackManifest, entry: CacheEntry | None = None, *, is_reused: bool = False
     ) -> Outcome:
         """The cache's manifest may name a copy of the file that another run has read."""
         own = {"source_url": self._url, "source_stamp": self._order.file.stamp}

@@ -17,14 +17,14 @@ _DAY = 86_400
 class Leaf(NamedTuple):
     """A column with no structure left but its rows."""
 
-    values: Any
+    values: pa.Array
     offsets: NDArray[np.int64]
     """They say where each row's values start, and last where they end."""
     lists: tuple[NDArray[np.int64], ...] = ()
     """Each level of lists that the column had has their lengths here."""
 
 
-def leaves_of(table: Any) -> dict[str, Leaf]:
+def leaves_of(table: pa.RecordBatch) -> dict[str, Leaf]:
     """Keep the order of the file's own columns. A struct's field is named `struct.field`."""
     rows = np.arange(table.num_rows + 1)
     pairs = zip(table.schema.names, table.columns, strict=True)
@@ -57,11 +57,11 @@ def offsets_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
-def is_date(kind: Any) -> bool:
+def is_date(kind: pa.DataType) -> bool:
     return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
 
 
-def value_type(kind: Any) -> ValueType:
+def value_type(kind: pa.DataType) -> ValueType:
     """Return the one that holds such values best."""
     if pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale > 0):
         return "float32"
@@ -69,7 +69,7 @@ def value_type(kind: Any) -> ValueType:
     return "int64" if any(test(kind) for test in whole) else "string"
 
 
-def converted(values: Any, wanted: ValueType) -> Any:
+def converted(values: pa.Array, wanted: ValueType) -> pa.Array:
     """Cast the values and fill the nulls. Raise ValueError where a value would become another."""
     if wanted == "string":
         return _texts(values).fill_null(b"")
@@ -82,12 +82,12 @@ def converted(values: Any, wanted: ValueType) -> Any:
     return values.cast(pa.int64(), safe=values.type != pa.uint64())
 
 
-def numbers(values: Any) -> Any:
+def numbers(values: pa.Array) -> pa.Array:
     """Turn times into whole seconds. Any other type stays."""
     return _seconds(values) if pa.types.is_temporal(values.type) else values
 
 
-def _texts(values: Any) -> Any:
+def _texts(values: pa.Array) -> pa.Array:
     if pa.types.is_timestamp(values.type):
         values = _seconds(values).cast(pa.timestamp("s"))
     if pa.types.is_float16(values.type):
@@ -97,7 +97,7 @@ def _texts(values: Any) -> Any:
     return values.cast(pa.large_binary())
 
 
-def _seconds(values: Any) -> Any:
+def _seconds(values: pa.Array) -> pa.Array:
     """Whole ones: since 1970 in UTC, since midnight, or of a duration."""
     kind = values.type
     ticks = values.view(pa.int64() if kind.bit_width == 64 else pa.int32()).cast(pa.int64())

@@ -4,7 +4,6 @@ Filling a message for each row in Python takes over ten times as long.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -60,8 +59,8 @@ def _varint_size(numbers: NDArray[np.int64]) -> NDArray[np.int8]:
     return size
 
 
-def _feature(leaf: Leaf) -> Any:
-    def by_row(items: Any) -> Any:
+def _feature(leaf: Leaf) -> pa.Array:
+    def by_row(items: pa.Array) -> pa.Array:
         return pc.binary_join(pa.LargeListArray.from_arrays(leaf.offsets, items), _NOTHING)
 
     values = leaf.values
@@ -72,16 +71,16 @@ def _feature(leaf: Leaf) -> Any:
     return _field(_INT64_LIST, _field(1, by_row(_varints(values.to_numpy()))))
 
 
-def _joined(*parts: Any) -> Any:
+def _joined(*parts: pa.Array) -> pa.Array:
     return pc.binary_join_element_wise(*parts, _NOTHING)
 
 
-def _field(number: int, contents: Any) -> Any:
+def _field(number: int, contents: pa.Array) -> pa.Array:
     tag = pa.scalar(bytes([number << 3 | 2]), _BYTES)
     return _joined(tag, _varints(pc.binary_length(contents).to_numpy()), contents)
 
 
-def _varints(numbers: NDArray[np.int64]) -> Any:
+def _varints(numbers: NDArray[np.int64]) -> pa.Array:
     """Seven bits to a byte, lowest first. The top bit says that another byte follows."""
     unsigned = numbers.view(np.uint64)
     shifts = np.arange(0, max(1, int(unsigned.max(initial=0)).bit_length()), 7, dtype=np.uint64)

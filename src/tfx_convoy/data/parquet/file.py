@@ -4,7 +4,7 @@ import contextlib
 import io
 import re
 from collections.abc import Collection, Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -89,7 +89,7 @@ class ParquetFile:
         self.partition = {k: v for k, v in partition_of(url).items() if k not in self.empty}
         self.empty |= self._partition_columns(self.partition, 0)
 
-    def chunks(self, name: str) -> list[Any]:
+    def chunks(self, name: str) -> list[pq.ColumnChunkMetaData]:
         """Return the footer's notes on a column, for each row group."""
         return [group.column(self._places[name]) for group in self._groups if group.num_rows]
 

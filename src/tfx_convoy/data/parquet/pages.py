@@ -29,18 +29,20 @@ class MisfitError(Exception):
     """A row has more or fewer values than its column allows."""
 
 
-class Rows:
+class PackedRows:
     def __init__(self, table: NDArray[np.void], heap: pa.Array | None) -> None:
         self.table, self.heap = table, heap
 
     def __len__(self) -> int:
         return len(self.table)
 
-    def __getitem__(self, some: slice) -> "Rows":
-        return Rows(self.table[some], None if self.heap is None else self.heap[some])
+    def __getitem__(self, some: slice) -> "PackedRows":
+        return PackedRows(self.table[some], None if self.heap is None else self.heap[some])
 
-    def take(self, places: NDArray[np.intp]) -> "Rows":
-        return Rows(self.table.take(places), None if self.heap is None else self.heap.take(places))
+    def take(self, places: NDArray[np.intp]) -> "PackedRows":
+        return PackedRows(
+            self.table.take(places), None if self.heap is None else self.heap.take(places)
+        )
 
     @classmethod
     def concatenate(cls, pieces: Sequence[Self]) -> Self:
@@ -49,8 +51,8 @@ class Rows:
         return cls(table, pa.concat_arrays(heaps) if heaps else None)
 
 
-class Part(NamedTuple):
-    rows: Rows
+class PackedPart(NamedTuple):
+    rows: PackedRows
     record_bytes: int
     """The rows would have this size as tf.Examples."""
 
@@ -71,17 +73,19 @@ class Layout:
             else:
                 # Texts take two cells: one for their lengths, and one for their bytes.
                 self._first_cells[column.name] = cells
-                cells += 1 + (column.value_type == "string")
+                cells += 2 if column.value_type == "string" else 1
         self._fields = np.dtype([*fields, (_CELLS, _LENGTH, (cells,))])
         # NumPy moves a row with no fields as one piece.
         self._row = np.dtype((np.void, self._fields.itemsize))
 
-    def cut(self, batches: Iterable[Batch]) -> Iterator[Part]:
+    def cut(self, batches: Iterable[Batch]) -> Iterator[PackedPart]:
         """The sizes as tf.Examples decide, so that the order does not depend on the packing."""
         sized = ((self._rows(each), examples.sizes(each.leaves, each.rows)) for each in batches)
-        return (Part(Rows.concatenate(pieces), size) for pieces, size in parts.cut(sized))
+        return (
+            PackedPart(PackedRows.concatenate(pieces), size) for pieces, size in parts.cut(sized)
+        )
 
-    def _rows(self, batch: Batch) -> Rows:
+    def _rows(self, batch: Batch) -> PackedRows:
         table, cells = np.zeros(batch.rows, self._fields), []
         for column in self.columns:
             leaf = batch.leaves.get(column.name) or _absent(column, batch.rows)
@@ -100,9 +104,9 @@ class Layout:
         for place, cell in enumerate(cells):
             table[_CELLS][:, place] = pc.binary_length(cell)
         heap = pc.binary_join_element_wise(*cells, pa.scalar(b"", _BYTES)) if cells else None
-        return Rows(table.view(self._row), heap)
+        return PackedRows(table.view(self._row), heap)
 
-    def pages(self, rows: Rows, page_rows: int) -> list[bytes]:
+    def pages(self, rows: PackedRows, page_rows: int) -> list[bytes]:
         edges = np.append(np.arange(0, len(rows), page_rows), len(rows))
         tables = _pieces(rows.table.view(np.uint8).data, edges * self._row.itemsize)
         if rows.heap is None:
@@ -110,17 +114,17 @@ class Layout:
         offsets, content = _buffers(rows.heap)
         return [*map(b"".join, zip(tables, _pieces(content, offsets[edges]), strict=True))]
 
-    def rows_in(self, pages: Sequence[bytes], counts: NDArray[np.int64]) -> Rows:
+    def rows_in(self, pages: Sequence[bytes], counts: NDArray[np.int64]) -> PackedRows:
         """`counts` tells how many rows each page has."""
         if not self._first_cells:
-            return Rows(np.frombuffer(b"".join(pages), self._row), None)
+            return PackedRows(np.frombuffer(b"".join(pages), self._row), None)
         split = [*zip(pages, (counts * self._row.itemsize).tolist(), strict=True)]
         table = np.frombuffer(b"".join([page[:size] for page, size in split]), self._row)
         cells = table.view(self._fields)[_CELLS]
         offsets = offsets_of(cells.ravel())[:: cells.shape[1]]
-        return Rows(table, _binary(offsets, b"".join([page[size:] for page, size in split])))
+        return PackedRows(table, _binary(offsets, b"".join([page[size:] for page, size in split])))
 
-    def leaves(self, rows: Rows) -> dict[str, Leaf]:
+    def leaves(self, rows: PackedRows) -> dict[str, Leaf]:
         table, found = rows.table.view(self._fields), {}
         cells = None
         if rows.heap is not None:

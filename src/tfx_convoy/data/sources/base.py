@@ -10,10 +10,10 @@ FeatureSpec = dict[str, Any]
 ValueType = Literal["int64", "float32", "string"]
 Wanted = Mapping[str, ValueType]
 """They are the features in use, by their names in the data."""
-Tap = Callable[[bytes], Any]
+Tap = Callable[[bytes], object]
 
 
-class Column(Record):
+class ColumnSchema(Record):
     value_type: ValueType
     shape: list[int] | None
     """It is that of each row's values, or None for lists that differ in length."""
@@ -50,6 +50,6 @@ class RecordSource(Protocol):
     def column_names(self, url: str) -> list[str] | None:
         return None
 
-    def columns(self, urls: list[str]) -> dict[str, Column] | None:
+    def columns(self, urls: list[str]) -> dict[str, ColumnSchema] | None:
         """Describe them as they are over all the files."""
         return None

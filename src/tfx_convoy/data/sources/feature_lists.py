@@ -43,7 +43,7 @@ def marking(spec: FeatureSpec, keys: Iterable[str]) -> FeatureSpec:
     return {n: as_list(n, item) if key_of(n, item) in keys else item for n, item in spec.items()}
 
 
-def parse(records: Any, spec: FeatureSpec) -> dict[str, Any]:
+def parse(records: tf.Tensor, spec: FeatureSpec) -> dict[str, Any]:
     lists = {name: item for name, item in spec.items() if is_list(item)}
     if not lists:
         return dict(tf.io.parse_example(records, spec))
@@ -64,7 +64,7 @@ def parse(records: Any, spec: FeatureSpec) -> dict[str, Any]:
         return dict(tf.nest.map_structure(tf.identity, found | sequences, expand_composites=True))
 
 
-def overlooked(records: Any, spec: FeatureSpec) -> str | None:
+def overlooked(records: tf.Tensor, spec: FeatureSpec) -> str | None:
     """Return a feature that the spec takes for a plain one, though some record has it as a list."""
     listed = {key_of(name, item) for name, item in spec.items() if is_list(item)}
     plain = {key: item for key, item in _any_values(spec).items() if key not in listed}

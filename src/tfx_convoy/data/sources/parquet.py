@@ -4,10 +4,18 @@ import json
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
 from tfx_convoy.config.data_files import is_parquet
-from tfx_convoy.data.sources.base import Column, RecordSource, Selection, Tap, ValueType, Wanted
+from tfx_convoy.data.sources.base import (
+    ColumnSchema,
+    RecordSource,
+    Selection,
+    Tap,
+    ValueType,
+    Wanted,
+)
 
 if TYPE_CHECKING:
     from tfx_convoy.data.parquet.file import ParquetFile
@@ -16,7 +24,7 @@ _FOOTERS_AT_ONCE = 16
 _WIDENING: list[ValueType] = ["int64", "float32", "string"]
 
 
-def _opened(url: str) -> Any:
+def _opened(url: str) -> AbstractContextManager["ParquetFile"]:
     """A run on TFRecords is spared the import of Arrow."""
     from tfx_convoy.data.parquet.file import open_parquet
 
@@ -46,14 +54,14 @@ class Parquet(RecordSource):
         with _opened(url) as file:
             return list(file.empty)
 
-    def columns(self, urls: list[str]) -> dict[str, Column]:
+    def columns(self, urls: list[str]) -> dict[str, ColumnSchema]:
         with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
             files = [found for found in pool.map(_columns_in, urls) if found is not None]
         names = dict.fromkeys(name for found in files for name in found)
         return {name: _merged([found.get(name) for found in files]) for name in names}
 
 
-def _columns_in(url: str) -> dict[str, Column] | None:
+def _columns_in(url: str) -> dict[str, ColumnSchema] | None:
     """Leave out those that hold no value at all. Return None if there are no rows."""
     from tfx_convoy.data.parquet.columns import value_type
 
@@ -67,7 +75,7 @@ def _columns_in(url: str) -> dict[str, Column] | None:
             if gaps < file.rows:
                 shape = _shape(file, name) if leaf.lists else []
                 kind = value_type(leaf.values.type)
-                found[name] = Column(value_type=kind, shape=shape, has_gaps=gaps > 0)
+                found[name] = ColumnSchema(value_type=kind, shape=shape, has_gaps=gaps > 0)
         return found if file.rows else None
 
 
@@ -97,10 +105,10 @@ def _shape(file: "ParquetFile", name: str) -> list[int] | None:
     return list(shape) if not shapes and math.prod(shape) * file.rows == count else None
 
 
-def _merged(seen: list[Column | None]) -> Column:
+def _merged(seen: list[ColumnSchema | None]) -> ColumnSchema:
     there = [column for column in seen if column]
     has_gaps = len(there) < len(seen) or any(column.has_gaps for column in there)
     shape = there[0].shape
     is_alike = all(column.shape == shape for column in there) and not (shape and has_gaps)
     kind = max((column.value_type for column in there), key=_WIDENING.index)
-    return Column(value_type=kind, shape=shape if is_alike else None, has_gaps=has_gaps)
+    return ColumnSchema(value_type=kind, shape=shape if is_alike else None, has_gaps=has_gaps)

@@ -26,7 +26,9 @@ def matches(texts: pa.Array, pattern: str) -> Flags:
     return flags(pc.match_substring_regex(texts, f"^(?:{pattern})$"))
 
 
-def changed(texts: pa.Array, which: Flags, change: Callable[[Any], Any]) -> pa.Array:
+def changed(
+    texts: pa.Array, which: Flags, change: Callable[[pa.Array], pa.Array | list[str]]
+) -> pa.Array:
     """Let `change` replace those that are marked. It returns an array or a list."""
     if not which.any():
         return texts

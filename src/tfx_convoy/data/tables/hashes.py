@@ -44,7 +44,7 @@ def row_hashes(block: Block) -> Hashes:
     has_any, count = is_filled.any(1), len(order)
     picks = np.empty((len(block), 2 * count + 1), np.int32)
     picks[:, :-1:2], picks[:, 1::2] = len(values) + np.arange(count), codes
-    picks[:, -1] = len(pieces) - 1 - has_any
+    picks[:, -1] = np.where(has_any, len(pieces) - 2, len(pieces) - 1)
     if count:
         picks[has_any, 2 * is_filled.argmax(1)[has_any]] += count
     is_picked = np.column_stack([is_filled.repeat(2, 1), np.ones(len(block), bool)])

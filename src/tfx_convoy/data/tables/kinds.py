@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tfx_convoy.data.tables.cells import Column, key_of
 from tfx_convoy.data.tables.csv.preamble import SEPARATORS
 from tfx_convoy.data.tables.options import CsvFormat, Kind
-from tfx_convoy.data.tables.survey import Cells, Survey, long_integers
+from tfx_convoy.data.tables.survey import Cells, FileSurvey, long_integers
 from tfx_convoy.errors import InputError, listed
 
 _PROBLEMS_SHOWN = 12
@@ -15,7 +15,7 @@ _HAS_A_COMMA = re.compile(r"[-+]?[^\w\s]? ?[0-9]+,[0-9]+")
 
 
 def columns_of(
-    surveys: Sequence[Survey],
+    surveys: Sequence[FileSurvey],
     layout: CsvFormat,
     texts: Sequence[str] = (),
     *,
@@ -62,7 +62,7 @@ def columns_of(
     return columns
 
 
-def _check_separator(survey: Survey, needed: set[str], layout: CsvFormat) -> None:
+def _check_separator(survey: FileSurvey, needed: set[str], layout: CsvFormat) -> None:
     """A separator that was given is blamed only if another would yield the columns needed."""
     if len(survey.names) > 1 or needed <= survey.names.keys():
         return
@@ -73,7 +73,7 @@ def _check_separator(survey: Survey, needed: set[str], layout: CsvFormat) -> Non
             raise InputError(f"{survey.url} is separated by {name}; {remedy}")
 
 
-def _check_header(survey: Survey, names: dict[str, str], model: str, layout: CsvFormat) -> None:
+def _check_header(survey: FileSurvey, names: dict[str, str], model: str, layout: CsvFormat) -> None:
     missing = [name for key, name in names.items() if key not in survey.names]
     extra = [name for key, name in survey.names.items() if key not in names]
     if missing or (extra and not layout.columns):
@@ -85,7 +85,7 @@ def _check_header(survey: Survey, names: dict[str, str], model: str, layout: Csv
         )
 
 
-def _likeliest_kind(surveys: Sequence[Survey], key: str, lasting: bool) -> Kind:
+def _likeliest_kind(surveys: Sequence[FileSurvey], key: str, lasting: bool) -> Kind:
     """The oldest file decides between text and numbers, so that a newer one is blamed."""
     seen = [s.cells[key] for s in surveys if key in s.cells and s.cells[key].filled("number")]
     if not seen:
@@ -103,7 +103,7 @@ def _likeliest_kind(surveys: Sequence[Survey], key: str, lasting: bool) -> Kind:
     return "number" if lasting and not stays_whole else "integer"
 
 
-def _misfit(survey: Survey, key: str, column: Column, layout: CsvFormat) -> str | None:
+def _misfit(survey: FileSurvey, key: str, column: Column, layout: CsvFormat) -> str | None:
     firsts = survey.cells[key].firsts if key in survey.cells else {}
     fitting = {"integer": ["integer"], "number": ["integer", "number"], "date": ["date"]}
     wrong = {

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tfx_convoy.data.tables.blocks import Block
 from tfx_convoy.data.tables.cells import Column, Row, key_of
 from tfx_convoy.data.tables.hashes import parts_of, row_hashes
-from tfx_convoy.data.tables.profile import Profile
+from tfx_convoy.data.tables.profile import TableProfile
 from tfx_convoy.data.tables.splits import Splitter
 from tfx_convoy.errors import InputError
 
@@ -20,7 +20,7 @@ Array = NDArray[np.float64]
 
 
 def linear_score(
-    rows: Sequence[Row], columns: Mapping[str, Column], found: Profile, splitter: Splitter
+    rows: Sequence[Row], columns: Mapping[str, Column], found: TableProfile, splitter: Splitter
 ) -> float:
     """Return the RMSE, AUC or accuracy of ridge regression, on the pipeline's own two splits.
 
@@ -44,7 +44,7 @@ def linear_score(
     return min(scores) if found.task == "regression" else max(scores)
 
 
-def _features(rows: Sequence[Row], found: Profile) -> Iterator[Array]:
+def _features(rows: Sequence[Row], found: TableProfile) -> Iterator[Array]:
     for name in (*found.numeric, *found.dates):
         key, is_date = key_of(name), name in found.dates
         cells = (row.get(key) for row in rows)
@@ -68,7 +68,7 @@ def _number(cell: str | None, *, is_date: bool) -> float:
         return np.nan
 
 
-def _truth(rows: Sequence[Row], found: Profile) -> Array:
+def _truth(rows: Sequence[Row], found: TableProfile) -> Array:
     """Return a column for the label, or one for each class."""
     cells = [row[key_of(found.label.name)] for row in rows]
     values = cells if found.label.kind == "text" else [*map(float, cells)]
@@ -77,7 +77,7 @@ def _truth(rows: Sequence[Row], found: Profile) -> Array:
     return np.array([[value == one for one in found.classes] for value in values], float)
 
 
-def _score(found: Profile, truth: Array, answers: Array) -> float:
+def _score(found: TableProfile, truth: Array, answers: Array) -> float:
     if found.task == "regression":
         return float(np.sqrt(np.mean((truth - answers) ** 2)))
     if found.task == "multiclass":

@@ -23,7 +23,7 @@ _AMOUNT = re.compile(r"[-+]?[^\w\s]? ?\d[\d.,'\s]*\D{0,4}")
 _POSITIVE_WORDS = ("yes", "y", "true", "t")
 
 
-class Profile(NamedTuple):
+class TableProfile(NamedTuple):
     label: Column
     task: Problem
     classes: list[str] | list[int] | list[float]
@@ -40,7 +40,7 @@ class Profile(NamedTuple):
     def features(self) -> list[str]:
         return [*self.numeric, *self.categorical, *self.dates]
 
-    def without(self, column: str, reason: str) -> "Profile":
+    def without(self, column: str, reason: str) -> "TableProfile":
         numeric, categorical = (
             [n for n in names if n != column] for names in (self.numeric, self.categorical)
         )
@@ -63,7 +63,7 @@ def profile(
     label: str,
     task: Problem | None,
     keep: Collection[str] = (),
-) -> Profile:
+) -> TableProfile:
     """The columns to `keep` are features even if they seem to give the label away."""
     key = key_of(label)
     column, cells = columns[key], [row[key] for row in rows if key in row]
@@ -104,7 +104,7 @@ def profile(
     if len(leaking) < len(kept):  # If all leak, they are what there is to learn from.
         kept = [each for each in kept if each not in leaking]
         left_out |= {each.name: _LEAKS.format(shlex.quote(each.name)) for each in leaking}
-    return Profile(
+    return TableProfile(
         label=column,
         task=task,
         classes=[] if task == "regression" else values or texts,

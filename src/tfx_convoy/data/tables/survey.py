@@ -43,7 +43,7 @@ class Cells(Record):
         return sum(self.counts.values()) - (0 if kind == "text" else self.counts.get("gap", 0))
 
 
-class Survey(Record):
+class FileSurvey(Record):
     url: str
     names: dict[str, str]
     """It has each column's name as the file spells it, by its key."""
@@ -71,7 +71,7 @@ def open_table(url: str, layout: CsvFormat, marks: Mapping[str, DecimalMark] | N
 
 def survey_file(
     url: str, layout: CsvFormat, texts: Collection[str] = (), sample_rows: int = SAMPLE_ROWS
-) -> Survey:
+) -> FileSurvey:
     """It reads a file with amounts twice. Those in the columns `texts` stay as they are written."""
     stated = {key_of(name): kind for name, kind in (layout.columns or {}).items()}
     numeric = [key for key, kind in stated.items() if kind in ("integer", "number")]
@@ -88,7 +88,7 @@ def survey_file(
     return survey
 
 
-def _read(table: Table, stated: Collection[str], sample_rows: int) -> Survey:
+def _read(table: Table, stated: Collection[str], sample_rows: int) -> FileSurvey:
     tally, sample, least = _Tally(), _Sample(sample_rows), np.zeros(0, np.int64)
     rows = sum_of_hashes = 0
     for block in table.blocks():
@@ -98,7 +98,7 @@ def _read(table: Table, stated: Collection[str], sample_rows: int) -> Survey:
         news = hashes[hashes < least[-1]] if len(least) == KEPT_HASHES else hashes
         least = np.sort(np.append(least, news), kind="stable")[:KEPT_HASHES]
         rows, sum_of_hashes = rows + len(block), sum_of_hashes + sum(hashes.tolist())
-    return Survey(
+    return FileSurvey(
         url=table.url,
         names={key_of(name): name for name in table.header if name},
         cells=tally.cells(),
@@ -185,18 +185,18 @@ class _Sample:
 
 
 def sample_of(
-    surveys: Sequence[Survey], columns: Mapping[str, Column], rows: int = SAMPLE_ROWS
+    surveys: Sequence[FileSurvey], columns: Mapping[str, Column], rows: int = SAMPLE_ROWS
 ) -> list[Row]:
     items = heapq.merge(*(survey.sample for survey in surveys), key=lambda item: item[0])
     return [without_gaps(row, columns) for _, row in itertools.islice(items, rows)]
 
 
-def digest_of(surveys: Sequence[Survey]) -> str:
+def digest_of(surveys: Sequence[FileSurvey]) -> str:
     """Return a digest of the rows' values alone."""
     return f"{sum(survey.sum_of_hashes for survey in surveys):x}"
 
 
-def code_columns(surveys: Sequence[Survey]) -> list[str]:
+def code_columns(surveys: Sequence[FileSurvey]) -> list[str]:
     """Return the keys of those whose digits are no quantity."""
     seen = {key: [s.cells[key] for s in surveys if key in s.cells] for key in surveys[0].names}
     return [
@@ -206,7 +206,7 @@ def code_columns(surveys: Sequence[Survey]) -> list[str]:
     ]
 
 
-def long_integers(surveys: Sequence[Survey]) -> set[str]:
+def long_integers(surveys: Sequence[FileSurvey]) -> set[str]:
     """Return the keys of the columns that have one which a float32 might round."""
     pairs = (pair for survey in surveys for pair in survey.cells.items())
     return {key for key, cells in pairs if cells.longest_integer > _FLOAT_DIGITS}

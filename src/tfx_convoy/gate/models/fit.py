@@ -14,7 +14,7 @@ from scipy import stats
 
 from tfx_convoy.data.tables.spans import is_dated, place_of
 from tfx_convoy.gate.history import Fit, SpanHistory, SpanRecord
-from tfx_convoy.gate.manifest import Exposure, Manifest
+from tfx_convoy.gate.manifest import Exposure, SpanManifest
 from tfx_convoy.gate.models.scores import Floats, Loader, Mask, Scorer, Scores
 from tfx_convoy.gate.models.slices import FEWEST_ROWS, slices_of
 from tfx_convoy.gate.movement import Leeway
@@ -71,7 +71,7 @@ class _Surprise(NamedTuple):
 
 
 def unjudged(
-    manifest: Manifest, records: Mapping[str, SpanRecord], exposure: Exposure
+    manifest: SpanManifest, records: Mapping[str, SpanRecord], exposure: Exposure
 ) -> list[str]:
     """Return the spans that have not passed yet, and that the served model has not learned from."""
     passed = {span for span, record in records.items() if record.fit and record.is_accepted}
@@ -83,7 +83,7 @@ def unjudged(
 
 
 def check_fit(
-    manifest: Manifest,
+    manifest: SpanManifest,
     history: SpanHistory,
     exposure: Exposure,
     load: Loader,
@@ -125,7 +125,7 @@ def check_fit(
         raise history.hold(held)
 
 
-def _days_apart(manifest: Manifest) -> float:
+def _days_apart(manifest: SpanManifest) -> float:
     gaps = np.diff([place_of(span) for span in manifest.readings])
     return float(np.median(gaps)) if is_dated(manifest.newest) and len(gaps) else _UNDATED_DAYS
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfx_convoy.errors import InputError
-from tfx_convoy.gate.manifest import Exposure, Manifest, Shard
+from tfx_convoy.gate.manifest import Exposure, Shard, SpanManifest
 from tfx_convoy.gate.models.match import ALL, NEWEST, SURE, TRUSTED, Field, Match, finding
 from tfx_convoy.gate.models.paired import Pairs
 from tfx_convoy.gate.models.scores import Loader, Mask, Scorer, Scores, UnscoredError
@@ -22,7 +22,7 @@ class Model(NamedTuple):
 
 
 def judge(
-    manifest: Manifest,
+    manifest: SpanManifest,
     load: Loader,
     is_feature: Callable[[str], bool],
     candidate: Model,
@@ -67,7 +67,7 @@ def judge(
     return verdict
 
 
-def judge_alone(manifest: Manifest, load: Loader, score: Scorer) -> Verdict:
+def judge_alone(manifest: SpanManifest, load: Loader, score: Scorer) -> Verdict:
     """A first model must do better than to give every row the same answer."""
     scores = score(load(manifest.judged))
     scores = scores[scores.weights > 0].levelled()  # The constant knows these rows' level too.
@@ -93,7 +93,11 @@ class _Sheet:
     """The rows that the new model has never trained on, with its scores."""
 
     def __init__(
-        self, manifest: Manifest, load: Loader, is_feature: Callable[[str], bool], candidate: Model
+        self,
+        manifest: SpanManifest,
+        load: Loader,
+        is_feature: Callable[[str], bool],
+        candidate: Model,
     ) -> None:
         older = [
             shard

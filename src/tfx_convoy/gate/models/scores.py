@@ -22,7 +22,7 @@ class UnscoredError(InputError):
     """A model can score none of the rows."""
 
 
-class Rows(NamedTuple):
+class LabelledRows(NamedTuple):
     records: list[bytes]
     features: Mapping[str, NDArray[Any]]
     """They are those with one value in a row: floats with NaN for a gap, or else texts with ''."""
@@ -103,5 +103,5 @@ class Scores:
         return dataclasses.replace(self, outputs=outputs)
 
 
-Loader = Callable[[Sequence[Shard]], Rows]
-Scorer = Callable[[Rows], Scores]
+Loader = Callable[[Sequence[Shard]], LabelledRows]
+Scorer = Callable[[LabelledRows], Scores]

@@ -34,12 +34,12 @@ class FeatureProfile(Record):
     """It tells how many numbers the edges stand for."""
 
 
-class Profile(Document):
+class InputProfile(Document):
     rows: int
     features: dict[str, FeatureProfile]
 
     @classmethod
-    def of(cls, features: Mapping[str, NDArray[Any]], rows: int) -> "Profile":
+    def of(cls, features: Mapping[str, NDArray[Any]], rows: int) -> "InputProfile":
         return cls(rows=rows, features={name: _profile(each) for name, each in features.items()})
 
     def skews(self, features: Mapping[str, NDArray[Any]], rows: int) -> dict[str, str]:

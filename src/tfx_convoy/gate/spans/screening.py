@@ -7,14 +7,15 @@ from tfx_convoy.data.tables.cells import Column, key_of
 from tfx_convoy.data.tables.kinds import columns_of
 from tfx_convoy.data.tables.options import CsvFormat, Spans
 from tfx_convoy.data.tables.spans import Arrivals, Span, place_of
-from tfx_convoy.data.tables.survey import Survey, digest_of
+from tfx_convoy.data.tables.survey import FileSurvey, digest_of
 from tfx_convoy.errors import InputError
 from tfx_convoy.gate.history import SpanHistory, SpanRecord
 from tfx_convoy.gate.manifest import Suspect
 from tfx_convoy.gate.spans import drift
+from tfx_convoy.gate.spans.series import Past
 from tfx_convoy.gate.spans.summary import summarize
 
-Surveyor = Callable[[Sequence[Span]], dict[str, list[Survey] | InputError]]
+Surveyor = Callable[[Sequence[Span]], dict[str, list[FileSurvey] | InputError]]
 """It returns for each span its files' surveys, or the reason why they cannot be read."""
 
 _BY_SETTING = "setting"
@@ -107,7 +108,7 @@ class Screening:
                 budget -= sum(file.size for file in found[0].files)
         return found
 
-    def learn_from(self, earlier: Sequence[tuple[Span, list[Survey]]]) -> None:
+    def learn_from(self, earlier: Sequence[tuple[Span, list[FileSurvey]]]) -> None:
         """These hold no run, since nothing is trained on them."""
         odd = 0
         for span, surveys in earlier:
@@ -120,7 +121,7 @@ class Screening:
                 self._keep(span.name, record)
 
     def check(
-        self, window: Sequence[tuple[Span, list[Survey]]], columns: Mapping[str, Column]
+        self, window: Sequence[tuple[Span, list[FileSurvey]]], columns: Mapping[str, Column]
     ) -> None:
         """Raise if any of these spans is held."""
         if unknown := [name for name in self._spans.may_drift if key_of(name) not in columns]:
@@ -140,7 +141,7 @@ class Screening:
         self.records[name] = record
 
     def _judged(
-        self, span: Span, surveys: list[Survey], columns: Mapping[str, Column]
+        self, span: Span, surveys: list[FileSurvey], columns: Mapping[str, Column]
     ) -> SpanRecord:
         digest, old = digest_of(surveys), self.records.get(span.name)
         record = SpanRecord(
@@ -168,10 +169,10 @@ class Screening:
         record.changes += drift.missing_before(span.name, {*self._arrivals.names, *self.records})
         return record
 
-    def _accepted_besides(self, name: str) -> list[drift.Past]:
+    def _accepted_besides(self, name: str) -> list[Past]:
         barred = {name, *self._spans.skipped, *self._decisions.skipped, *self.left_out}
         return [
-            drift.Past(other, record.summary, record.is_turn)
+            Past(other, record.summary, record.is_turn)
             for other, record in sorted(self.records.items(), key=lambda item: place_of(item[0]))
             if record.is_accepted and other not in barred
         ]

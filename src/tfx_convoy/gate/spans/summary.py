@@ -13,7 +13,7 @@ from pydantic import Field
 
 from tfx_convoy.data.tables.cells import Column
 from tfx_convoy.data.tables.options import Kind
-from tfx_convoy.data.tables.survey import Survey, sample_of
+from tfx_convoy.data.tables.survey import FileSurvey, sample_of
 from tfx_convoy.documents import Record
 
 RANKS = np.linspace(0, 1, 41)
@@ -56,7 +56,7 @@ class Summary(Record):
     columns: dict[str, ColumnSummary]
 
 
-def summarize(surveys: Sequence[Survey], columns: Mapping[str, Column]) -> Summary:
+def summarize(surveys: Sequence[FileSurvey], columns: Mapping[str, Column]) -> Summary:
     sample = sample_of(surveys, columns)
     hashes = [digest for survey in surveys for digest in survey.least_hashes]
     return Summary(

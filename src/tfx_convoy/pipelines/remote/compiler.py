@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 from tfx import v1 as tfx
+from tfx.dsl.components.base.base_node import BaseNode
 
 from tfx_convoy import alerts
 from tfx_convoy.components.logbook.component import Logbook
@@ -15,7 +16,7 @@ from tfx_convoy.config.deployment import DESCRIPTION, Deployment
 from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines.parameters import RuntimeParameter, parameters_of
 from tfx_convoy.pipelines.remote import containers, nodes
-from tfx_convoy.pipelines.remote.step import FOUND, HAS_NEWS, Step
+from tfx_convoy.pipelines.remote.step import FOUND, HAS_NEWS, RemoteStep
 from tfx_convoy.pipelines.remote.views import VIEWS
 from tfx_convoy.run.status import WARNING
 
@@ -122,7 +123,7 @@ class _Compiler:
                 raise InputError(f"two runtime parameters are named {parameter.name}; rename one")
         return found
 
-    def _noting(self, step: Step, **changes: Any) -> Step:
+    def _noting(self, step: RemoteStep, **changes: Any) -> RemoteStep:
         if not self._keeps_nights:
             return step
         name = self._pipeline.pipeline_info.pipeline_name
@@ -130,7 +131,7 @@ class _Compiler:
             update={"nights_root": self._deployment.own_root, "pipeline": name} | changes
         )
 
-    def _tasks(self, node: Any, original: Any) -> Spec:
+    def _tasks(self, node: BaseNode, original: BaseNode) -> Spec:
         name, step = _name(node.id), nodes.step_of(node, self._pipeline, self._deployment)
         step = self._noting(step, is_last=not original.downstream_nodes)
         after = sorted(_name(other.id) for other in original.upstream_nodes)
@@ -151,7 +152,12 @@ class _Compiler:
         return tasks
 
     def _task(
-        self, name: str, node: Any, step: Step, after: list[str], result: str | None = None
+        self,
+        name: str,
+        node: BaseNode,
+        step: RemoteStep,
+        after: list[str],
+        result: str | None = None,
     ) -> Spec:
         """A task with a `result` gives that one parameter, and touches no artifacts."""
         if f"comp-{name}" in self._components:
@@ -213,7 +219,7 @@ class _Compiler:
         They are a group, since Kubeflow fails a task whose inputs come from a skipped one.
         """
         bare = self._noting(
-            Step(component=_NEWS, action="check news", class_path="", properties={})
+            RemoteStep(component=_NEWS, action="check news", class_path="", properties={})
         )
         step = (
             nodes.step_of(self._logbook, self._pipeline, self._deployment)
@@ -246,5 +252,5 @@ class _Compiler:
 
 
 class _PlainDumper(yaml.SafeDumper):  # type: ignore[misc]
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from google.protobuf import json_format
+from tfx.dsl.components.base.base_node import BaseNode
 from tfx.dsl.experimental.node_execution_options.utils import NodeExecutionOptions
 
 from tfx_convoy.config.clusters import Resources
@@ -16,7 +17,7 @@ _YEAR_SECONDS = 365 * 24 * 3600
 _EXPRESSIBLE = ("max_execution_retries", "execution_timeout_sec", "reset_stateful_working_dir")
 
 
-def _options(node: Any) -> Any:
+def _options(node: BaseNode) -> Any:
     options, usual = node.node_execution_options or NodeExecutionOptions(), NodeExecutionOptions()
     for field in dataclasses.fields(options):
         if field.name not in _EXPRESSIBLE and getattr(options, field.name) != getattr(
@@ -26,12 +27,12 @@ def _options(node: Any) -> Any:
     return options
 
 
-def _retries(node: Any, deployment: Deployment) -> int:
+def _retries(node: BaseNode, deployment: Deployment) -> int:
     own = _options(node).max_execution_retries
     return deployment.retries if own is None else int(own)
 
 
-def retry_policy(node: Any, deployment: Deployment) -> dict[str, Any]:
+def retry_policy(node: BaseNode, deployment: Deployment) -> dict[str, Any]:
     policy = {
         "maxRetryCount": (count := _retries(node, deployment)),
         "backoffDuration": "30s",
@@ -42,7 +43,7 @@ def retry_policy(node: Any, deployment: Deployment) -> dict[str, Any]:
     return {"retryPolicy": policy} if count else {}
 
 
-def container(node: Any, deployment: Deployment, *, is_light: bool) -> dict[str, Any]:
+def container(node: BaseNode, deployment: Deployment, *, is_light: bool) -> dict[str, Any]:
     """A task that `is_light` only lists files."""
     env = dict(deployment.env)
     if deployment.target == "kubeflow" and (count := _retries(node, deployment)):
@@ -54,7 +55,7 @@ def container(node: Any, deployment: Deployment, *, is_light: bool) -> dict[str,
     return {key: value for key, value in found.items() if value}
 
 
-def _resources(node: Any, deployment: Deployment) -> dict[str, Any]:
+def _resources(node: BaseNode, deployment: Deployment) -> dict[str, Any]:
     given = deployment.resources.get(node.id)
     if config := node.platform_config:
         if config.DESCRIPTOR.name != "ResourceSpec" or given:
@@ -90,7 +91,7 @@ def _resources(node: Any, deployment: Deployment) -> dict[str, Any]:
     return found
 
 
-def kubernetes_settings(node: Any, deployment: Deployment) -> dict[str, Any]:
+def kubernetes_settings(node: BaseNode, deployment: Deployment) -> dict[str, Any]:
     minutes = deployment.resources.get(node.id, Resources()).time_limit_minutes
     seconds = _options(node).execution_timeout_sec or 60 * (minutes or 0)
     if seconds and deployment.target == "vertex":

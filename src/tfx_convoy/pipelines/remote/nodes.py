@@ -8,6 +8,7 @@ from tfx import types
 from tfx import v1 as tfx
 from tfx.components.pusher import executor as pusher
 from tfx.dsl.components.base import base_component, base_driver, executor_spec
+from tfx.dsl.components.base.base_node import BaseNode
 from tfx.dsl.placeholder import placeholder
 from tfx.orchestration.portable import base_driver as portable
 from tfx.types import value_artifact
@@ -20,7 +21,7 @@ from tfx_convoy.config.deployment import Deployment, beam_runner
 from tfx_convoy.config.module_sources import read_module_file
 from tfx_convoy.errors import InputError
 from tfx_convoy.pipelines.parameters import RuntimeParameter, with_defaults
-from tfx_convoy.pipelines.remote.step import Step, packed
+from tfx_convoy.pipelines.remote.step import RemoteStep, packed
 from tfx_convoy.pipelines.remote.views import views_of
 
 _LOCAL_RUNNERS = ("fnapirunner", "directrunner", "bundlebaseddirectrunner", "prismrunner")
@@ -41,11 +42,11 @@ _ALTERNATIVES = {
 }
 
 
-def refuse(node: Any, what: str, remedy: str) -> InputError:
+def refuse(node: BaseNode, what: str, remedy: str) -> InputError:
     return InputError(f"{node.id} cannot be compiled, because of {what}; {remedy}")
 
 
-def runnable(node: Any, pipeline: tfx.dsl.Pipeline) -> Any:
+def runnable(node: BaseNode, pipeline: tfx.dsl.Pipeline) -> BaseNode:
     """Return the node, or a component that does its work without ML Metadata."""
     if isinstance(node, tfx.dsl.Resolver) and _finds_last_blessed(node):
         found = (_constants(n).get("push_destination") for n in pipeline.components)
@@ -67,12 +68,12 @@ def runnable(node: Any, pipeline: tfx.dsl.Pipeline) -> Any:
     return node
 
 
-def _finds_last_blessed(resolver: Any) -> bool:
+def _finds_last_blessed(resolver: BaseNode) -> bool:
     strategy = tfx.dsl.experimental.LatestBlessedModelStrategy
     return getattr(resolver, "_strategy_class", None) is strategy
 
 
-def _constants(node: Any) -> dict[str, Any]:
+def _constants(node: BaseNode) -> dict[str, Any]:
     return {k: v for k, v in node.exec_properties.items() if not isinstance(v, RuntimeParameter)}
 
 
@@ -82,7 +83,7 @@ def _places(value: Any, name: str = "") -> list[tuple[str, str]]:
     return [(name, value)] if name in _PLACES and isinstance(value, str) and value else []
 
 
-def _class_path(node: Any, kind: type) -> str:
+def _class_path(node: BaseNode, kind: type) -> str:
     module = sys.modules.get(kind.__module__)
     if kind.__module__ == "__main__" or getattr(module, kind.__qualname__, None) is not kind:
         remedy = "define it in a package that the image has installed"
@@ -90,7 +91,7 @@ def _class_path(node: Any, kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def channels_of(node: Any) -> dict[str, Any]:
+def channels_of(node: BaseNode) -> dict[str, Any]:
     inputs = {key: channel for key, channel in node.inputs.items() if channel is not None}
     for key, channel in inputs.items():
         if not isinstance(channel, types.OutputChannel):
@@ -100,7 +101,7 @@ def channels_of(node: Any) -> dict[str, Any]:
     return inputs
 
 
-def step_of(node: Any, pipeline: tfx.dsl.Pipeline, deployment: Deployment) -> Step:
+def step_of(node: BaseNode, pipeline: tfx.dsl.Pipeline, deployment: Deployment) -> RemoteStep:
     executor = node.executor_spec.executor_class
     channels = channels_of(node) | dict(node.outputs)
     for key, channel in channels.items():
@@ -122,7 +123,7 @@ def step_of(node: Any, pipeline: tfx.dsl.Pipeline, deployment: Deployment) -> St
     if hands_urls_on and not deployment.root.startswith("gs://"):
         raise refuse(node, "a service that reads models only from gs://", "give such a --root")
     parameters = {k: v for k, v in node.exec_properties.items() if isinstance(v, RuntimeParameter)}
-    return Step(
+    return RemoteStep(
         component=node.id,
         action="work",
         class_path=_class_path(node, executor),
@@ -137,7 +138,7 @@ def step_of(node: Any, pipeline: tfx.dsl.Pipeline, deployment: Deployment) -> St
     )
 
 
-def look_of(node: Any, step: Step) -> Step | None:
+def look_of(node: BaseNode, step: RemoteStep) -> RemoteStep | None:
     """A driver runs before the cache is asked. Kubeflow has no such hook, so it gets a task."""
     if node.driver_class is base_driver.BaseDriver:
         return None
@@ -148,7 +149,7 @@ def look_of(node: Any, step: Step) -> Step | None:
     return step.model_copy(update={"action": "look", "class_path": driver, "module": None})
 
 
-def _properties(node: Any, deployment: Deployment) -> dict[str, Any]:
+def _properties(node: BaseNode, deployment: Deployment) -> dict[str, Any]:
     properties = {key: value for key, value in _constants(node).items() if value is not None}
     for key, value in properties.items():
         if isinstance(value, placeholder.Placeholder) or not isinstance(
@@ -187,7 +188,7 @@ def _properties(node: Any, deployment: Deployment) -> dict[str, Any]:
     return properties
 
 
-def _beam_args(node: Any, pipeline: tfx.dsl.Pipeline) -> list[str]:
+def _beam_args(node: BaseNode, pipeline: tfx.dsl.Pipeline) -> list[str]:
     if not isinstance(node.executor_spec, executor_spec.BeamExecutorSpec):
         return []
     # Building the pipeline has put its own arguments before the component's.

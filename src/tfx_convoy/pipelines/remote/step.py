@@ -18,7 +18,7 @@ HAS_NEWS = "has_news"
 _LONGEST_ARGUMENT = 100_000  # Linux allows 131,072 bytes
 
 
-class Step(Document):
+class RemoteStep(Document):
     migrations = (unchanged,)  # 2 keeps a record of the run
 
     component: str

@@ -31,7 +31,7 @@ from tfx_convoy.errors import ConvoyError, NotBlessedError, StorageError
 from tfx_convoy.nights.record import Night, Nights
 from tfx_convoy.pipelines.noting import note_artifacts, note_error, note_success, rests
 from tfx_convoy.pipelines.remote.retries import fork_for_each_try
-from tfx_convoy.pipelines.remote.step import FOUND, HAS_NEWS, Step, unpacked
+from tfx_convoy.pipelines.remote.step import FOUND, HAS_NEWS, RemoteStep, unpacked
 from tfx_convoy.pipelines.remote.views import VIEWS
 from tfx_convoy.storage import Store
 from tfx_convoy.system.scratch import scratch_folder
@@ -41,7 +41,7 @@ _PROPERTIES = "tfx_properties"
 
 
 class TaskRunner:
-    def __init__(self, step: Step, given: dict[str, Any], paths: dict[str, str]) -> None:
+    def __init__(self, step: RemoteStep, given: dict[str, Any], paths: dict[str, str]) -> None:
         self._step = step
         self._paths = paths
         self._inputs = given.get("inputs", {}).get("artifacts", {})
@@ -220,7 +220,7 @@ def main() -> None:
     urls = sorted(each["uri"] for listing in outputs.values() for each in listing["artifacts"])
     fork_for_each_try(f"{readable(urls[0]).rstrip('/')}.gave-up" if urls else None)
     try:
-        step = Step.from_bytes(arguments.step.encode(), "the compiled pipeline")
+        step = RemoteStep.from_bytes(arguments.step.encode(), "the compiled pipeline")
         output = TaskRunner(step, arguments.executor_input, dict(arguments.path)).run()
         output_file = arguments.executor_input["outputs"]["outputFile"]
         Store(output_file).write("", json.dumps(output).encode())

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfx_convoy import storage
 from tfx_convoy.errors import InputError
 from tfx_convoy.serving import requests
-from tfx_convoy.serving.protocol.client import Metadata, Predictor, Target
+from tfx_convoy.serving.protocol.client import Metadata, ModelSpec, Predictor
 from tfx_convoy.serving.requests import Arrays
 from tfx_convoy.serving.session import SessionModel
 
@@ -17,10 +17,10 @@ class _Local:
     def __init__(self, model: SessionModel) -> None:
         self._model = model
 
-    def metadata(self, target: Target) -> Metadata:
+    def metadata(self, target: ModelSpec) -> Metadata:
         return Metadata(0, self._model.meta_graph.signature_def)
 
-    def predict(self, target: Target, signature: str, inputs: Arrays) -> Arrays:
+    def predict(self, target: ModelSpec, signature: str, inputs: Arrays) -> Arrays:
         try:
             return self._model.run(inputs, signature)
         except (tf.errors.InvalidArgumentError, ValueError) as error:

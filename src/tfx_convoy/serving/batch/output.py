@@ -52,7 +52,7 @@ def write_rows(url: str, rows: Iterable[Scored], sources: list[str]) -> int:
 def _without_formulas(table: pa.Table) -> pa.Table:
     """A spreadsheet would run a cell that begins like a formula, unless an apostrophe leads it."""
 
-    def as_text(cells: Any) -> Any:
+    def as_text(cells: pa.Array) -> pa.Array:
         is_formula = pc.match_substring_regex(cells, _FORMULA)
         is_number = pc.match_substring_regex(cells, _SIGNED_NUMBER)
         led = pc.binary_join_element_wise("'", cells.cast(pa.string()), "")
@@ -63,13 +63,15 @@ def _without_formulas(table: pa.Table) -> pa.Table:
     return pa.table(columns, as_text(pa.array(table.column_names)).to_pylist())
 
 
-def _writer(kind: str, stream: BinaryIO, schema: Any) -> Any:
+def _writer(
+    kind: str, stream: BinaryIO, schema: pa.Schema
+) -> pyarrow.csv.CSVWriter | pyarrow.parquet.ParquetWriter:
     return (pyarrow.csv.CSVWriter if kind == "csv" else pyarrow.parquet.ParquetWriter)(
         stream, schema
     )
 
 
-def _tables(rows: Iterator[Scored]) -> Iterator[Any]:
+def _tables(rows: Iterator[Scored]) -> Iterator[pa.Table]:
     """Yield them all with the columns and types of the first."""
     schema = None
     while some := [*map(_flat, itertools.islice(rows, _ROWS_AT_ONCE))]:

@@ -16,7 +16,7 @@ from tfx_convoy import storage
 from tfx_convoy.data.sources.tfrecord import read_records
 from tfx_convoy.errors import InputError
 from tfx_convoy.gate.manifest import Shard
-from tfx_convoy.gate.models.scores import Floats, Rows, Scores, UnscoredError
+from tfx_convoy.gate.models.scores import Floats, LabelledRows, Scores, UnscoredError
 from tfx_convoy.gate.options import Target
 from tfx_convoy.run.training_record import (
     DEFAULT_SIGNATURE,
@@ -33,7 +33,7 @@ _MOST_ROWS = 20_000  # So many come from the test split, and as many again from 
 _LONGEST_TEXT = 100
 
 
-def read_rows(folder: str, shards: Sequence[Shard]) -> Rows:
+def read_rows(folder: str, shards: Sequence[Shard]) -> LabelledRows:
     """Of many rows, return a sample that is the same each time."""
     kept: list[tuple[int, bytes]] = []
     for is_test in (True, False):
@@ -45,7 +45,9 @@ def read_rows(folder: str, shards: Sequence[Shard]) -> Rows:
         )
         kept += heapq.nsmallest(_MOST_ROWS, found, key=lambda item: zlib.crc32(item[1]))
     records = [record for _, record in kept]
-    return Rows(records, features_of(records), np.array([place for place, _ in kept], np.int64))
+    return LabelledRows(
+        records, features_of(records), np.array([place for place, _ in kept], np.int64)
+    )
 
 
 def features_of(records: Sequence[bytes]) -> dict[str, NDArray[Any]]:
@@ -148,7 +150,7 @@ class ModelScorer:
         record = self.model.record
         return feature in record.features if record else feature != self.target.label_key
 
-    def __call__(self, rows: Rows) -> Scores:
+    def __call__(self, rows: LabelledRows) -> Scores:
         outputs, causes = by_row(self.model.outputs, rows.records)
         if len(causes) == len(rows.records):
             raise UnscoredError(causes.get(0, "there are no rows"))
@@ -156,7 +158,7 @@ class ModelScorer:
         weights = np.nan_to_num(self._column(weight_key, rows)) if weight_key else None
         return Scores.of(self.target.task, self._column(label_key, rows), outputs, weights)
 
-    def _column(self, name: str, rows: Rows) -> Floats:
+    def _column(self, name: str, rows: LabelledRows) -> Floats:
         return by_row(lambda some: self.model.column(name, some), rows.records)[0]
 
 

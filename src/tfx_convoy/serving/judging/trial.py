@@ -10,7 +10,7 @@ from tfx_convoy.errors import InputError
 from tfx_convoy.gate.models import canary
 from tfx_convoy.gate.models.canary import Judgement
 from tfx_convoy.gate.models.scores import Floats, Scores
-from tfx_convoy.gate.models.skew import PROFILE, Profile
+from tfx_convoy.gate.models.skew import PROFILE, InputProfile
 from tfx_convoy.gate.options import Target
 from tfx_convoy.serving import promotion
 from tfx_convoy.serving.judging.logged import Logged, late_labels, read_requests, truth_of
@@ -115,9 +115,11 @@ class _Trial:
             judgement.notes.append("Neither version has a profile of its rows, so skew is unknown.")
         return judgement
 
-    def _profile(self) -> Profile | None:
+    def _profile(self) -> InputProfile | None:
         folders = (Store(self._registry.store.url(str(n))) for n in reversed(self._versions))
-        return next(filter(None, (each.read_document(PROFILE, Profile) for each in folders)), None)
+        return next(
+            filter(None, (each.read_document(PROFILE, InputProfile) for each in folders)), None
+        )
 
     def _target(self, version: int) -> Target | None:
         push = self._registry.history.pushes.get(version)

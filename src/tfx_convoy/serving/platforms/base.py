@@ -7,7 +7,7 @@ from tfx_convoy.serving.platforms.options import KServe, VertexEndpoint
 from tfx_convoy.serving.registry import Registry
 
 
-class Platform(Protocol):
+class ServingPlatform(Protocol):
     def point(self, labels: Mapping[str, int]) -> None:
         """Return once the platform confirms these labels. A repeat finishes what was cut short."""
 
@@ -15,13 +15,13 @@ class Platform(Protocol):
         """Delete a version that has no label, if the platform has it."""
 
 
-def platform_of(registry: Registry, say: Callable[[str], None]) -> Platform | None:
+def platform_of(registry: Registry, say: Callable[[str], None]) -> ServingPlatform | None:
     if not (settings := registry.history.platform):
         return None
     if isinstance(settings, VertexEndpoint):
-        from tfx_convoy.serving.platforms.vertex import VertexPlatform
+        from tfx_convoy.serving.platforms.vertex import VertexServing
 
-        return VertexPlatform(settings, registry, say)
+        return VertexServing(settings, registry, say)
     if isinstance(settings, KServe):
         from tfx_convoy.serving.platforms.kserve import KServePlatform
 

@@ -13,7 +13,7 @@ from tfx_convoy.serving.registry import Registry
 _PORT = 8080
 
 
-class VertexPlatform:
+class VertexServing:
     def __init__(
         self, settings: VertexEndpoint, registry: Registry, say: Callable[[str], None]
     ) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 import grpc
 import tensorflow as tf
+from tensorflow.core.framework.tensor_pb2 import TensorProto
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 from tensorflow_serving.apis import (
     get_model_metadata_pb2,
     model_service_pb2_grpc,
@@ -28,14 +30,14 @@ _FIELDS = {
 
 
 @contextlib.contextmanager
-def _answering(context: Any) -> Iterator[None]:
+def _answering(context: grpc.ServicerContext) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
         context.abort(error.code, str(error)[:2000])
 
 
-def _as_fields(array: Any) -> Any:
+def _as_fields(array: Any) -> TensorProto:
     """TF Serving lists an output's values, where TensorFlow would pack them as bytes."""
     proto = tf.make_tensor_proto(array)
     if proto.tensor_content:
@@ -57,7 +59,7 @@ class _Service(
         self._models = models
         self._max_request_bytes = max_request_bytes
 
-    def Predict(self, request: Any, context: Any) -> Any:  # noqa: N802
+    def Predict(self, request: Any, context: grpc.ServicerContext) -> Any:  # noqa: N802
         with _answering(context):
             servable = self._models.find(request.model_spec)
             name = request.model_spec.signature_name or DEFAULT_SIGNATURE
@@ -77,7 +79,7 @@ class _Service(
                 outputs={key: _as_fields(each) for key, each in chosen.items()},
             )
 
-    def GetModelMetadata(self, request: Any, context: Any) -> Any:  # noqa: N802
+    def GetModelMetadata(self, request: Any, context: grpc.ServicerContext) -> Any:  # noqa: N802
         with _answering(context):
             if set(request.metadata_field) != {"signature_def"}:
                 raise RequestError("metadata_field must be signature_def")
@@ -86,11 +88,11 @@ class _Service(
             response.metadata["signature_def"].Pack(servable.signatures())
             return response
 
-    def GetModelStatus(self, request: Any, context: Any) -> Any:  # noqa: N802
+    def GetModelStatus(self, request: Any, context: grpc.ServicerContext) -> Any:  # noqa: N802
         with _answering(context):
             return self._models.status(request.model_spec)
 
-    def _array(self, key: str, proto: Any, signature: Any) -> Any:
+    def _array(self, key: str, proto: TensorProto, signature: SignatureDef) -> Any:
         if key in signature.inputs and proto.dtype != signature.inputs[key].dtype:
             wanted = tf.as_dtype(signature.inputs[key].dtype).name
             raise RequestError(f"the input {key} must be {wanted}")
@@ -106,7 +108,7 @@ class _Service(
             raise RequestError(f"the input {key} is malformed: {error}") from None
 
 
-def grpc_server(models: Models, max_request_bytes: int) -> Any:
+def grpc_server(models: Models, max_request_bytes: int) -> grpc.Server:
     """It has no port yet, and is not started."""
     options = [("grpc.max_receive_message_length", max_request_bytes), ("grpc.so_reuseport", 0)]
     server = grpc.server(ThreadPoolExecutor(_THREADS), options=options)

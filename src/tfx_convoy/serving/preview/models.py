@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import grpc
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2, model_pb2
+from tensorflow_serving.config.model_server_config_pb2 import ModelConfig, ModelServerConfig
 
 from tfx_convoy import storage
 from tfx_convoy.errors import ConvoyError
@@ -20,7 +22,9 @@ _POLL_SECONDS = 1.0
 
 
 class RequestError(Exception):
-    def __init__(self, message: str, code: Any = grpc.StatusCode.INVALID_ARGUMENT) -> None:
+    def __init__(
+        self, message: str, code: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT
+    ) -> None:
         super().__init__(message)
         self.code = code
 
@@ -37,10 +41,10 @@ class _Version:
 
 @dataclass(frozen=True)
 class Servable:
-    spec: Any
+    spec: model_pb2.ModelSpec
     model: SessionModel
 
-    def signature(self, name: str) -> Any:
+    def signature(self, name: str) -> SignatureDef:
         try:
             return self.model.signature(name or DEFAULT_SIGNATURE)
         except ConvoyError as error:
@@ -58,10 +62,12 @@ class Servable:
 
 
 class Models:
-    def __init__(self, read_config: Callable[[], Any], say: Callable[[str], None]) -> None:
+    def __init__(
+        self, read_config: Callable[[], ModelServerConfig], say: Callable[[str], None]
+    ) -> None:
         self._read_config = read_config
         self._say = say
-        self._entries: dict[str, Any] = {}
+        self._entries: dict[str, ModelConfig] = {}
         # Replaced whole, and never changed in place, so that requests need no lock.
         self._versions: dict[tuple[str, int], _Version] = {}
         self._problem = ""
@@ -81,7 +87,7 @@ class Models:
             self._say(problem)
         self._problem = problem
 
-    def find(self, spec: Any) -> Servable:
+    def find(self, spec: model_pb2.ModelSpec) -> Servable:
         name, number = spec.name, spec.version.value if spec.HasField("version") else None
         if not name:
             raise RequestError("the request names no model")
@@ -99,7 +105,7 @@ class Models:
         found = model_pb2.ModelSpec(name=name, version={"value": max(fitting)[1]})
         return Servable(found, loaded[max(fitting)])
 
-    def status(self, spec: Any) -> Any:
+    def status(self, spec: model_pb2.ModelSpec) -> Any:
         """Like TF Serving, it goes by the version and not by a label."""
         response = get_model_status_pb2.GetModelStatusResponse()
         for (name, number), each in sorted(self._versions.items(), reverse=True):
@@ -173,7 +179,7 @@ class Models:
             version.model, version.state = model, "AVAILABLE"
 
 
-def _wanted_versions(entry: Any) -> dict[int, str]:
+def _wanted_versions(entry: ModelConfig) -> dict[int, str]:
     """Any folder with a number for a name counts, whole or not."""
     folders = {int(name): name for name in Store(entry.base_path).children("") if name.isdecimal()}
     policy, numbers = entry.model_version_policy, sorted(folders)

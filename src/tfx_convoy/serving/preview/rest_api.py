@@ -13,6 +13,7 @@ import grpc
 import numpy as np
 import tensorflow as tf
 from google.protobuf import json_format
+from tensorflow.core.protobuf.meta_graph_pb2 import TensorInfo
 from tensorflow_serving.apis import model_pb2
 
 from tfx_convoy.errors import InputError
@@ -154,7 +155,7 @@ def _predict(servable: Servable, body: bytes) -> Any:
     return _answer(servable.run(inputs, name), by_row=by_row)
 
 
-def _named(value: Any, infos: Mapping[str, Any]) -> dict[str, Any]:
+def _named(value: Any, infos: Mapping[str, TensorInfo]) -> dict[str, Any]:
     if rest_json.is_named(value):
         return dict(value)
     if len(infos) != 1:
@@ -162,7 +163,7 @@ def _named(value: Any, infos: Mapping[str, Any]) -> dict[str, Any]:
     return dict.fromkeys(infos, value)
 
 
-def _columns(instances: Any, infos: Mapping[str, Any]) -> dict[str, Any]:
+def _columns(instances: Any, infos: Mapping[str, TensorInfo]) -> dict[str, Any]:
     if not isinstance(instances, list) or not instances:
         raise RequestError("'instances' must be a list with something in it")
     rows = [_named(instance, infos) for instance in instances]

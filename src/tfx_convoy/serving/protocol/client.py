@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import grpc
 from google.protobuf import json_format
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 from tensorflow_serving.apis import (
     get_model_metadata_pb2,
     get_model_status_pb2,
@@ -37,7 +38,7 @@ _MISTAKES = (
 _REMEDY = "check the address, that the port is for this protocol, and the deadline"
 
 
-class Target(NamedTuple):
+class ModelSpec(NamedTuple):
     """With neither a version nor a label, it is the highest version that is loaded."""
 
     name: str
@@ -47,17 +48,17 @@ class Target(NamedTuple):
 
 class Metadata(NamedTuple):
     version: int
-    signatures: Mapping[str, Any]
+    signatures: Mapping[str, SignatureDef]
 
 
 class Predictor(Protocol):
-    def metadata(self, target: Target) -> Metadata: ...
+    def metadata(self, target: ModelSpec) -> Metadata: ...
 
-    def predict(self, target: Target, signature: str, inputs: Arrays) -> Arrays: ...
+    def predict(self, target: ModelSpec, signature: str, inputs: Arrays) -> Arrays: ...
 
 
 class Client(Predictor, Protocol):
-    def state(self, target: Target) -> tuple[str, str]:
+    def state(self, target: ModelSpec) -> tuple[str, str]:
         """Return a version's state, such as AVAILABLE, and its error if it has one."""
 
 
@@ -83,11 +84,11 @@ class _Grpc:
         self._predictions = prediction_service_pb2_grpc.PredictionServiceStub(channel)
         self._models = model_service_pb2_grpc.ModelServiceStub(channel)
 
-    def state(self, target: Target) -> tuple[str, str]:
+    def state(self, target: ModelSpec) -> tuple[str, str]:
         request = get_model_status_pb2.GetModelStatusRequest(model_spec=self._spec(target))
         return _state_in(self._call(self._models.GetModelStatus, request))
 
-    def metadata(self, target: Target) -> Metadata:
+    def metadata(self, target: ModelSpec) -> Metadata:
         request = get_model_metadata_pb2.GetModelMetadataRequest(
             model_spec=self._spec(target), metadata_field=["signature_def"]
         )
@@ -96,12 +97,12 @@ class _Grpc:
         response.metadata["signature_def"].Unpack(found)
         return Metadata(response.model_spec.version.value, found.signature_def)
 
-    def predict(self, target: Target, signature: str, inputs: Arrays) -> Arrays:
+    def predict(self, target: ModelSpec, signature: str, inputs: Arrays) -> Arrays:
         spec = self._spec(target, signature)
         request = predict_pb2.PredictRequest(model_spec=spec, inputs=requests.to_protos(inputs))
         return requests.to_arrays(self._call(self._predictions.Predict, request).outputs)
 
-    def _spec(self, target: Target, signature: str = "") -> Any:
+    def _spec(self, target: ModelSpec, signature: str = "") -> Any:
         version = None if target.version is None else {"value": target.version}
         return model_pb2.ModelSpec(
             name=target.name, version=version, version_label=target.label, signature_name=signature
@@ -121,7 +122,7 @@ class _Rest:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._tls = None
-        self._signatures: dict[Target, Mapping[str, Any]] = {}
+        self._signatures: dict[ModelSpec, Mapping[str, SignatureDef]] = {}
         if server.uses_tls:
             files = " or ".join(filter(None, (server.ca_file, server.cert_file, server.key_file)))
             with storage.reporting("read", files):
@@ -129,16 +130,16 @@ class _Rest:
                 if server.cert_file:
                     self._tls.load_cert_chain(server.cert_file, server.key_file)
 
-    def state(self, target: Target) -> tuple[str, str]:
+    def state(self, target: ModelSpec) -> tuple[str, str]:
         response = get_model_status_pb2.GetModelStatusResponse()
         return _state_in(json_format.ParseDict(self._call(target, ""), response, True))
 
-    def metadata(self, target: Target) -> Metadata:
+    def metadata(self, target: ModelSpec) -> Metadata:
         answer, found = self._call(target, "/metadata"), get_model_metadata_pb2.SignatureDefMap()
         json_format.ParseDict(answer["metadata"]["signature_def"], found, True)
         return Metadata(int(answer["model_spec"]["version"]), found.signature_def)
 
-    def predict(self, target: Target, signature: str, inputs: Arrays) -> Arrays:
+    def predict(self, target: ModelSpec, signature: str, inputs: Arrays) -> Arrays:
         if target not in self._signatures:  # JSON does not say which type an output has
             self._signatures[target] = self.metadata(target).signatures
         infos = graph.signature_named(self._signatures[target], signature).outputs
@@ -148,7 +149,7 @@ class _Rest:
         named = outputs if len(infos) > 1 else dict.fromkeys(infos, outputs)
         return {name: rest_json.from_json(name, named[name], infos[name].dtype) for name in infos}
 
-    def _call(self, target: Target, action: str, body: Any = None) -> Any:
+    def _call(self, target: ModelSpec, action: str, body: Any = None) -> Any:
         server, quote = self._server, urllib.parse.quote
         url = f"{server.scheme}://{server.host}/v1/models/{quote(target.name)}"
         url += f"/labels/{quote(target.label)}" if target.label else ""

@@ -14,7 +14,7 @@ from tfx_convoy.run.events import Failure, Saved
 from tfx_convoy.run.rundir import CheckpointId, RunDirectory
 from tfx_convoy.training.checkpoint.format import describe, write_checkpoint
 from tfx_convoy.training.model.plain_data import Encoded
-from tfx_convoy.training.step.state import Block, State
+from tfx_convoy.training.step.state import State, VariableBlock
 
 _SHORTEST_INTERVAL = 1.0
 _FAULT_INTERVALS = (30.0, 600.0)  # the least and the most seconds that are assumed between faults
@@ -52,7 +52,7 @@ class Checkpointer:
         self._variables: list[Any] = []
         self._is_lent_arrays = False
         # The one extra copy of the state. Reusing it saves faulting in new pages on every save.
-        self._copies: list[Block] = []
+        self._copies: list[VariableBlock] = []
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="convoy_save")
         self._writing: Future[None] | None = None
         self._due_at = time.monotonic() + _SHORTEST_INTERVAL

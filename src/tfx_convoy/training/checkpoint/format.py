@@ -21,7 +21,7 @@ from tfx_convoy.training.checkpoint.migrations import ARCHIVE, MANIFEST_MIGRATIO
 from tfx_convoy.training.checkpoint.slices import DamagedCheckpointError, Receipt, Slice, StateFile
 from tfx_convoy.training.collectives.reducer import Alone, Reducer, broadcast_bytes
 from tfx_convoy.training.model.plain_data import Encoded
-from tfx_convoy.training.step.state import Block
+from tfx_convoy.training.step.state import VariableBlock
 
 
 class VariableInfo(Record):
@@ -64,7 +64,7 @@ def write_checkpoint(
     run: RunDirectory,
     checkpoint: CheckpointId,
     variables: list[VariableInfo],
-    blocks: list[Block],
+    blocks: list[VariableBlock],
     callbacks: Encoded,
     rank: int,
     writers: int,
@@ -72,7 +72,9 @@ def write_checkpoint(
     """Each of the `writers` calls it with its own blocks. The chief returns once all are there."""
     folder, arrays = checkpoint.folder, [] if rank else callbacks.arrays
     extra = [VariableInfo(path="callbacks", shape=[*a.shape], dtype=str(a.dtype)) for a in arrays]
-    blocks = blocks + [Block(n, (0,) * a.ndim, a) for n, a in enumerate(arrays, len(variables))]
+    blocks = blocks + [
+        VariableBlock(n, (0,) * a.ndim, a) for n, a in enumerate(arrays, len(variables))
+    ]
     paths = [each.path for each in variables + extra]
     own = slices.write_slices(run, folder, f"state-{rank}.safetensors", blocks, paths)
     if rank:

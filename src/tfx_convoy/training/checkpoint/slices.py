@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tfx_convoy.documents import Document, Record
 from tfx_convoy.storage import MissingFileError, Store
-from tfx_convoy.training.step.state import Block
+from tfx_convoy.training.step.state import VariableBlock
 
 _CHUNK_BYTES = 1 << 20
 _KINDS = {"f": "F", "i": "I", "u": "U"}
@@ -55,7 +55,7 @@ class Receipt(Document):
 
 
 def write_slices(
-    store: Store, folder: str, name: str, blocks: Sequence[Block], paths: Sequence[str]
+    store: Store, folder: str, name: str, blocks: Sequence[VariableBlock], paths: Sequence[str]
 ) -> Receipt:
     header = _header(blocks, paths)
     slices, offset = [], len(header)
@@ -76,7 +76,7 @@ def write_slices(
     return Receipt(file=file, slices=slices)
 
 
-def _header(blocks: Sequence[Block], paths: Sequence[str]) -> bytes:
+def _header(blocks: Sequence[VariableBlock], paths: Sequence[str]) -> bytes:
     entries, offset = {}, 0
     for variable, start, values in blocks:
         kind, shape = _NAMED_TYPES.get(values.dtype.name), values.shape

@@ -49,7 +49,7 @@ def connect_all(addresses: Sequence[str], rank: int, secret: bytes) -> list[sock
     )
     family = socket.AF_INET6 if ":" in hosts[rank] else socket.AF_INET
     listener = socket.create_server(own, family=family, backlog=socket.SOMAXCONN)
-    with contextlib.closing(tls.Gate(listener, secret)) as gate:
+    with contextlib.closing(tls.Acceptor(listener, secret)) as gate:
         for other in range(rank):
             connections[other] = _introduced(addresses[other], rank, secret)
         while connections.count(None) > 1:

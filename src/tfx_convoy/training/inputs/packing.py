@@ -15,7 +15,7 @@ from tfx_convoy.data.layout import layout_for
 from tfx_convoy.data.packed import PackedFile, PackedSplit
 from tfx_convoy.data.packing.cache import Cache, key_for, whole_manifest
 from tfx_convoy.data.packing.helpers import in_another_process
-from tfx_convoy.data.packing.orders import Order, Outcome, carry_out, look_up
+from tfx_convoy.data.packing.orders import Outcome, PackOrder, carry_out, look_up
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import rundir
 from tfx_convoy.run.events import Assignment, Packed
@@ -42,7 +42,7 @@ class _Task(NamedTuple):
         return rundir.pack_folder(self.split, self.place)
 
 
-class Packing:
+class SplitPacker:
     def __init__(
         self, given: Assignment, features: Features, workers: Reducer, agent: AgentClient
     ) -> None:
@@ -122,9 +122,9 @@ class Packing:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _order(self, task: _Task, stored: JobSpec) -> Order:
+    def _order(self, task: _Task, stored: JobSpec) -> PackOrder:
         keys = stored.mix_keys.get(task.split)
-        return Order(
+        return PackOrder(
             file=task.file,
             wanted=self._features.wanted,
             mix_key=keys[task.place] if keys else 0,
@@ -136,7 +136,7 @@ class Packing:
             layout=layout_for(self._features.spec) if task.split == "train" else None,
         )
 
-    def _look_up(self, task: _Task, order: Order) -> Outcome | None:
+    def _look_up(self, task: _Task, order: PackOrder) -> Outcome | None:
         if not Store(task.file.url).exists(""):
             raise InputError(
                 f"{task.file.url} is gone, and the run has no whole packed copy of it; "
@@ -144,7 +144,7 @@ class Packing:
             )
         return look_up(order)
 
-    def _on_beam(self, tasks: list[_Task], orders: dict[str, Order]) -> dict[str, Outcome]:
+    def _on_beam(self, tasks: list[_Task], orders: dict[str, PackOrder]) -> dict[str, Outcome]:
         known = self._run.at_once(lambda task: self._look_up(task, orders[task.folder]), tasks)
         outcomes = {outcome.folder: outcome for outcome in known if outcome}
         if rest := [order for folder, order in orders.items() if folder not in outcomes]:

@@ -13,7 +13,7 @@ from google.protobuf import text_format
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from tfx_convoy.config.options import Recipe
-from tfx_convoy.data.sources.base import Column, FeatureSpec
+from tfx_convoy.data.sources.base import ColumnSchema, FeatureSpec
 from tfx_convoy.data.sources.feature_lists import as_list
 from tfx_convoy.errors import InputError
 from tfx_convoy.storage import Store
@@ -119,7 +119,7 @@ def _represented(form: Any, columns: dict[str, Any]) -> tuple[Any, list[str]]:
     return tf.io.FixedLenFeature(shape, dtype, default), [form.column_name]
 
 
-def spec_of_columns(columns: dict[str, Column], recipe: Recipe) -> FeatureSpec:
+def spec_of_columns(columns: dict[str, ColumnSchema], recipe: Recipe) -> FeatureSpec:
     """No number stands in for a gap unasked, since a model would take it for a real one."""
     spec = {}
     for name, column in columns.items():

@@ -19,7 +19,7 @@ from tfx_convoy.training.model.survey import Survey
 from tfx_convoy.training.step.devices import Devices
 
 
-class Block(NamedTuple):
+class VariableBlock(NamedTuple):
     """Values of one variable that a worker holds."""
 
     variable: int
@@ -110,7 +110,7 @@ class State:
         before = call(reader, [], reader.captured_inputs)
         return lambda: np.asarray(call(changed, before, changed.captured_inputs))
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[VariableBlock]:
         """Yield each variable whole. The values may be the variables' own memory."""
         for index, variable in enumerate(self.variables):
             own = variable.value  # Its read_value would take ten times as long.
@@ -119,9 +119,9 @@ class State:
                 "CPU" in tensor.device and np.dtype(tensor.dtype.as_numpy_dtype).kind in "fiu"
             )
             values = np.asarray(memoryview(tensor) if is_plain else tensor.numpy())
-            yield Block(index, (0,) * values.ndim, values)
+            yield VariableBlock(index, (0,) * values.ndim, values)
 
-    def own_blocks(self) -> Iterator[Block]:
+    def own_blocks(self) -> Iterator[VariableBlock]:
         """Yield what this worker saves. The slices of a sharded variable are shared out."""
         mesh = self.devices.mesh if self.is_sharded else None
         for index, _, values in self.blocks():
@@ -130,7 +130,7 @@ class State:
                 mesh.state.own_regions(variable) if mesh else [(*map(range, values.shape),)]
             ):
                 box: Any = (*(slice(side.start, side.stop) for side in region), ...)
-                yield Block(index, tuple(side.start for side in region), values[box])
+                yield VariableBlock(index, tuple(side.start for side in region), values[box])
 
 
 class JaxState(State):
@@ -146,9 +146,9 @@ class JaxState(State):
         before = self.snapshot()
         return lambda: np.array([*map(operator.is_not, before, self.snapshot())], bool)
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[VariableBlock]:
         for index, values in enumerate(map(np.asarray, self.snapshot())):
-            yield Block(index, (0,) * values.ndim, values)
+            yield VariableBlock(index, (0,) * values.ndim, values)
 
 
 class RunState(State):

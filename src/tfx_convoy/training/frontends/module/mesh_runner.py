@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfx_convoy.config.spec import JobSpec
-from tfx_convoy.data.feed import Feed
+from tfx_convoy.data.feed import RecordFeed
 from tfx_convoy.training import graphs
 from tfx_convoy.training.diagnostics.audit import AuditLog
 from tfx_convoy.training.frontends.module.runner import StepRunner
@@ -66,7 +66,7 @@ class MeshRunner(StepRunner):
         def batches() -> Iterator[list[Any]]:
             for number in range(step, step + 1 if stops.any() else int(pauses.min())):
                 asked = time.monotonic()
-                ids, batch = Feed.split(next(iterators[0]))
+                ids, batch = RecordFeed.split(next(iterators[0]))
                 waits.append(time.monotonic() - asked)
                 if self._audit and self._audit.steps[0] <= number + 1 <= self._audit.steps[1]:
                     self._note_records(number + 1, self._devices.own_replicas, ids.numpy())

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tfx_convoy.config.spec import JobSpec
-from tfx_convoy.data.feed import Feed
+from tfx_convoy.data.feed import RecordFeed
 from tfx_convoy.training import digests, graphs
 from tfx_convoy.training.diagnostics.audit import AuditLog
 from tfx_convoy.training.frontends.module.builder import tracer_for
@@ -36,7 +36,7 @@ class StepRunner(abc.ABC):
         reporter: Reporter,
         audit: AuditLog | None,
     ) -> None:
-        self.state, self.feeds = state, list[Feed]()
+        self.state, self.feeds = state, list[RecordFeed]()
         self.seeds = Seeds(user_model.generators, job.training.seed)
         self.evaluation = Evaluation(job, user_model, state.devices, reporter, self.seeds)
         self._job, self._user_model, self._devices = job, user_model, state.devices
@@ -58,7 +58,9 @@ class StepRunner(abc.ABC):
         self._reads_whole = own is None
         for lane in lanes:
             rows = range(slots[lane.start].start, slots[lane.stop - 1].stop)
-            self.feeds.append(Feed(own(lane), rows) if own else Feed(features, range(size)))
+            self.feeds.append(
+                RecordFeed(own(lane), rows) if own else RecordFeed(features, range(size))
+            )
 
     def _note_records(self, step: int, replicas: range, ids: Any) -> None:
         assert self._audit
@@ -133,7 +135,7 @@ class DeviceRunner(StepRunner):
         def one_step(step: Any, sums: Any, *_: Any) -> list[Any]:
             _, asked = graphs.clocked(step)
             with tf.control_dependencies([asked]):
-                ids, batch = Feed.split(iterator.get_next())
+                ids, batch = RecordFeed.split(iterator.get_next())
             batch, arrived = graphs.clocked(keras.utils.pack_x_y_sample_weight(*batch))
             self._note(step + 1, replica, len(lane), ids)
             self.seeds.set_for(step)

@@ -13,7 +13,7 @@ from tfx_convoy.errors import InputError
 from tfx_convoy.run import events, rundir
 from tfx_convoy.run.events import Assignment
 from tfx_convoy.run.rundir import CheckpointId, Metrics, RunDirectory
-from tfx_convoy.run.schedule import Schedule, overshoot
+from tfx_convoy.run.schedule import EpochSchedule, overshoot
 from tfx_convoy.training.checkpoint.checkpointer import diverged
 from tfx_convoy.training.checkpoint.memory import Memory
 from tfx_convoy.training.checkpoint.restore import restore_newest_good, with_memory
@@ -26,7 +26,7 @@ from tfx_convoy.training.export.saved_model import export, try_export
 from tfx_convoy.training.frontends.module.backend import Backend
 from tfx_convoy.training.frontends.module.builder import survey
 from tfx_convoy.training.frontends.module.evaluation import BatchHook
-from tfx_convoy.training.inputs.packing import Packing
+from tfx_convoy.training.inputs.packing import SplitPacker
 from tfx_convoy.training.loop.controller import LONGEST_CALL_SECONDS, Controller
 from tfx_convoy.training.loop.hooks import Hooks
 from tfx_convoy.training.loop.saver import Saver
@@ -62,10 +62,12 @@ class ModuleTask(Task):
     def train(self) -> None:
         self._build()
         built, state = self._user_model, self._state
-        self._data = Packing(self._assignment, built.features, self._workers, self._agent).splits()
+        self._data = SplitPacker(
+            self._assignment, built.features, self._workers, self._agent
+        ).splits()
         if self._workers.rank == 0:
             built.preview.store(self._run)
-        self._schedule = Schedule.of(self._job, self._data["train"].records)
+        self._schedule = EpochSchedule.of(self._job, self._data["train"].records)
         restored = self._resume()
         step, controller = restored.step if restored else 0, Controller(self, self._agent)
         self._state.refresh_copies()

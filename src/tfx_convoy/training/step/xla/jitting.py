@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 
-from tfx_convoy.errors import InputError
 from tfx_convoy.run.status import WARNING
 from tfx_convoy.training import jax_internals
 from tfx_convoy.training.step.xla.lowering import Lowered
@@ -30,13 +29,28 @@ def jitted(
     """
     logs = len(lowered.results) - len(written) - _BEFORE_THE_LOGS
     step, shardings = _as_jax_function(lowered, logs), (mesh.replicated, mesh.replicated, written)
-    if not jax_internals.has_dynamic_shapes(lowered.hlo):
+    is_dynamic = jax_internals.has_dynamic_shapes(lowered.hlo)
+    if is_per_replica or not is_dynamic:
         step = _on_each_replica(mesh, lowered, logs) if is_per_replica else step
-        return jax.jit(step, donate_argnums=0, out_shardings=shardings)
-    if is_per_replica:
-        raise InputError(f"{_DYNAMIC}, which the replicas of a mesh cannot follow; {_REMEDY}")
+        compiled = jax.jit(step, donate_argnums=0, out_shardings=shardings)
+        return _refusing_dynamic_shapes(compiled) if is_dynamic else compiled
     notice(f"{WARNING}The whole batch is computed on one device, since {_DYNAMIC}; {_REMEDY}.")
     return _on_one_device(mesh, step, shardings)
+
+
+def _refusing_dynamic_shapes(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Only the compiler can tell, since it finds some sizes constant, such as a replica's rows."""
+
+    def run(*arrays: Any) -> Any:
+        try:
+            return compiled(*arrays)
+        except jax.errors.JaxRuntimeError as error:
+            if "static shape" not in str(error):
+                raise
+            cause = f"{_DYNAMIC}, which the replicas of a mesh cannot follow"
+            raise InputError(f"{cause}; {_REMEDY}") from None
+
+    return run
 
 
 def _as_jax_function(lowered: Lowered, logs: int, replicas: int = 1) -> Callable[..., Any]:
