@@ -3,7 +3,7 @@ import pytest
 from tests.faults import chaos
 
 
-@pytest.mark.parametrize("seed", [0, 3], ids=chaos.kind_of)
+@pytest.mark.parametrize("seed", [0, pytest.param(3, marks=pytest.mark.soak)], ids=chaos.kind_of)
 def test_a_sample_of_random_faults(data, tmp_path, seed):
     reference = chaos.new_run(tmp_path / "undisturbed", data, chaos.kind_of(seed))
     reference.train()

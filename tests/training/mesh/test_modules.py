@@ -70,6 +70,7 @@ def test_the_export_is_plain_tensorflow_and_answers_as_the_mesh_did(sharded, dat
     assert accuracy > 0.8
 
 
+@pytest.mark.soak
 def test_kills_end_bit_identical(sharded, data, tmp_path):
     faults = [{"at": "commit", "step": 20, "rank": 1, "do": "kill"}]  # as it writes its part
     run = mesh_run(tmp_path, data, faults)

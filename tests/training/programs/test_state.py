@@ -105,6 +105,7 @@ FOLDS = """
 """
 
 
+@pytest.mark.soak
 def test_each_fold_loads_its_own_best_weights_also_from_a_folder_with_the_time(tmp_path):
     run = Script(tmp_path, FOLDS)
     run.train()

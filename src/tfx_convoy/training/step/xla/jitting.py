@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from tfx_convoy.errors import InputError
 from tfx_convoy.run.status import WARNING
 from tfx_convoy.training import jax_internals
 from tfx_convoy.training.step.xla.lowering import Lowered
