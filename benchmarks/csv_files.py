@@ -1,11 +1,9 @@
 """Times `init` on large CSV files beside pandas, and the conversion that precedes a night."""
 
 import functools
-import os
 import shutil
 import subprocess
 import sys
-import time
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +12,13 @@ import pyarrow.csv
 
 TITLES = ("File", "init", "pandas.read_csv", "Ratio", "Peak memory", "To tf.Examples")
 _CHUNK = 100_000
+# A child's peak memory counts from its parent's, so a small parent starts the command.
+_TIMER = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e3)
+"""
 _PANDAS = """
 import sys, time, pandas
 started = time.perf_counter()
@@ -76,17 +81,16 @@ def write(shape, file):
 def _init(folder):
     """Return the command's seconds, with Python's start, and its peak memory in megabytes."""
     command = ["init", folder / "project", "--data", folder / "data", "--label", "churned"]
-    started = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, "-m", "tfx_convoy.cli", *command], stdout=subprocess.DEVNULL
-    ) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return time.perf_counter() - started, usage.ru_maxrss / 1e3
+    words = [sys.executable, "-c", _TIMER, sys.executable, "-m", "tfx_convoy.cli", *command]
+    return [*map(float, subprocess.check_output(words).split())]
 
 
 def _seconds(program, *arguments):
-    return float(subprocess.check_output([sys.executable, "-c", program, *arguments]))
+    return float(
+        subprocess.check_output(
+            [sys.executable, "-c", program, *arguments], stderr=subprocess.DEVNULL
+        )
+    )
 
 
 def rows(folder):

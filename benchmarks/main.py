@@ -28,6 +28,7 @@ PARTS = (
     "year",
     "network",
     "encryption",
+    "csv",
     "input",
     "start",
     "packing",
@@ -100,7 +101,7 @@ def input_rows(folder, rounds):
     for title, ours, theirs in map(json.loads, lines.splitlines()):
         rates = (f"{statistics.median(side) / 1e3:.0f}" for side in (ours, theirs))
         figures = f"{next(rates)} thousand a second", f"tf.data: {next(rates)}"
-        row(title, *figures, speed.ratio(ours, theirs), "≥ 1")
+        row(title, *figures, speed.ratio(ours, theirs))
 
 
 def start_row(folder, rounds):
@@ -117,7 +118,7 @@ def start_row(folder, rounds):
         )
         imports.append(time.monotonic() - started)
     figures = spread(runs), f"the import: {spread(imports)}", speed.ratio(runs, imports)
-    row("A run of 10 steps, with its export", *figures, "< 1.25")
+    row("A run of 10 steps, with its export", *figures)
 
 
 def clocks_row(folder, data):
@@ -129,7 +130,7 @@ def clocks_row(folder, data):
     pairs = json.loads((job.folder / "pairs").read_text())
     timed, bare = (f"{statistics.median(side) * 1e3:.1f} ms" for side in zip(*pairs, strict=True))
     ratio = statistics.median(with_clocks / without for with_clocks, without in pairs)
-    row("100 lone mlp steps, timed", timed, f"untimed: {bare}", f"{ratio:.3f}", "< 1.02")
+    row("100 lone mlp steps, timed", timed, f"untimed: {bare}", f"{ratio:.3f}")
 
 
 def save_rows(folder):
@@ -137,12 +138,9 @@ def save_rows(folder):
 
     save = saving.measure(folder / "save")
     title, stall = f"Stall of a {save.size / 1e6:.0f} MB save", f"{save.stall * 1e3:.0f} ms"
-    for name, seconds, target in (
-        ("the same, synchronous", save.whole, "≤ 0.2"),
-        ("stock's save", save.stock, ""),
-    ):
-        row(title, stall, f"{name}: {seconds * 1e3:.0f} ms", f"{save.stall / seconds:.2f}", target)
-    row("Extra memory for saving", f"{save.copies:.2f} copies of the state", "", "", "one copy")
+    for name, seconds in (("the same, synchronous", save.whole), ("stock's save", save.stock)):
+        row(title, stall, f"{name}: {seconds * 1e3:.0f} ms", f"{save.stall / seconds:.2f}")
+    row("Extra memory for saving", f"{save.copies:.2f} copies of the state", "", "")
 
 
 def memory_row(folder, data):
@@ -155,7 +153,7 @@ def memory_row(folder, data):
         for files in (data, large)
     )
     title = f"A worker's peak memory, {10 * RECORDS:,} records"
-    row(title, f"{more:.0f} MB", f"{RECORDS:,}: {less:.0f} MB", f"{more / less:.2f}", "< 1.2")
+    row(title, f"{more:.0f} MB", f"{RECORDS:,}: {less:.0f} MB", f"{more / less:.2f}")
 
 
 def packing_rows(folder, rounds):
@@ -164,20 +162,15 @@ def packing_rows(folder, rounds):
     (_, tiny), (one, again), (ten, last) = (
         packing.measure(folder / f"packing-{size}", size, rounds) for size in (10**6, 10**9, 10**10)
     )
-    for title, field, unit, target in (
-        ("Packing 10 GB", "packing_seconds", "s", "about 10"),
-        ("Peak memory for that", "peak_megabytes", "MB", "about 1"),
+    for title, field, unit in (
+        ("Packing 10 GB", "packing_seconds", "s"),
+        ("Peak memory for that", "peak_megabytes", "MB"),
     ):
         more, less = getattr(ten, field), getattr(one, field)
-        row(title, f"{more:.0f} {unit}", f"1 GB: {less:.0f} {unit}", f"{more / less:.1f}", target)
+        row(title, f"{more:.0f} {unit}", f"1 GB: {less:.0f} {unit}", f"{more / less:.1f}")
     for size, run in (("1 GB", again), ("10 GB", last)):
         times = f"{run.seconds:.1f} s", f"1 MB: {tiny.seconds:.1f} s"
-        row(
-            f"Step 1 of a second run, {size}",
-            *times,
-            f"{run.seconds / tiny.seconds:.2f}",
-            "within 2 s",
-        )
+        row(f"Step 1 of a second run, {size}", *times, f"{run.seconds / tiny.seconds:.2f}")
 
 
 def table_rows(folder, rounds):
@@ -204,7 +197,7 @@ def table_rows(folder, rounds):
         ]
         large, small = map(statistics.median, zip(*pairs, strict=True))
         figures = f"{large:.2f} ms", f"10,000: {small:.2f} ms", f"{large / small:.1f}"
-        row(f"A step with 1,000,000 rows, {title}", *figures, "" if "fit" in title else "< 2")
+        row(f"A step with 1,000,000 rows, {title}", *figures)
 
 
 def keep_row(folder):
@@ -213,9 +206,7 @@ def keep_row(folder):
     os.environ["WORKLOAD"] = "wide"
     data = workload.chosen().write_data(folder / "wide")
     share, call = recovery.time_between_calls(data, folder / "keep")
-    row(
-        "Time between calls, 100 MB of weights", f"{share:.1%}", f"a call: {call:.1f} s", "", "< 3%"
-    )
+    row("Time between calls, 100 MB of weights", f"{share:.1%}", f"a call: {call:.1f} s", "")
 
 
 def kill_rows(folder, data, *, goodput):
@@ -225,17 +216,17 @@ def kill_rows(folder, data, *, goodput):
     ours, speed = recovery.kill_times(Convoy, data, folder / "kill-ours")
     stock, _ = recovery.kill_times(Peer, data, folder / "kill-stock")
     ratio = statistics.median(stock) / statistics.median(ours)
-    row("Kill to next step", spread(ours), f"stock: {spread(stock)}", f"{ratio:.1f}", "< 1 s")
+    row("Kill to next step", spread(ours), f"stock: {spread(stock)}", f"{ratio:.1f}")
     for name in ("deep", "cnn", "taxi"):
         os.environ["WORKLOAD"] = name
         files = workload.chosen().write_data(folder / f"kill-data-{name}", 4000)
         seconds, _ = recovery.kill_times(Convoy, files, folder / f"kill-{name}")
-        row(f"The same, {name}", spread(seconds), "", "", "< 1 s")
+        row(f"The same, {name}", spread(seconds), "", "")
     os.environ["WORKLOAD"] = "mlp"
     if not goodput:
         return
 
-    for (every, seconds), target in zip(GOODPUT_SECONDS.items(), ("≥ 98%", "≥ 90%"), strict=True):
+    for every, seconds in GOODPUT_SECONDS.items():
         place = folder / f"killed-{every}"
         took, kills = recovery.run_time(Convoy, data, place, int(speed * seconds), every)
         counted = read_status(RunDirectory(str(place))).goodput
@@ -244,7 +235,6 @@ def kill_rows(folder, data, *, goodput):
             f"{counted:.1%}",
             f"{kills} kills in {took:.0f} s",
             "",
-            target,
         )
 
     recovery.run_time(Convoy, data, folder / "short", 100)
@@ -252,7 +242,7 @@ def kill_rows(folder, data, *, goodput):
         recovery.resume_time(data, folder / name) for name in ("short", "killed-60")
     )
     other = f"at step {early:,}: {first:.1f} s"
-    row(f"Resume at step {late:,}", f"{last:.1f} s", other, f"{last / first:.2f}", "about 1")
+    row(f"Resume at step {late:,}", f"{last:.1f} s", other, f"{last / first:.2f}")
 
 
 def resume_row(folder, data):
@@ -262,7 +252,7 @@ def resume_row(folder, data):
         data, folder / "resume", (100, 100_000)
     )
     figures = f"{last:.1f} s", f"at step {early:,}: {first:.1f} s", f"{last / first:.2f}"
-    row(f"A script's resume at step {late:,}", *figures, "")
+    row(f"A script's resume at step {late:,}", *figures)
 
 
 def node_rows(folder):
@@ -274,16 +264,10 @@ def node_rows(folder):
     times = [
         f"{x.median:.2f} s ({min(x.seconds):.2f} to {max(x.seconds):.2f})" for x in (many, few)
     ]
-    row(
-        "A restart of 64 nodes",
-        times[0],
-        f"2: {times[1]}",
-        f"{many.median / few.median:.1f}",
-        "≤ 3",
-    )
+    row("A restart of 64 nodes", times[0], f"2: {times[1]}", f"{many.median / few.median:.1f}")
     for title, field in (("in all", "requests"), ("in a restart", "requests_in_a_restart")):
         more, less = getattr(many, field), getattr(few, field)
-        row(f"Their requests {title}", f"{more:g}", f"2: {less:g}", f"{more / less:.1f}", "≤ 32")
+        row(f"Their requests {title}", f"{more:g}", f"2: {less:g}", f"{more / less:.1f}")
 
 
 def main():
@@ -348,15 +332,21 @@ def main():
             header("Table", "Kind", "init's model", "Boosted trees", "Ratio", "Pushed", "Time")
             for cells in default_model.rows(folder):
                 row(*cells)
+        if "csv" in parts:
+            from benchmarks import csv_files
+
+            header(*csv_files.TITLES)
+            for cells in csv_files.rows(folder):
+                row(*cells)
         if {"nights", "year"} & {*parts}:
             gate_rows(folder, parts)
         if "network" in parts:
             network_rows(folder, arguments.rounds)
         if "encryption" in parts:
             encryption_rows(arguments.rounds)
-        if set(parts) <= {*SPEEDS, "network", "encryption", "default", "nights", "year"}:
+        if set(parts) <= {*SPEEDS, "network", "encryption", "default", "nights", "year", "csv"}:
             return
-        header("Measure", "tfx-convoy", "Compared with", "Ratio", "Target")
+        header("Measure", "tfx-convoy", "Compared with", "Ratio")
         if "input" in parts:
             input_rows(folder, arguments.rounds)
         if "start" in parts:
@@ -380,7 +370,7 @@ def main():
         if "run_fn" in parts:
             ours, stock = programs.taxi_seconds(folder, arguments.rounds)
             figures = spread(ours), f"TFX's Trainer: {spread(stock)}", speed.ratio(stock, ours)
-            row(f"TFX's taxi module, {programs.TAXI_STEPS:,} steps", *figures, "")
+            row(f"TFX's taxi module, {programs.TAXI_STEPS:,} steps", *figures)
         if "nodes" in parts:
             node_rows(folder)
         if "kill" in parts or "goodput" in parts:

@@ -1,6 +1,7 @@
 """Updates only those rows of an embedding table that a batch has used."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
@@ -38,10 +39,25 @@ def summed_rows(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
     return tf.IndexedSlices(values, numbers, gradient.dense_shape)
 
 
-def _add_to_rows(variable: Any, numbers: Any, change: Any) -> None:
+def _add_to_rows(variable: Any, numbers: Any, change: Any) -> Any:
+    """Return their new values. A row may come several times."""
     variable = keras_internals.tf_variable(variable)
     variable.scatter_add(tf.IndexedSlices(change, numbers))
     _keep_reads_cheap(variable)
+    return _rows_of(variable, numbers)
+
+
+def _add_to_unique_rows(variable: Any, numbers: Any, change: Any) -> Any:
+    """Return their new values.
+
+    On a large table this takes half the time of `scatter_add`, since a gather prefetches its rows.
+    """
+    # This zero holds the gather back. While a lookup still has the table, it would copy it all.
+    zero = tf.cast(tf.reduce_any(change[:1] > float("inf")), numbers.dtype)
+    rows = _rows_of(variable, numbers + zero) + change
+    keras_internals.tf_variable(variable).scatter_update(tf.IndexedSlices(rows, numbers))
+    _keep_reads_cheap(variable)
+    return rows
 
 
 def _rows_of(variable: Any, numbers: Any) -> Any:
@@ -80,8 +96,7 @@ class LazyAdam(keras.optimizers.Adam):  # type: ignore[misc]
 
         def move(slot: Any, towards: Any, share: float) -> Any:
             before = _rows_of(slot, numbers)
-            _add_to_rows(slot, numbers, change := (towards(before) - before) * share)
-            return before + change
+            return _add_to_unique_rows(slot, numbers, (towards(before) - before) * share)
 
         first = move(mean, lambda _: values, 1 - self.beta_1)
         second = move(square, lambda _: tf.square(values), 1 - self.beta_2)
@@ -89,7 +104,7 @@ class LazyAdam(keras.optimizers.Adam):  # type: ignore[misc]
             second = move(largest[0], lambda before: tf.maximum(before, second), 1)
         unbiased = [1 - tf.cast(beta, dtype) ** step for beta in (self.beta_1, self.beta_2)]
         rate = tf.cast(learning_rate, dtype) * tf.sqrt(unbiased[1]) / unbiased[0]
-        _add_to_rows(variable, numbers, -first * rate / (tf.sqrt(second) + self.epsilon))
+        _add_to_unique_rows(variable, numbers, -first * rate / (tf.sqrt(second) + self.epsilon))
 
 
 def row_updates(optimizers: Iterable[keras.Optimizer]) -> dict[int, RowUpdate]:
@@ -124,7 +139,12 @@ def _row_update(optimizer: Any, variable: Any) -> RowUpdate | None:
 
 
 def _adagrad(
-    own: Callable[..., None], optimizer: Any, gradient: Any, variable: Any, rate: Any
+    add: Callable[[Any, Any, Any], Any],
+    own: Callable[..., None],
+    optimizer: Any,
+    gradient: Any,
+    variable: Any,
+    rate: Any,
 ) -> None:
     """Keras's own takes the root of the whole accumulator."""
     if not isinstance(gradient, tf.IndexedSlices):
@@ -132,9 +152,8 @@ def _adagrad(
         return
     numbers, values = gradient.indices, tf.cast(gradient.values, variable.dtype)
     (accumulator,) = keras_internals.slots_of(optimizer, variable)
-    _add_to_rows(accumulator, numbers, tf.square(values))
-    root = tf.sqrt(_rows_of(accumulator, numbers) + optimizer.epsilon)
-    _add_to_rows(variable, numbers, -tf.cast(rate, variable.dtype) * values / root)
+    root = tf.sqrt(add(accumulator, numbers, tf.square(values)) + optimizer.epsilon)
+    add(variable, numbers, -tf.cast(rate, variable.dtype) * values / root)
 
 
 def _sgd(own: Callable[..., None], optimizer: Any, gradient: Any, variable: Any, rate: Any) -> None:
@@ -146,8 +165,9 @@ def _sgd(own: Callable[..., None], optimizer: Any, gradient: Any, variable: Any,
 @contextlib.contextmanager
 def updating_rows(*, are_summed: bool) -> Iterator[None]:
     """Where rows may repeat, as in a program's `fit`, Keras's own way to clip them stays."""
+    adagrad = functools.partial(_adagrad, _add_to_unique_rows if are_summed else _add_to_rows)
     with contextlib.ExitStack() as patches:
-        patches.enter_context(wrapping(keras.optimizers.Adagrad, "update_step", _adagrad))
+        patches.enter_context(wrapping(keras.optimizers.Adagrad, "update_step", adagrad))
         patches.enter_context(wrapping(keras.optimizers.SGD, "update_step", _sgd))
         if are_summed:
             patches.enter_context(keras_internals.clipping_slices_by_their_values())
