@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-TITLES = ("File", "init", "pandas.read_csv", "Ratio", "Peak memory", "To tf.Examples")
+TITLES = ("File", "init", "pandas.read_csv", "Ratio", "Peak memory", "CsvSpans")
 _CHUNK = 100_000
 # A child's peak memory counts from its parent's, so a small parent starts the command.
 _TIMER = """

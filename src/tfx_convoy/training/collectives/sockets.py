@@ -1,4 +1,4 @@
-"""Sums arrays over TCP, with a connection between each two workers."""
+"""All-reduces arrays over TCP, with a connection between each two workers."""
 
 import contextlib
 import select
