@@ -6,7 +6,7 @@ import pytest
 from tests.gate.days import day, logit_of
 from tfx_convoy.gate.models import canary
 from tfx_convoy.gate.models.scores import Scores
-from tfx_convoy.gate.models.skew import FeatureProfile
+from tfx_convoy.gate.models.skew import InputProfile
 from tfx_convoy.gate.options import TOLERANCE
 
 FEATURES = ["segment", "tenure", "refund", "spend"]
@@ -77,7 +77,7 @@ SKEWS = {
 def test_skew_names_the_one_feature_that_has_it(trials):
     right = 0
     for seed in range(trials):
-        profile, rows = FeatureProfile.of(features_of(day(seed, 900)), 900), day(seed + 500, 2000)
+        profile, rows = InputProfile.of(features_of(day(seed, 900)), 900), day(seed + 500, 2000)
         assert not profile.skews(features_of(rows), 2000)
         name = [*SKEWS][seed % len(SKEWS)]
         right += [*profile.skews(features_of(rows.assign(**{name: SKEWS[name]})), 2000)] == [name]
