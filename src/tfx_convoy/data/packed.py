@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tfx_convoy.config.data_files import DataFile, Split
 from tfx_convoy.data.packing import parts
@@ -134,8 +134,8 @@ class PackedSplit:
         )
         return layout.rows_in(self._read_entries(entries[firsts]), counts).take(places)
 
-    def _part_numbers(self, sorted_ids: NDArray[np.int64]) -> NDArray[np.intp]:
-        return np.searchsorted(self._first_ids, sorted_ids, side="right") - 1
+    def _part_numbers(self, ids: ArrayLike) -> NDArray[np.intp]:
+        return np.asarray(np.searchsorted(self._first_ids, ids, side="right") - 1)
 
     def _places(self, number: int) -> NDArray[np.intp]:
         file, part = self._parts[number]
@@ -144,7 +144,7 @@ class PackedSplit:
     def in_file_order(self, places: range) -> NDArray[np.int64]:
         """Return the numbers of the records that have these places in the source files."""
         edges = self._first_ids
-        first, last = np.searchsorted(edges, [places[0], places[-1]], side="right") - 1
+        first, last = self._part_numbers([places[0], places[-1]])
         ids = np.concatenate(
             [edges[n] + np.argsort(self._places(n)) for n in range(first, last + 1)]
         )
@@ -153,7 +153,7 @@ class PackedSplit:
     def origins(self, ids: list[int]) -> Iterator[tuple[int, int]]:
         """Yield for each record its source file's index, and its own in that file."""
         for one in ids:
-            index = int(np.searchsorted(self._first_ids, one, side="right")) - 1
+            index = int(self._part_numbers(one))
             (file, part), first = self._parts[index], self._first_ids[index]
             in_part = self._places(index)[one - first]
             yield file, int(first - self._first_ids[index - part] + in_part)

@@ -53,9 +53,8 @@ def test_two_workers_equal_one_and_are_exact_across_a_kill(data, tmp_path, polic
     assert killed.model_bits() == two.model_bits()
     for (path, left), (_, right) in zip(trained_state(two), trained_state(one), strict=True):
         # A metric's running total is large, so only its relative error can be small.
-        np.testing.assert_allclose(
-            left, right, TOLERANCE[policy] / 100, TOLERANCE[policy], err_msg=path
-        )
+        relative = TOLERANCE[policy] / 100 if path.endswith("/total") else 1e-7
+        np.testing.assert_allclose(left, right, relative, TOLERANCE[policy], err_msg=path)
     if policy == "mixed_float16":
         (scale,) = (value for path, value in two.last_state() if path.endswith("dynamic_scale"))
         assert scale == 256 / 2**3  # one overflow in each of three epochs

@@ -76,7 +76,8 @@ def test_the_result_is_that_of_the_dense_update(tmp_path, data, optimizer, varie
     pair.assert_equal_training()
     plan = pair.stepper.program.step.plan
     ops = graphs.op_types(pair.stepper.program.step.traced.function)
-    assert any(op.startswith("ResourceScatter") for op in ops) == by_rows
+    scatters = {"ResourceScatterAdd", "ResourceScatterSub", "ResourceScatterUpdate"}
+    assert bool(ops & scatters) == by_rows
     assert sum(size_of(each.inputs[0]) for each in plan.of_kind(ALL_REDUCE)) < 500
 
 

@@ -50,7 +50,7 @@ class SplitPacker:
         self._run = RunDirectory(given.job.run_dir, given.term)
         self._is_first_attempt = given.attempt == 1
         self._is_resuming = bool(given.checkpoints)
-        self._features = features
+        self._features, self._layout = features, layout_for(features.spec)
         self._workers = workers
         self._agent = agent
 
@@ -133,7 +133,7 @@ class SplitPacker:
             folder=task.folder,
             cache_dir=self._job.packing.cache_dir,
             # Evaluation parses records inside its own step.
-            layout=layout_for(self._features.spec) if task.split == "train" else None,
+            layout=self._layout if task.split == "train" else None,
         )
 
     def _look_up(self, task: _Task, order: PackOrder) -> Outcome | None:
