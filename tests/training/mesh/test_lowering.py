@@ -11,18 +11,21 @@ from tfx_convoy.training import function_internals, graphs
 from tfx_convoy.training.step.tables import unique_rows
 from tfx_convoy.training.step.xla import noise
 
-FOR_OTHER_DEVICES = """
+IMPORTS = """
 import jax, keras, numpy as np, tensorflow as tf
 jax.config.update("jax_num_cpu_devices", 2)
 from tfx_convoy.config.placement import Placement
 from tfx_convoy.training.collectives.reducer import Alone
 from tfx_convoy.training.step.devices import Devices
 from tfx_convoy.training.step.tracing import Tracer
+from tfx_convoy.training.step.xla.layout import lay_out
 from tfx_convoy.training.step.xla.mesh import Mesh
 from tfx_convoy.training.step.xla.step import MeshStep
 from tfx_convoy.training.step.xla.tracing import for_xla
 
 layers = keras.layers
+"""
+FOR_OTHER_DEVICES = """
 model = keras.Sequential([
     keras.Input((4,), dtype="int64"), layers.Embedding(9, 4), layers.Conv1D(4, 2),
     layers.BatchNormalization(), layers.Dropout(0.5), layers.GRU(2), layers.Dense(3, "softmax"),
@@ -42,10 +45,30 @@ with jax.enable_x64(True):
     compiled = jitted.lower().compile().as_text()
 assert "all-reduce" in compiled and "f32[4,3,4]" in compiled, "each device has half of the rows"
 """
+WITH_SHARDED_KERNELS = """
+model = keras.Sequential([keras.Input((8,)), *(layers.Dense(8, "relu") for _ in range(4))])
+model.compile("adam", "mse")
+model.optimizer.build(model.trainable_weights)
+placement = Placement(devices_per_worker=2, mesh={"batch": 1, "model": 2})
+devices = Devices(placement, 0, Alone(), mesh := Mesh(placement, Alone()))
+lay_out(model, mesh, {".*/kernel": (None, "model")})
+traced = Tracer(model, patches=[lambda: for_xla(model)]).trace((tf.TensorSpec([4, 8]),) * 2, 4)
+step = MeshStep(traced.of_batch(), [True, True], 4, devices, print)
+with jax.enable_x64(True):
+    program, arguments = step._prepared([np.zeros((4, 8), np.float32)] * 2)
+    state = [mesh.state.arrays(each.values()) for each in (step._written, step._read)]
+    print(program.run.lower(*state, arguments).compile().as_text().count(" all-gather("))
+"""
 
 
 def test_the_step_is_split_and_calls_no_library_of_the_cpu():
-    subprocess.run([sys.executable, "-c", FOR_OTHER_DEVICES], check=True)
+    subprocess.run([sys.executable, "-c", IMPORTS + FOR_OTHER_DEVICES], check=True)
+
+
+def test_biases_and_their_slots_share_one_all_gather():
+    """Each of the four layers may gather its input."""
+    count = subprocess.check_output([sys.executable, "-c", IMPORTS + WITH_SHARDED_KERNELS])
+    assert 1 <= int(count) <= 4 + 1
 
 
 def test_xla_is_known_to_lack_text_and_tables():

@@ -1,5 +1,6 @@
 """Has JAX compile a lowered step for the mesh."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from tfx_convoy.training.step.xla.mesh import Mesh
 
 _DYNAMIC = "a tensor's size depends on its values, as after tf.boolean_mask or tf.unique"
 _REMEDY = "mask the rows with tf.where instead"
+_MOST_STACKED = 1 << 14  # Copying more numbers than this takes longer than an all-gather.
 _BEFORE_THE_LOGS = 3  # They are the checks, the loss, and whether the step is finite.
 
 
@@ -32,11 +34,39 @@ def jitted(
     step, shardings = _as_jax_function(lowered, logs), (mesh.replicated, mesh.replicated, written)
     is_dynamic = jax_internals.has_dynamic_shapes(lowered.hlo)
     if is_per_replica or not is_dynamic:
-        step = _on_each_replica(mesh, lowered, logs) if is_per_replica else step
+        if is_per_replica:
+            step = _on_each_replica(mesh, lowered, logs)
+        elif not all(each.is_fully_replicated for each in written):
+            step = _gathering_in_stacks(step, mesh, written)
         compiled = jax.jit(step, donate_argnums=0, out_shardings=shardings)
         return _refusing_dynamic_shapes(compiled) if is_dynamic else compiled
     notice(f"{WARNING}The whole batch is computed on one device, since {_DYNAMIC}; {_REMEDY}.")
     return _on_one_device(mesh, step, shardings)
+
+
+def _gathering_in_stacks(
+    step: Callable[..., Any], mesh: Mesh, shardings: list[Any]
+) -> Callable[..., Any]:
+    """Let small replicated variables of one shape share an all-gather.
+
+    XLA updates the bias of a sharded kernel in shards too, and would then make one all-gather for
+    that bias and one for each of its optimizer's slots.
+    """
+
+    def gathering(*arrays: Any) -> Any:
+        verdict, logs, written = step(*arrays)
+        alike = collections.defaultdict(list)
+        for place, (value, sharding) in enumerate(zip(written, shardings, strict=True)):
+            if sharding.is_fully_replicated and value.ndim and value.size <= _MOST_STACKED:
+                alike[value.shape, value.dtype].append(place)
+        for places in alike.values():
+            stack = jax.numpy.stack([written[place] for place in places])
+            stack = jax.lax.with_sharding_constraint(stack, mesh.replicated)
+            for place, value in zip(places, stack, strict=True):
+                written[place] = value
+        return verdict, logs, written
+
+    return gathering
 
 
 def _refusing_dynamic_shapes(compiled: Callable[..., Any]) -> Callable[..., Any]:
