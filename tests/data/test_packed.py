@@ -12,6 +12,7 @@ from tfx_convoy.config.options import split_evenly
 from tfx_convoy.data.feed import RecordFeed
 from tfx_convoy.data.order import DataOrder
 from tfx_convoy.data.packed import PackedSplit
+from tfx_convoy.data.packing import parts
 from tfx_convoy.data.packing.orders import carry_out
 from tfx_convoy.data.sources.tfrecord import read_records
 from tfx_convoy.errors import InputError, StorageError
@@ -118,3 +119,22 @@ def test_damage_to_the_packed_copy_is_caught(tmp_path, spoil):
     with pytest.raises(StorageError, match=r"run/data.* is damaged; the next start packs it"):
         data.read(np.arange(3))
     assert not run.pack_manifest("train", 0).is_whole
+
+
+def test_a_change_to_any_byte_names_its_record(tmp_path):
+    records, path = [b"first", b"", b"the third", b"4th.."], tmp_path / "records"
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for record in records:
+            writer.write(record)
+    whole = path.read_bytes()
+    owners = [number for number, each in enumerate(records, 1) for _ in range(len(each) + 16)]
+    for place, (byte, number) in enumerate(zip(whole, owners, strict=True)):
+        path.write_bytes(whole[:place] + bytes([byte ^ 1]) + whole[place + 1 :])
+        with pytest.raises(InputError, match=f"damaged at record {number} "):
+            list(read_records(str(path)))
+
+
+def test_the_failed_write_of_a_last_part_is_not_lost(tmp_path):
+    (tmp_path / parts.name_of(0)).mkdir()
+    with pytest.raises(StorageError), parts.PartWriter(Store(str(tmp_path)), 0) as writer:
+        writer.add([b"record"], 1, 6)

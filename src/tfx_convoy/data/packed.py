@@ -105,7 +105,7 @@ class PackedSplit:
         edges = np.searchsorted(ids[order], self._layout_edges).tolist()
         for layout, (start, stop) in zip(self._layouts, itertools.pairwise(edges), strict=True):
             if len(places := order[start:stop]):
-                result[places] = np.array(self._records(ids[places], layout), object)
+                result[places] = np.fromiter(self._records(ids[places], layout), object)
         return result
 
     def _records(self, ids: NDArray[np.int64], columns: list[PackedColumn] | None) -> list[bytes]:

@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from tfx_convoy import storage
 from tfx_convoy.config.data_files import DataFile, is_parquet
 from tfx_convoy.data.packing import parts
@@ -143,18 +145,15 @@ class _Packer:
         )
 
     def _write_records(self, folder: Store, tap: Tap) -> _Written:
-        counts: list[int] = []
-        record_bytes = 0
         batches = self._source.read(self._url, self._order.wanted, tap)
-        for pieces, size in parts.cut((batch, parts.sizes(batch)) for batch in batches):
-            records = list(itertools.chain.from_iterable(pieces))
-            if self._check:
-                self._check(records, self._url, sum(counts))
-            mixed = parts.mixed(self._order.mix_key, len(counts), len(records)).tolist()
-            folder.write(parts.name_of(len(counts)), parts.encode([records[i] for i in mixed]))
-            counts.append(len(records))
-            record_bytes += size
-        return _Written(counts, record_bytes)
+        with parts.PartWriter(folder, self._order.mix_key) as writer:
+            for pieces, size in parts.cut((batch, parts.sizes(batch)) for batch in batches):
+                records = list(itertools.chain.from_iterable(pieces))
+                if self._check:
+                    self._check(records, self._url, sum(writer.counts))
+                mixed = np.fromiter(records, object)[writer.mixed(len(records))]
+                writer.add(mixed.tolist(), len(records), size)
+        return _Written(writer.counts, writer.record_bytes)
 
     def _write_pages(self, folder: Store) -> _Written | None:
         """Return None if a row does not fit. The check of its record will then say why."""
@@ -163,18 +162,15 @@ class _Packer:
         from tfx_convoy.data.parquet.file import open_parquet
         from tfx_convoy.data.parquet.pages import Layout, MisfitError
 
-        layout, counts = Layout(self._layout), list[int]()
-        record_bytes = page_rows = 0
+        layout, page_rows = Layout(self._layout), 0
         with open_parquet(self._url) as file, contextlib.suppress(MisfitError):
-            for rows, size in layout.cut(file.converted_batches(self._order.wanted)):
-                page_rows = page_rows or max(1, min(_PAGE_ROWS, _PAGE_BYTES * len(rows) // size))
-                mixed = rows.take(parts.mixed(self._order.mix_key, len(counts), len(rows)))
-                folder.write(
-                    parts.name_of(len(counts)), parts.encode(layout.pages(mixed, page_rows))
-                )
-                counts.append(len(rows))
-                record_bytes += size
-            return _Written(counts, record_bytes, self._layout, page_rows or 1)
+            with parts.PartWriter(folder, self._order.mix_key) as writer:
+                for rows, size in layout.cut(file.converted_batches(self._order.wanted)):
+                    fitting = _PAGE_BYTES * len(rows) // size
+                    page_rows = page_rows or max(1, min(_PAGE_ROWS, fitting))
+                    mixed = rows.take(writer.mixed(len(rows)))
+                    writer.add(layout.pages(mixed, page_rows), len(rows), size)
+            return _Written(writer.counts, writer.record_bytes, self._layout, page_rows or 1)
         return None
 
     def _check_unchanged(self) -> None:

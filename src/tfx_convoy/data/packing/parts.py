@@ -7,13 +7,15 @@ rows takes the place of a record.
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, Protocol, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
 from tfx_convoy.data.order import scramble
+from tfx_convoy.storage import Store
 
 
 class _Sliceable(Protocol):
@@ -76,3 +78,38 @@ def decode(table: NDArray[np.void], data: bytes, start: int) -> list[bytes] | No
     rows = zip(table["offset"].tolist(), table["length"].tolist(), strict=True)
     records = [data[offset - start : offset - start + length] for offset, length in rows]
     return records if _checksums(records) == table["crc"].tolist() else None
+
+
+class PartWriter:
+    """Stores a file's parts. Each is written while the next is made, since writes mostly wait."""
+
+    def __init__(self, folder: Store, mix_key: int) -> None:
+        self.counts: list[int] = []
+        self.record_bytes = 0
+        self._folder, self._mix_key = folder, mix_key
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._thread.shutdown()
+        if not error_type:
+            self._wait()
+
+    def mixed(self, records: int) -> NDArray[np.intp]:
+        """Return the order that the next part's records must have."""
+        return mixed(self._mix_key, len(self.counts), records)
+
+    def add(self, entries: list[bytes], records: int, record_bytes: int) -> None:
+        """The entries are the records themselves, or their pages."""
+        name, content = name_of(len(self.counts)), encode(entries)
+        self._wait()
+        self._writing = self._thread.submit(self._folder.write, name, content)
+        self.counts.append(records)
+        self.record_bytes += record_bytes
+
+    def _wait(self) -> None:
+        if self._writing:
+            self._writing.result()

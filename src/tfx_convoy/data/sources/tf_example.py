@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+from google.protobuf.wrappers_pb2 import BytesValue
 from tensorflow.core.example.example_pb2 import SequenceExample
 
 
@@ -24,6 +26,17 @@ def lists_in(records: Iterable[bytes]) -> set[str]:
     """Return the names of their feature lists."""
     messages = map(SequenceExample.FromString, filter(keys_in, records))
     return {key for message in messages for key in message.feature_lists.feature_list}
+
+
+def may_have_lists(records: Iterable[bytes]) -> bool:
+    """Tell whether any of these records has more than a tf.Example's one field.
+
+    Joined messages parse as one, and a BytesValue takes the first field without looking into it.
+    """
+    try:
+        return bool(UnknownFieldSet(BytesValue.FromString(b"".join(records))))
+    except DecodeError:  # TensorFlow's parser is more lenient, so it must decide.
+        return True
 
 
 def keeping(record: bytes, wanted: Callable[[str], bool]) -> bytes:

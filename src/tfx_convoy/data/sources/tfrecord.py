@@ -4,7 +4,6 @@ TensorFlow's own reader knows neither s3:// nor which record it failed on.
 """
 
 import contextlib
-import functools
 import io
 import struct
 from collections.abc import Iterator
@@ -21,10 +20,12 @@ from tfx_convoy.errors import InputError
 
 Crc = TypeVar("Crc", int, NDArray[np.int64])
 
+_LENGTH = struct.Struct("<Q")
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
+_FRAME_BYTES = _HEADER.size + _FOOTER.size
 _GZIP_MAGIC = b"\x1f\x8b"
-_BUFFER_BYTES = 1 << 18
+_BUFFER_BYTES = 1 << 20
 
 
 class TfRecords(RecordSource):
@@ -47,7 +48,6 @@ def _checksum(data: bytes) -> int:
     return _masked(crc)
 
 
-@functools.lru_cache(4096)  # Lengths repeat.
 def _length_in(header: bytes) -> int | None:
     """Return None unless it is a whole header with the right checksum."""
     if len(header) < _HEADER.size:
@@ -86,7 +86,7 @@ def is_tfrecord(url: str) -> bool:
 
 def framed(record: bytes) -> bytes:
     """Return the record as it stands in a file."""
-    length = len(record).to_bytes(8, "little")
+    length = _LENGTH.pack(len(record))
     return length + _FOOTER.pack(_checksum(length)) + record + _FOOTER.pack(_checksum(record))
 
 
@@ -125,22 +125,28 @@ def _batches(url: str, tap: Tap) -> Iterator[list[bytes]]:
 
 def _cut(data: bytes) -> tuple[list[bytes], int, bytes]:
     """Return the whole records, how many of the first are sound, and the bytes after them."""
-    records, footers = [], []
-    start, last_stop, header_size, footer_size = (
-        0,
-        len(data) - _FOOTER.size,
-        _HEADER.size,
-        _FOOTER.size,
-    )
-    while (length := _length_in(data[start : (first := start + header_size)])) is not None:
-        if (stop := first + length) > last_stop:
-            break
-        start = stop + footer_size
-        records.append(data[first:stop])
-        footers.append(data[stop:start])
+    starts = np.array(_record_edges(data))
+    words = np.ndarray(max(0, len(data) - 3), "<u4", data, strides=(1,))  # One starts at each byte.
+    lengths, kinds = np.unique(np.diff(starts) - _FRAME_BYTES, return_inverse=True)
+    of_lengths = np.array([_checksum(_LENGTH.pack(each)) for each in lengths.tolist()], np.int64)
+    starts = starts[: 1 + _leading(words[starts[:-1] + _LENGTH.size] == of_lengths[kinds])]
+    firsts, stops = starts[:-1] + _HEADER.size, starts[1:] - _FOOTER.size
+    records = [data[a:b] for a, b in zip(firsts.tolist(), stops.tolist(), strict=True)]
     crcs = np.fromiter(map(google_crc32c.value, records), np.int64, len(records))
-    wrong = np.flatnonzero(_masked(crcs) != np.frombuffer(b"".join(footers), "<u4"))
-    return records, int(wrong[0]) if len(wrong) else len(records), data[start:]
+    return records, _leading(_masked(crcs) == words[stops]), data[starts[-1] :]
+
+
+def _record_edges(data: bytes) -> list[int]:
+    """Follow the lengths, unchecked, for as long as a whole record fits."""
+    edges, end, size, length_at = [0], 0, len(data), _LENGTH.unpack_from
+    with contextlib.suppress(struct.error):
+        while (end := end + length_at(data, end)[0] + _FRAME_BYTES) <= size:
+            edges.append(end)
+    return edges
+
+
+def _leading(is_sound: NDArray[np.bool_]) -> int:
+    return len(is_sound) if is_sound.all() else int(is_sound.argmin())
 
 
 def _damaged(url: str, count: int, cause: str) -> InputError:
