@@ -20,7 +20,7 @@ def join(
 ) -> tuple[Devices, Reducer]:
     """Returns once every peer has arrived."""
     rank = assignment.rank
-    # With more, the order in which TensorFlow adds up a gradient's parts can depend on timing.
+    # AddN starts from the input whose buffer is free, which with more threads depends on timing.
     tf.config.threading.set_inter_op_parallelism_threads(1)
     if assignment.job.distribution.is_on_mesh:
         return _join_mesh(assignment, agent)

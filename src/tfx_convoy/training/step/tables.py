@@ -54,7 +54,10 @@ def _add_to_unique_rows(variable: Any, numbers: Any, change: Any) -> Any:
     """
     # This zero holds the gather back. While a lookup still has the table, it would copy it all.
     zero = tf.cast(tf.reduce_any(change[:1] > float("inf")), numbers.dtype)
-    rows = _rows_of(variable, numbers + zero) + change
+    return _set_rows(variable, numbers, _rows_of(variable, numbers + zero) + change)
+
+
+def _set_rows(variable: Any, numbers: Any, rows: Any) -> Any:
     keras_internals.tf_variable(variable).scatter_update(tf.IndexedSlices(rows, numbers))
     _keep_reads_cheap(variable)
     return rows
@@ -96,7 +99,7 @@ class LazyAdam(keras.optimizers.Adam):  # type: ignore[misc]
 
         def move(slot: Any, towards: Any, share: float) -> Any:
             before = _rows_of(slot, numbers)
-            return _add_to_unique_rows(slot, numbers, (towards(before) - before) * share)
+            return _set_rows(slot, numbers, before + (towards(before) - before) * share)
 
         first = move(mean, lambda _: values, 1 - self.beta_1)
         second = move(square, lambda _: tf.square(values), 1 - self.beta_2)
