@@ -20,7 +20,7 @@ RECORDS = 100_000
 GOODPUT_SECONDS = {60: 175, 10: 90}  # of training, by the seconds between kills
 MODELS = ("mlp", "deep", "cnn", "taxi", "transformer", "ranker")
 SCRIPT_MODELS = ("resnet", "positioned", "deep", "mlp")
-SPEEDS = (*MODELS, "scripts", "images", "mesh", "steps", "shards", "slices")
+SPEEDS = (*MODELS, "single", "scripts", "images", "mesh", "steps", "shards", "slices")
 PARTS = (
     *SPEEDS,
     "default",
@@ -191,7 +191,7 @@ def table_rows(folder, rounds):
         ("Adagrad, 1 worker", "single", "Adagrad", 3000),
         ("Adagrad in Keras's fit", "Keras 3 fit, 1 worker", "Adagrad", 100),
     ):
-        chosen = speed.CONTENDERS[contender]
+        chosen = (speed.CONTENDERS | speed.ON_ONE_WORKER)[contender]
         pairs = [
             [step_ms(chosen, optimizer, n, steps) for n in (10**6, 10**4)] for _ in range(rounds)
         ]
@@ -302,6 +302,12 @@ def main():
         chosen = {k: v for k, v in speed.CONTENDERS.items() if k not in arguments.without}
         for model in models:
             for cells in speed.rows(model, speed.measure(model, folder, arguments.rounds, chosen)):
+                row(*cells)
+        for model in ("mlp", "deep", "cnn", "taxi") if "single" in parts else ():
+            (place := folder / f"single-{model}").mkdir()
+            # The two sides are close, and a run of under a second varies by more than they differ.
+            timings = speed.measure(model, place, arguments.rounds, speed.ON_ONE_WORKER, 10)
+            for cells in speed.rows(model, timings):
                 row(*cells)
         for model in SCRIPT_MODELS if "scripts" in parts else ():
             if model not in arguments.without:

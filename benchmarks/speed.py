@@ -23,6 +23,8 @@ CONTENDERS = {
     "with a sliced update": functools.partial(Convoy, flags=["--update=sliced"]),
     "mpi": functools.partial(Convoy, flags=["--strategy", "mpi"]),
     "limit": functools.partial(Peer, kind="limit", pinned=True),
+}
+ON_ONE_WORKER = {
     "Keras 3 fit, 1 worker": functools.partial(Peer, kind="keras-fit", workers=1),
     "single": functools.partial(Convoy, workers=1),
 }
@@ -94,17 +96,18 @@ def time_run(contender, name, data, folder, steps=None):
     return Timing(steady_ms(reports, steps), reports[0][0] - started, peak, loss)
 
 
-def measure(name, folder, rounds, chosen=CONTENDERS):
+def measure(name, folder, rounds, chosen=CONTENDERS, times_as_long=1):
     """The contenders take turns. A peer goes on with the quicker of its own defaults and ours."""
     data = workload.WORKLOADS[name].write_data(folder / name)
     contenders, timings = dict(chosen), {}
+    steps = workload.WORKLOADS[name].steps * times_as_long
     for number in range(rounds):
         for title, contender in contenders.items():
             ways = [contender]
             if number == 0 and title in MAY_BE_PINNED:
                 ways.append(functools.partial(contender, pinned=True))
             runs = [
-                (time_run(way, name, data, folder / f"{name}-{title}-{number}-{index}"), way)
+                (time_run(way, name, data, folder / f"{name}-{title}-{number}-{index}", steps), way)
                 for index, way in enumerate(ways)
             ]
             timing, contenders[title] = min(runs, key=lambda run: run[0].step_ms)
