@@ -136,5 +136,6 @@ def test_a_change_to_any_byte_names_its_record(tmp_path):
 
 def test_the_failed_write_of_a_last_part_is_not_lost(tmp_path):
     (tmp_path / parts.name_of(0)).mkdir()
-    with pytest.raises(StorageError), parts.PartWriter(Store(str(tmp_path)), 0) as writer:
+    writer = parts.PartWriter(Store(str(tmp_path)), 0)
+    with pytest.raises(InputError, match="Is a directory"), writer:
         writer.add([b"record"], 1, 6)
