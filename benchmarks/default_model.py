@@ -1,4 +1,8 @@
-"""The model that `init` writes, through its whole pipeline, against untuned boosted trees."""
+"""The model that `init` writes, through its whole pipeline, against untuned boosted trees.
+
+It takes at most 30,000 rows of a table. Our side is given only the label, the task, and that
+titanic's tickets are text.
+"""
 
 import ast
 import re

@@ -1,4 +1,9 @@
-"""What a kill costs, and whether that grows with the step or the data."""
+"""What a kill costs, and whether that grows with the step or the data.
+
+A kill's time runs from SIGKILL to the first report of a finished step, and the kills alternate
+between the ranks. Goodput is the run's own count, since two runs' times would differ by as much as
+the kills cost.
+"""
 
 import contextlib
 import math

@@ -1,4 +1,9 @@
-"""How long a save of 100 MB holds up training, and the memory that it takes."""
+"""How long a save of 100 MB holds up training, and the memory that it takes.
+
+The stall is the median of 9 saves of a model and its Adam state. When synchronous, ours includes
+hashing and `fsync`, and stock's `CheckpointManager.save` does neither. The extra memory is the rise
+in peak resident memory over those saves, divided by the state's size.
+"""
 
 import ctypes
 import statistics

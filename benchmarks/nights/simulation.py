@@ -1,4 +1,9 @@
-"""Nights of retraining through the real reader and the real gates, with a quick stand-in model."""
+"""Nights of retraining through the real reader and the real gates, with a quick stand-in model.
+
+A fault in the data lasts for two nights, and counts as held if either is. The stock rule is
+computed with scikit-learn: on a hashed tenth of the window, no more than 0.01 of the AUC or the
+accuracy may be lost, or a fiftieth of the label's spread in the RMSE.
+"""
 
 import functools
 import itertools

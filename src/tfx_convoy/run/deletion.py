@@ -1,4 +1,8 @@
-"""Deletes from a run directory what a run has written, and leaves what people have put there."""
+"""Deletes from a run directory what a run has written, and leaves what people have put there.
+
+It lists the names that we write in each folder. Files whose names a program chooses are in a
+ledger, a result or a push's record.
+"""
 
 from tfx_convoy.errors import InputError
 from tfx_convoy.run import ledger, rundir

@@ -17,12 +17,25 @@ JOB = "job.json"
 RESULT = "result.json"
 TERMS = "terms"
 LAUNCHES = "launches"
+"""A numbered folder stands for one submission to a cluster.
+
+It has `launch.json` (its name and job spec), `chief.json` (where the leading node listens, and its
+token), `end.json` (its last status), and `stop` if someone has cancelled it.
+"""
 DATA = "data"
 PREVIEW = f"{DATA}/preview.json"
+"""It has the first 32 records and the columns, so that a resume needs no data file."""
 SPLIT_CHECKS = "split-checks"
 """Only runs of format version 2 have it, and it is deleted with them."""
 CHECKPOINTS = "checkpoints"
 FITS = "fits"
+"""A numbered folder holds the checkpoint at the end of each of a program's fits.
+
+It has `reading.json` if a replay has read other batches, and `data-has-state` if making a batch
+changes the program. `machine.json` has the cores of rank 0's first machine, which order an
+`interleave`. `made/` has an empty file for each folder or cache that the program has made, named by
+a digest of its path. `files/` has copies of saved files that a later fit has written over.
+"""
 SET_ASIDE = "set-aside"
 BUILD = "build.json"
 TRACKING = "tracking.json"
@@ -30,7 +43,9 @@ MODEL = "model"
 KERAS_FILE = "model.keras"
 BESIDE_MODEL = "beside-model"
 HANDOVER = "handover"
+"""A mesh of format version 2 may have left a copy of the final weights here."""
 PUBLISHED = "published"
+"""It has a token that the Trainer's model artifact has too, by which the run is found done."""
 CLEANED = "cleaned"
 WORK = "work"
 LOGS = "logs"

@@ -2,6 +2,8 @@
 
 Each end derives the same key pair and certificate from the secret, and trusts no other. So a plain
 TLS 1.3 handshake is the proof, and the secret itself never travels.
+
+Python 3.11 has no pre-shared keys, which would be the plainer way.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""Starts the process that talks to MLflow, so that nothing there can hold up training."""
+"""Starts the process that talks to MLflow, so that nothing there can hold up training.
+
+It reads the run directory, as `status` does, so no worker needs MLflow or a network.
+"""
 
 import importlib.util
 import json

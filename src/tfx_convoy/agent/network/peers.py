@@ -1,4 +1,7 @@
-"""The chief's connections to the agents of the other nodes."""
+"""The chief's connections to the agents of the other nodes.
+
+The workers' addresses are the two ends of these connections, so no platform's host list is needed.
+"""
 
 import contextlib
 import ipaddress

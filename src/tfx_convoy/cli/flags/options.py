@@ -1,4 +1,7 @@
-"""Makes flags of the fields in `config.options`."""
+"""Makes flags of the fields in `config.options`.
+
+The parser of pydantic-settings is not used, since it would rename released flags.
+"""
 
 import inspect
 import types

@@ -2,6 +2,10 @@
 
 An entry is written under a lock and counts once its manifest is there. A run notes that it uses an
 entry before it looks for the manifest, and eviction reads those notes before it removes one.
+
+`packs/KEY/` has one file's parts and manifest. Each user has their own copy of a file that not
+everyone may read. `users/KEY/` has the notes, and `locks/` the locks. `digests/` has each file's
+checksum by its name, size and time, which spares the next run from reading it.
 """
 
 import contextlib

@@ -3,6 +3,8 @@
 Each source file becomes parts of a few megabytes. A part is a table with a row for each record
 (offset, length, CRC-32), followed by the records. Where Parquet stays in columns, a page of a few
 rows takes the place of a record.
+
+ArrayRecord would do the same job, but it opens files by path, and takes `s3://` for a local one.
 """
 
 import itertools

@@ -2,6 +2,9 @@
 
 A page is a table with a fixed size for each row, followed by a heap. Numbers of a fixed shape stand
 in the table. Lists and texts stand in the heap, row after row, and the table has their lengths.
+
+An optional column of numbers also has a byte that says whether it is filled. A list of numbers is
+one cell of the heap. Texts are two: their lengths, and their bytes.
 """
 
 import itertools

@@ -1,4 +1,9 @@
-"""From a TFX pipeline to the pipeline spec that Kubeflow Pipelines and Vertex AI both run."""
+"""From a TFX pipeline to the pipeline spec that Kubeflow Pipelines and Vertex AI both run.
+
+TFX's own compiler writes for Vertex AI alone, drops settings without a word, and builds wheels into
+the root. The spec is plain dicts, which tests check against kfp's protos. Building it from those
+would need as many lines, and would make `compile` need kfp.
+"""
 
 import importlib.metadata
 import re

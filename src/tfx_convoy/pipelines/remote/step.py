@@ -1,4 +1,7 @@
-"""All that a task is told about its component. It is stored in the compiled pipeline."""
+"""All that a task is told about its component. It is stored in the compiled pipeline.
+
+Its artifact classes, settings and code are in the task's arguments, where the cache sees them.
+"""
 
 import base64
 import json

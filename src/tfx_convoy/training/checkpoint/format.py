@@ -1,4 +1,10 @@
-"""A checkpoint on disk, for every back end: a file for each worker that saves, then a manifest."""
+"""A checkpoint on disk, for every back end: a file for each worker that saves, then a manifest.
+
+The arrays are numbered in this order: the model's weights, the optimizer's variables, the learning
+rate's scale and the running loss, the metrics' variables, any other variables of the step, and the
+callbacks' arrays. A program's checkpoint has the model's variables, and then the others of its
+step.
+"""
 
 import hashlib
 import io

@@ -2,6 +2,9 @@
 
 There are two files, written in turn, so a kill at any moment leaves one whole. Each has a header,
 the variables' bytes, and then notes: what the variables are, and what the callbacks remember.
+
+A survivor's own variables would save the copying, but a fault can leave those half updated, and a
+lone worker has no survivor.
 """
 
 import math

@@ -1,1 +1,1 @@
-"""The ways in which workers add up their tensors."""
+"""The ways in which workers all-reduce their tensors."""

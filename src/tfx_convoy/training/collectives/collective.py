@@ -1,4 +1,7 @@
-"""TensorFlow's collective op, for GPUs and for several devices in a worker: over NCCL or gRPC."""
+"""Wraps TensorFlow's collective op, for GPUs and for several devices in a worker.
+
+CPUs with one device each do not use it, since gRPC takes longer than a small model's whole step.
+"""
 
 import zlib
 from typing import Any, Self

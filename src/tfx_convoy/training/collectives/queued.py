@@ -1,4 +1,4 @@
-"""Sums that a graph starts early and collects later, in the order of their starts."""
+"""Runs all-reduces that a graph starts early and collects later, in the order of their starts."""
 
 import collections
 import functools

@@ -1,4 +1,4 @@
-"""Sums over logical shards inside a graph: first over a worker's own, and then over the workers."""
+"""All-reduces over shards inside a graph: first over a worker's own, then over the workers."""
 
 from collections.abc import Callable
 from typing import Any

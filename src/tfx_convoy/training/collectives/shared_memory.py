@@ -1,4 +1,7 @@
-"""Sums arrays over the workers of one machine, without the copies and waits of a socket."""
+"""All-reduces arrays among the workers of one machine, without the copies and waits of a socket.
+
+It does not overlap the backward pass, since it is CPU work with no idle core to hide it on.
+"""
 
 import contextlib
 import mmap

@@ -2,6 +2,8 @@
 
 A node is a range of shards. Whoever holds all of a node can add it up alone, so a sum has the same
 bits however the shards are shared out.
+
+The additions are NumPy's, since TensorFlow may regroup a chain of them.
 """
 
 from collections.abc import Iterable

@@ -2,6 +2,10 @@
 
 They take turns only while they are known to hold the same data. If not, each makes every batch,
 and where those differ, the chief's count.
+
+A worker makes whole batches, and an all-to-all deals out their rows. Making only its own rows would
+spare that exchange. But a map after `batch` may mix rows, padding depends on all of them, and a
+PyDataset makes only whole batches.
 """
 
 import collections

@@ -2,6 +2,9 @@
 
 The import is most of a cold start. This process never runs a TensorFlow op, so it holds none of the
 threads that would make forking unsafe, and each worker can still build its own strategy.
+
+A pool of spare workers would pay for the import again after each fault, on the cores that training
+needs. Having them build the model too would take twice the memory.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""The one builder of steps: it partitions a traced step, and emits it for each lane."""
+"""The one builder of steps: it partitions a traced step, and emits it for each lane.
+
+A step with one exchange loops over its device's shards. In any other, each shard gets a lane as if
+it were a device. That costs copies of the state, but the graph is then the same for every layout.
+"""
 
 import functools
 from collections.abc import Callable, Sequence

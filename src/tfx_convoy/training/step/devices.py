@@ -1,4 +1,8 @@
-"""Runs a traced step on each of a worker's devices. The model is in no tf.distribute scope."""
+"""Runs a traced step on each of a worker's devices. The model is in no tf.distribute scope.
+
+Inside a scope, Keras would clip before the all-reduce, deadlock on a one-sided overflow, and
+exchange gradients a second time. Each device has a thread and an input pipeline of its own.
+"""
 
 import concurrent.futures
 import itertools

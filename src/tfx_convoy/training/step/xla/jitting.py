@@ -1,4 +1,8 @@
-"""Has JAX compile a lowered step for the mesh."""
+"""Has JAX compile a lowered step for the mesh.
+
+XLA's own partitioner splits it. A step that a program has written for one replica runs under
+`shard_map` instead, with an all-reduce wherever it asks for one.
+"""
 
 import collections
 from collections.abc import Callable

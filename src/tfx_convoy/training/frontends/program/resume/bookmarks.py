@@ -1,4 +1,8 @@
-"""Where a fit's data stands, so that a resume goes there without reading what came before."""
+"""Where a fit's data stands, so that a resume goes there without reading what came before.
+
+It holds the skeleton's iterator, whose buffers have raw records and so are small. A reshuffling
+dataset's next order depends on how many iterators it has made, so those counts are stored too.
+"""
 
 from typing import Any, TypedDict
 

@@ -1,4 +1,9 @@
-"""What makes two fits the same: their arguments, initial state, traced step and data."""
+"""What makes two fits the same: their arguments, initial state, traced step and data.
+
+Most parts are compared before any hook runs. The traced step is known only at the first batch, and
+a generator's batches only after the replay. Hooks have run by then, so if those differ, the workers
+set the record aside and have the agent start the program again.
+"""
 
 import os
 import re
