@@ -13,14 +13,13 @@ import sys
 import time
 import urllib.request
 from collections.abc import Mapping
-from typing import Any
 
 WEBHOOK, COMMAND = "TFX_CONVOY_WEBHOOK", "TFX_CONVOY_ALERT_COMMAND"
 _SECONDS = 20
 _PAUSES = (0, 1, 4)
 
 
-def tell(event: str, text: str, facts: Mapping[str, Any]) -> None:
+def tell(event: str, text: str, facts: Mapping[str, object]) -> None:
     """A failure to tell is printed, and does not hide what there was to tell."""
     # Chat services read <…> as a link or a mention, and `text` may quote a user's data.
     plain = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import pydantic
 
 from tfx_convoy.errors import InputError
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
 
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
 """It turns a document's JSON into that of its next format version."""
@@ -29,7 +32,7 @@ class Settings(Record):
 
     model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, **values: object) -> None:
         try:
             super().__init__(**values)
         except pydantic.ValidationError as error:
@@ -37,7 +40,7 @@ class Settings(Record):
             raise InputError(problems) from None
 
     @classmethod
-    def _describe(cls, problem: Any) -> str:
+    def _describe(cls, problem: "ErrorDetails") -> str:
         name = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden":
             return f"{cls.__name__} has no setting {name}; it has {', '.join(cls.model_fields)}"

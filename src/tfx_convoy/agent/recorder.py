@@ -4,7 +4,6 @@ import contextlib
 import json
 import time
 from pathlib import Path
-from typing import Any
 
 from tfx_convoy.agent.workers import Worker
 from tfx_convoy.config.placement import Placement
@@ -211,7 +210,7 @@ class StatusRecorder:
             self.status.lost_seconds += now - self._last_progress
         self._last_progress = now
 
-    def _log(self, fields: dict[str, Any]) -> None:
+    def _log(self, fields: dict[str, object]) -> None:
         # A log that cannot be written must not hide the error that names the full disk.
         with contextlib.suppress(OSError):
             self._event_log.parent.mkdir(parents=True, exist_ok=True)

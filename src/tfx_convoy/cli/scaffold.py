@@ -5,7 +5,6 @@ import json
 import math
 import re
 import string
-from typing import Any
 
 from tfx_convoy.data.tables.options import CsvFormat, Spans
 from tfx_convoy.data.tables.profile import TableProfile
@@ -109,7 +108,7 @@ def _filled(templates: list[str], **values: object) -> str:
     return string.Template(text).substitute(values)
 
 
-def _python(value: Any, depth: int = 0) -> str:
+def _python(value: object, depth: int = 0) -> str:
     """JSON of texts and finite numbers is Python too, and keeps a user's text as text."""
     text = re.sub(r"\n(?=[]}]$)", ",\n", json.dumps(value, ensure_ascii=False, indent=4))
     return text.replace("\n", "\n" + "    " * depth)

@@ -7,11 +7,12 @@ import re
 import shutil
 import tempfile
 import zipfile
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 from tfx.components.util import udf_utils
+from tfx.dsl.components.base.base_node import BaseNode
 
 from tfx_convoy import storage
 from tfx_convoy.config.module_sources import read_module_file
@@ -22,7 +23,7 @@ _DYNAMIC = re.compile(r"\b(importlib|import_module|__import__|runpy|pkgutil|exec
 
 
 class _OnlyImports(udf_utils.UserModuleFilePipDependency):  # type: ignore[misc]
-    def resolve(self, pipeline_root: str) -> Any:
+    def resolve(self, pipeline_root: str) -> object:
         properties = self.component.spec.exec_properties
         file = properties[self.module_file_key]
         if not (isinstance(file, str) and pipeline_root and storage.is_local(file)):
@@ -38,7 +39,7 @@ class _OnlyImports(udf_utils.UserModuleFilePipDependency):  # type: ignore[misc]
             return super().resolve(pipeline_root)
 
 
-def package_only_imports(component: Any) -> None:
+def package_only_imports(component: BaseNode) -> None:
     dependencies = getattr(component, "_pip_dependencies", [])
     for place, each in enumerate(dependencies):
         if type(each) is udf_utils.UserModuleFilePipDependency:
@@ -50,7 +51,9 @@ def package_only_imports(component: Any) -> None:
 def unpacked_without_pip() -> AbstractContextManager[None]:
     """Transform alone installs its module three times, and pip needs over a second for each."""
 
-    def install(with_pip: Any, pip_dependency: str, temp_dir: str | None = None) -> Any:
+    def install(
+        with_pip: Callable[..., str], pip_dependency: str, temp_dir: str | None = None
+    ) -> str:
         wheel = Path(pip_dependency)
         if not (wheel.name.lower().startswith("tfx_user_code_") and wheel.is_file()):
             return with_pip(pip_dependency, temp_dir)

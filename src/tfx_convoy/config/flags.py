@@ -49,8 +49,8 @@ def parse_keys(flag: str, keys: list[str]) -> str | dict[str, str]:
     return features
 
 
-def json_like(example: str) -> Callable[[str, str], Any]:
-    def parse(flag: str, text: str) -> Any:
+def json_like(example: str) -> Callable[[str, str], object]:
+    def parse(flag: str, text: str) -> object:
         try:
             return json.loads(text)
         except ValueError as error:

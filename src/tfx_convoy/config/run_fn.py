@@ -34,7 +34,7 @@ class RunFn(Settings):
     unused_settings: list[str] = Field(default_factory=list)
 
     @property
-    def fixed_values(self) -> dict[str, Any]:
+    def fixed_values(self) -> dict[str, object]:
         """Return what cannot change when a run resumes."""
         names = {"name", "legacy_keras", "custom_config", "hyperparameters"}
         # Run directories are named after these values, so a setting at its default stays out.

@@ -4,7 +4,7 @@ import ast
 import os
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import Field
 
@@ -45,7 +45,7 @@ class Script(Settings):
         return self.environment.get("KERAS_BACKEND") == "jax"
 
     @property
-    def fixed_values(self) -> dict[str, Any]:
+    def fixed_values(self) -> dict[str, object]:
         """Return what cannot change when a run resumes."""
         arguments = secrecy.without_secrets(self.arguments)
         return self.model_dump(exclude={"working_dir"}) | {"arguments": arguments}

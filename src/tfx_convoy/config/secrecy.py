@@ -65,7 +65,7 @@ def _is_secret_leaf(name: str, value: str) -> bool:
     return is_secret(name, value, is_variable=name.isupper())
 
 
-def secrets_in(value: Any) -> Iterator[str]:
+def secrets_in(value: object) -> Iterator[str]:
     """Name each part of JSON data that looks like a secret."""
     found = []
 
@@ -124,7 +124,7 @@ def _digest(text: str, rounds: int = _ROUNDS, salt: str | None = None) -> str:
     return f"pbkdf2:{rounds}:{salt}:{key.hex()}"
 
 
-def is_same(stored: Any, given: Any) -> bool:
+def is_same(stored: object, given: object) -> bool:
     """Compare JSON data, of which the first may have been concealed."""
     if isinstance(stored, dict) and isinstance(given, dict):
         return stored.keys() == given.keys() and all(

@@ -16,6 +16,7 @@ from tfx_convoy.data.order import DataOrder
 from tfx_convoy.data.packed import PackedSplit, Records
 from tfx_convoy.data.sources import feature_lists
 from tfx_convoy.data.sources.base import FeatureSpec
+from tfx_convoy.data.sources.feature_lists import Parsed
 from tfx_convoy.system import threads
 
 _HANDOVER_RECORDS = 8192  # Each handover from Python to tf.data has a fixed cost.
@@ -31,8 +32,10 @@ _REMEMBERED_BYTES = 64 << 20
 Columns = list[NDArray[Any]]
 """They are arrays with a row for each record."""
 Read = Callable[[NDArray[np.int64]], Columns]
+Batch = tuple[Any, Any, Any]
+"""It has the inputs, the labels, and the sample weights or None, each as the model nests it."""
 Kinds = list[tuple[tf.DType, list[int]]]
-ToFeatures = Callable[[Sequence[tf.Tensor]], dict[str, Any]]
+ToFeatures = Callable[[Sequence[tf.Tensor]], Parsed]
 
 
 class Batching(Protocol):
@@ -44,13 +47,12 @@ class Batching(Protocol):
     def only_picks(self) -> bool:
         """Tell whether a batch is just some of the features, with nothing computed from them."""
 
-    def for_training(self, features: dict[str, Any]) -> tuple[Any, Any, Any]:
-        """Return inputs, labels, and sample weights or None."""
+    def for_training(self, features: Parsed) -> Batch: ...
 
-    def read(self, serialized: tf.Tensor) -> dict[str, Any]:
+    def read(self, serialized: tf.Tensor) -> Parsed:
         """Parse records into features."""
 
-    def with_rows_told(self, batch: tuple[Any, Any, Any], rows: int) -> tuple[Any, Any, Any]:
+    def with_rows_told(self, batch: Batch, rows: int) -> Batch:
         """Give the number of rows to those inputs whose trace has lost it."""
 
 

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from tfx_convoy.data.parquet.columns import Leaf
 from tfx_convoy.data.parquet.pages import Layout, PackedRows
 from tfx_convoy.data.sources import feature_lists
-from tfx_convoy.data.sources.base import FeatureSpec
+from tfx_convoy.data.sources.base import FeatureConfig, FeatureSpec
+from tfx_convoy.data.sources.feature_lists import AnyTensor, Parsed
 
 
 class ColumnBatcher:
@@ -62,13 +63,13 @@ class ColumnBatcher:
         by_step = pa.LargeListArray.from_arrays(np.ascontiguousarray(edges), leaf.values)
         yield pc.binary_join(by_step, pa.scalar(b"", leaf.values.type)).to_numpy(False)
 
-    def features(self, arrays: Sequence[tf.Tensor]) -> dict[str, Any]:
+    def features(self, arrays: Sequence[tf.Tensor]) -> Parsed:
         """Build those of one step, in the graph."""
         rest = iter(arrays)
         return {name: _feature(item, rest) for name, item in self._spec.items()}
 
 
-def _kinds(item: Any, rows: int) -> list[tuple[tf.DType, list[int]]]:
+def _kinds(item: FeatureConfig, rows: int) -> list[tuple[tf.DType, list[int]]]:
     if isinstance(item, tf.io.FixedLenFeature):
         return [(item.dtype, [rows, *item.shape])]
     strings = 2 if item.dtype == tf.string else 1
@@ -79,7 +80,7 @@ def _strings(numbers: NDArray[Any], edges: NDArray[np.int64]) -> NDArray[np.obje
     return np.array([numbers[a:b].tobytes() for a, b in itertools.pairwise(edges)], object)
 
 
-def _feature(item: Any, arrays: Iterator[tf.Tensor]) -> Any:
+def _feature(item: FeatureConfig, arrays: Iterator[tf.Tensor]) -> AnyTensor:
     if isinstance(item, tf.io.FixedLenFeature):
         return next(arrays)
     splits = next(arrays)

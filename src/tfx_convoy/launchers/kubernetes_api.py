@@ -8,7 +8,7 @@ import functools
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 import yaml
@@ -16,6 +16,9 @@ import yaml
 from tfx_convoy.errors import InputError, require_extra
 from tfx_convoy.launchers.kubernetes_objects import Object
 from tfx_convoy.launchers.platform import PassingError, refusal_in
+
+if TYPE_CHECKING:
+    from kubernetes.client import ApiClient
 
 _REQUEST_SECONDS = 30
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -44,7 +47,7 @@ class Api:
         self._context, self._namespace = context, namespace
 
     @functools.cached_property
-    def _connection(self) -> tuple[Any, str]:
+    def _connection(self) -> tuple["ApiClient", str]:
         """Return the client and the namespace."""
         require_extra("kubernetes", "kubernetes", purpose="Kubernetes")
         from kubernetes import client, config

@@ -47,7 +47,7 @@ def platform_for(cluster: AnyCluster) -> Platform:
     return platform
 
 
-def refusal_in(body: Any, reason: str) -> str:
+def refusal_in(body: str | bytes, reason: str) -> str:
     """Quote the words in an answer of Kubernetes' or Kubeflow's, or else its reason."""
     with contextlib.suppress(ValueError, TypeError, KeyError):
         return str(json.loads(body)["message"])

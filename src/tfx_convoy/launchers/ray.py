@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 from tfx_convoy.config.clusters import USUAL_RAY_ADDRESS, Ray
 from tfx_convoy.errors import InputError, StoppedError, require_extra
@@ -14,17 +14,26 @@ from tfx_convoy.launchers.platform import JobState, PassingError
 from tfx_convoy.launchers.ray_driver import WAITING, RayPlan
 from tfx_convoy.run.launch import Launch
 
+if TYPE_CHECKING:
+    from ray.job_submission import JobSubmissionClient
+
 _HTTP_STATUS = re.compile(r"status code (\d+)")
 _ADDRESS_VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
 _REQUEST_SECONDS = 60
 
 
-def _connect(address: str) -> Any:
+class _Submission(TypedDict):
+    submission_id: str
+    entrypoint: str
+    runtime_env: dict[str, object]
+
+
+def _connect(address: str) -> "JobSubmissionClient":
     """Ray's client would prefer those variables to its argument, and wait for ever."""
     from ray.job_submission import JobSubmissionClient
 
     class Client(JobSubmissionClient):  # type: ignore[misc]
-        def _do_request(self, *args: Any, **kwargs: Any) -> Any:
+        def _do_request(self, *args: object, **kwargs: object) -> object:
             return super()._do_request(*args, **{"timeout": _REQUEST_SECONDS} | kwargs)
 
     hidden = {name: os.environ.pop(name) for name in _ADDRESS_VARIABLES if name in os.environ}
@@ -37,12 +46,12 @@ def _connect(address: str) -> Any:
 class RayPlatform:
     def __init__(self, settings: Ray) -> None:
         self._settings = settings
-        self._client: Any = None
+        self._client: JobSubmissionClient | None = None
         self._is_placed = False
 
     def render(self, launch: Launch) -> str:
         request = {"address": self._settings.address, "plan": self._plan(launch).model_dump()}
-        return json.dumps(request | self._request(launch), indent=2)
+        return json.dumps({**request, **self._request(launch)}, indent=2)
 
     def submit(self, launch: Launch) -> None:
         with self._calling() as client:
@@ -91,7 +100,7 @@ class RayPlatform:
             time_limit_minutes=each.time_limit_minutes,
         )
 
-    def _request(self, launch: Launch) -> dict[str, Any]:
+    def _request(self, launch: Launch) -> _Submission:
         driver = [self._settings.python, "-P", "-m", "tfx_convoy.launchers.ray_driver"]
         return {
             "submission_id": launch.name,
@@ -100,7 +109,7 @@ class RayPlatform:
         }
 
     @contextlib.contextmanager
-    def _calling(self) -> Iterator[Any]:
+    def _calling(self) -> Iterator["JobSubmissionClient"]:
         """The block ends quietly if there is no such job."""
         require_extra("ray", "ray", purpose="launcher ray")
         address = self._settings.address

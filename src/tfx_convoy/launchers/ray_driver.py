@@ -4,11 +4,16 @@ import os
 import subprocess
 import sys
 import time
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from tfx_convoy.documents import Record
 from tfx_convoy.errors import RelaunchError, StoppedError
 from tfx_convoy.system import linux
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.util.placement_group import PlacementGroup
 
 WAITING = "tfx-convoy waits: "
 """It starts a line of the job's log. With nothing after it, the wait is over."""
@@ -40,7 +45,7 @@ def run_node(command: list[str], env: dict[str, str]) -> int:
     )
 
 
-def _place(ray: Any, plan: RayPlan) -> Any:
+def _place(ray: ModuleType, plan: RayPlan) -> "PlacementGroup":
     labels = {"bundle_label_selector": [plan.labels] * plan.nodes} if plan.labels else {}
     group = ray.util.placement_group([plan.bundle] * plan.nodes, "PACK", **labels)
     if not group.wait(2):
@@ -66,7 +71,7 @@ def _drive(plan: RayPlan) -> int:
         resources=resources,
         max_retries=0,
     )(run_node)
-    running: dict[Any, tuple[int, float]] = {}
+    running: dict[ObjectRef, tuple[int, float]] = {}
     relaunches = [0] * plan.nodes
 
     def start(node: int) -> None:

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from pathlib import PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 from tfx_convoy import storage
 from tfx_convoy.config.clusters import Vertex
@@ -12,6 +12,9 @@ from tfx_convoy.errors import InputError, require_extra
 from tfx_convoy.launchers.google_api import REQUEST_SECONDS, connect, is_here, translated
 from tfx_convoy.launchers.platform import JobState, container_env, container_text, merged
 from tfx_convoy.run.launch import Launch
+
+if TYPE_CHECKING:
+    from google.cloud import aiplatform_v1
 
 _LONGEST_MINUTES = 90 * 24 * 60  # With no timeout, Vertex AI ends a job after 7 days.
 _N1_CPUS = (4, 8, 16, 32, 64, 96)
@@ -22,6 +25,13 @@ _WAITS = {
     "QUEUED": "the job is queued, as it is while the project's quota is used up",
     "PENDING": "the machines are being prepared",
 }
+
+
+class _MachineSpec(TypedDict):
+    machineType: str
+    tpuTopology: NotRequired[str]
+    acceleratorType: NotRequired[str]
+    acceleratorCount: NotRequired[int]
 
 
 class VertexPlatform:
@@ -71,13 +81,13 @@ class VertexPlatform:
         return f"For the nodes' output: gcloud ai custom-jobs stream-logs {number} {where}"
 
     @functools.cached_property
-    def _client(self) -> Any:
+    def _client(self) -> "aiplatform_v1.JobServiceClient":
         require_extra("vertex", "google.cloud.aiplatform_v1", purpose="launcher vertex")
         from google.cloud.aiplatform_v1 import JobServiceClient
 
         return connect(JobServiceClient, self._settings.region, self._settings.endpoint)
 
-    def _find(self, launch: Launch) -> Any:
+    def _find(self, launch: Launch) -> "aiplatform_v1.CustomJob | None":
         client = self._client
         with translated():
             if self._resource_name:
@@ -87,7 +97,7 @@ class VertexPlatform:
         self._resource_name = job.name if job is not None else None
         return job
 
-    def _job(self, launch: Launch) -> dict[str, Any]:
+    def _job(self, launch: Launch) -> dict[str, object]:
         """Describe it with the field names of the REST API."""
         settings, resources = self._settings, self._settings.resources
         container = {
@@ -125,7 +135,7 @@ class VertexPlatform:
                 f"Vertex AI's nodes would not see the run directory {run_dir}; put it on gs://"
             )
 
-    def _machine(self, nodes: int) -> dict[str, Any]:
+    def _machine(self, nodes: int) -> _MachineSpec:
         settings, each = self._settings, self._settings.resources
         kind, name = (each.accelerator_type or "").upper().replace("-", "_"), settings.machine_type
         if name and each.memory_gb:
@@ -145,14 +155,10 @@ class VertexPlatform:
             raise InputError("Vertex AI needs the GPUs' accelerator_type, such as NVIDIA_TESLA_T4")
         if each.gpus and not name and not _N1_GPUS.fullmatch(kind):
             raise InputError(f"{kind} does not fit an N1 machine; give its machine_type")
-        machine: dict[str, Any] = {
-            "machineType": name or ("cloud-tpu" if each.tpus else self._n1())
-        }
+        machine: _MachineSpec = {"machineType": name or ("cloud-tpu" if each.tpus else self._n1())}
         if count := each.gpus or each.tpus:
-            machine |= {
-                "acceleratorType": kind,
-                "acceleratorCount": count * (nodes if each.tpus else settings.workers_per_node),
-            }
+            times = nodes if each.tpus else settings.workers_per_node
+            machine["acceleratorType"], machine["acceleratorCount"] = kind, count * times
         return machine
 
     def _n1(self) -> str:

@@ -2,7 +2,8 @@
 
 import posixpath
 from collections.abc import Iterable
-from typing import Any
+
+from ml_metadata.proto import metadata_store_pb2
 
 from tfx_convoy.components import lineage
 from tfx_convoy.components.csv_spans.executor import Executor as CsvSpansExecutor
@@ -10,6 +11,7 @@ from tfx_convoy.components.data_gate.executor import Executor as DataGateExecuto
 from tfx_convoy.components.evaluator.results import overall_metrics
 from tfx_convoy.components.logbook.executor import reason_to_rest
 from tfx_convoy.components.schema_check.executor import Executor as SchemaCheckExecutor
+from tfx_convoy.components.shared import Properties
 from tfx_convoy.errors import InputError, NotBlessedError
 from tfx_convoy.gate.verdict import VERDICT, Verdict
 from tfx_convoy.nights.record import Night, Nights
@@ -20,7 +22,7 @@ from tfx_convoy.supervisor import report
 _CHECK_THE_DATA = (CsvSpansExecutor, DataGateExecutor, SchemaCheckExecutor)
 
 
-def rests(logbook_properties: dict[str, Any], night: Night) -> bool:
+def rests(logbook_properties: Properties, night: Night) -> bool:
     """Tell whether the Logbook shows that nothing is new. Raise if data is missing or overdue."""
     try:
         reason = reason_to_rest(logbook_properties)
@@ -32,7 +34,9 @@ def rests(logbook_properties: dict[str, Any], night: Night) -> bool:
     return bool(reason)
 
 
-def note_artifacts(night: Night, nights: Nights, artifacts: Iterable[tuple[str, Any]]) -> None:
+def note_artifacts(
+    night: Night, nights: Nights, artifacts: Iterable[tuple[str, metadata_store_pb2.Artifact]]
+) -> None:
     """Each is its type's name and its record in ML Metadata, in the order of their making."""
     evaluation = None
     for kind, artifact in sorted(artifacts, key=lambda each: each[0] != "ModelEvaluation"):

@@ -1,16 +1,16 @@
 """A pipeline's runtime parameters."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from tfx import v1 as tfx
 
+from tfx_convoy.components.shared import Properties
 from tfx_convoy.errors import InputError
 
 RuntimeParameter = tfx.dsl.experimental.RuntimeParameter
 
 
-def parameters_of(pipeline: tfx.dsl.Pipeline) -> list[Any]:
+def parameters_of(pipeline: tfx.dsl.Pipeline) -> list[tfx.dsl.experimental.RuntimeParameter]:
     values = (v for node in pipeline.components for v in node.exec_properties.values())
     return [value for value in values if isinstance(value, RuntimeParameter)]
 
@@ -31,7 +31,7 @@ def set_defaults(pipeline: tfx.dsl.Pipeline, given: Mapping[str, str]) -> None:
                 ) from None
 
 
-def with_defaults(exec_properties: Mapping[str, Any]) -> dict[str, Any]:
+def with_defaults(exec_properties: Properties) -> Properties:
     return {
         k: v.default if isinstance(v, RuntimeParameter) else v for k, v in exec_properties.items()
     }

@@ -1,8 +1,7 @@
 """Evaluator's verdict in words."""
 
-from typing import Any
-
 import tensorflow_model_analysis as tfma
+from tensorflow_model_analysis.proto.validation_result_pb2 import ValidationFailure
 
 from tfx_convoy.components.evaluator.results import metric_name, slice_name, values_in
 from tfx_convoy.gate.options import GUARD_ADVICE
@@ -44,7 +43,7 @@ def _number(value: float | None) -> str:
     return "none" if value is None else f"{value:.4g}"
 
 
-def _demand(failure: Any) -> str:
+def _demand(failure: ValidationFailure) -> str:
     threshold = failure.metric_threshold
     if threshold.HasField("change_threshold"):
         change = threshold.change_threshold

@@ -10,11 +10,11 @@ import traceback
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from tfx import v1 as tfx
 from tfx.dsl.compiler import constants
 from tfx.orchestration.portable import runtime_parameter_utils
+from tfx.proto.orchestration import pipeline_pb2
 
 from tfx_convoy import storage
 from tfx_convoy.components import ServingCheck
@@ -67,7 +67,9 @@ class _AnnouncingRunner(tfx.orchestration.LocalDagRunner):  # type: ignore[misc]
         super().__init__()
         self.seconds, self.current = seconds, "the pipeline's set-up"
 
-    def run_with_ir(self, pipeline: Any, run_options: Any = None) -> None:
+    def run_with_ir(
+        self, pipeline: pipeline_pb2.Pipeline, run_options: pipeline_pb2.RunOptions | None = None
+    ) -> None:
         run_id = {constants.PIPELINE_RUN_ID_PARAMETER_NAME: datetime.now().isoformat()}
         runtime_parameter_utils.substitute_runtime_parameter(pipeline, run_id)
         for node in pipeline.nodes:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ml_metadata.proto import metadata_store_pb2
 from tfx import v1 as tfx
 from tfx.dsl.components.base.base_node import BaseNode
 from tfx.utils import io_utils
@@ -76,7 +77,7 @@ def standard_pipeline(
     demands: Demands | None = None,
     promotion: Promotion | None = None,
     beam_pipeline_args: Sequence[str] = (),
-    metadata_connection_config: Any = None,
+    metadata_connection_config: metadata_store_pb2.ConnectionConfig | None = None,
     **trainer_options: Any,
 ) -> tfx.dsl.Pipeline:
     """Build the pipeline; docs/pipelines.md describes each argument."""

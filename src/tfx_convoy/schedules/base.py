@@ -10,7 +10,9 @@ import yaml
 from tfx_convoy.config.deployment import DESCRIPTION, Target
 from tfx_convoy.errors import InputError
 
-_CONVERSIONS = {"NUMBER_INTEGER": int, "NUMBER_DOUBLE": float}
+ParameterValue = str | int | float
+
+_CONVERSIONS: dict[str, type[ParameterValue]] = {"NUMBER_INTEGER": int, "NUMBER_DOUBLE": float}
 _CRON_RANGES = {
     "minute": (0, 59),
     "hour": (0, 23),
@@ -26,7 +28,7 @@ class Request(NamedTuple):
 
     file: Path
     spec: dict[str, Any]
-    parameters: dict[str, Any]
+    parameters: dict[str, ParameterValue]
     service_account: str | None
 
     @property

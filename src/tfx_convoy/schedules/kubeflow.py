@@ -7,15 +7,29 @@ import json
 import os
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 from tfx_convoy.config.deployment import Target
 from tfx_convoy.errors import ConvoyError, InputError, require_extra
 from tfx_convoy.launchers.platform import refusal_in
-from tfx_convoy.schedules.base import Request, Schedule
+from tfx_convoy.schedules.base import ParameterValue, Request, Schedule
+
+if TYPE_CHECKING:
+    from kfp import Client
+    from kfp_server_api import V2beta1RecurringRun, V2beta1Trigger
 
 _PAGE = 100
 _UNDER_WAY = ("PENDING", "RUNNING", "CANCELING", "PAUSED")
+
+
+class _RunArguments(TypedDict):
+    """kfp's client takes these for one run and for a recurring run alike."""
+
+    experiment_id: str
+    pipeline_package_path: str
+    pipeline_root: str
+    params: dict[str, ParameterValue]
+    service_account: str | None
 
 
 class Kubeflow:
@@ -25,11 +39,11 @@ class Kubeflow:
         require_extra("kubeflow", "kfp", purpose="Kubeflow Pipelines")
         self._host = host.rstrip("/")
         self._namespace = namespace
-        self._client: Any = None
+        self._client: Client | None = None
 
     def submit(self, request: Request) -> str:
         with self._calling() as client:
-            run = client.run_pipeline(job_name=request.name, **self._common(client, request))
+            run = client.run_pipeline(job_name=request.name, **self._run_arguments(client, request))
         return f"{self._host}/#/runs/details/{run.run_id}"
 
     def schedules(self) -> list[Schedule]:
@@ -62,7 +76,7 @@ class Kubeflow:
                 max_concurrency=1,
                 no_catchup=True,
                 enabled=old is None,
-                **self._common(client, request),
+                **self._run_arguments(client, request),
             )
             if old:
                 client.delete_recurring_run(old.id)
@@ -80,7 +94,7 @@ class Kubeflow:
             self._check_idle(client, schedule)
             client.delete_recurring_run(schedule.id)
 
-    def _check_idle(self, client: Any, schedule: Schedule) -> None:
+    def _check_idle(self, client: "Client", schedule: Schedule) -> None:
         own = {"operation": "EQUALS", "key": "recurring_run_id", "stringValue": schedule.id}
         page = client.list_runs(
             sort_by="created_at desc",
@@ -93,7 +107,7 @@ class Kubeflow:
                 "schedule; pause the schedule, and come back when the run is over"
             )
 
-    def _common(self, client: Any, request: Request) -> dict[str, Any]:
+    def _run_arguments(self, client: "Client", request: Request) -> _RunArguments:
         experiment = client.create_experiment(request.name, namespace=self._namespace)
         return {
             "experiment_id": experiment.experiment_id,
@@ -105,7 +119,7 @@ class Kubeflow:
         }
 
     @contextlib.contextmanager
-    def _calling(self) -> Iterator[Any]:
+    def _calling(self) -> Iterator["Client"]:
         import kfp
         from kfp_server_api import ApiException
         from urllib3.exceptions import HTTPError
@@ -133,11 +147,11 @@ class Kubeflow:
                 ) from None
 
 
-def _cron(trigger: Any) -> str:
+def _cron(trigger: "V2beta1Trigger") -> str:
     if trigger.cron_schedule:
         return str(trigger.cron_schedule.cron.removeprefix("0 "))
     return f"every {trigger.periodic_schedule.interval_second} s"
 
 
-def _is_paused(recurring_run: Any) -> bool:
+def _is_paused(recurring_run: "V2beta1RecurringRun") -> bool:
     return bool(recurring_run.status == "DISABLED" or recurring_run.mode == "DISABLE")

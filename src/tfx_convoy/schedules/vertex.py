@@ -1,12 +1,15 @@
 """Pipeline jobs and schedules on Vertex AI."""
 
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 from tfx_convoy.config.deployment import Target
 from tfx_convoy.errors import require_extra
 from tfx_convoy.launchers.google_api import REQUEST_SECONDS, connect, translated
 from tfx_convoy.schedules.base import Request, Schedule
+
+Response = TypeVar("Response")
 
 
 class VertexPipelines:
@@ -68,7 +71,7 @@ class VertexPipelines:
         with translated():
             self._call(self._schedules.delete_schedule, name=schedule.id).result(REQUEST_SECONDS)
 
-    def _creation(self, request: Request) -> dict[str, Any]:
+    def _creation(self, request: Request) -> dict[str, object]:
         from google.protobuf import json_format
 
         runtime = {
@@ -84,6 +87,6 @@ class VertexPipelines:
         json_format.ParseDict(fields, self._types.PipelineJob.pb(job))
         return {"parent": self._parent, "pipeline_job": job}
 
-    def _call(self, method: Any, **request: Any) -> Any:
+    def _call(self, method: Callable[..., Response], **request: object) -> Response:
         with translated():
             return method(request, timeout=REQUEST_SECONDS)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 _STRING_BYTES = 24  # This is the size of a TF_TString.
 
@@ -68,7 +68,7 @@ def checked() -> Iterator[int]:
         library().TF_DeleteStatus(status)
 
 
-def tensor_of(value: Any, dtype: tf.DType, stack: contextlib.ExitStack) -> int:
+def tensor_of(value: ArrayLike, dtype: tf.DType, stack: contextlib.ExitStack) -> int:
     """It lasts as long as the stack."""
     api, array = library(), np.asarray(value, dtype.as_numpy_dtype, order="C")
     size = array.size * _STRING_BYTES if dtype == tf.string else array.nbytes

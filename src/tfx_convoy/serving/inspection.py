@@ -164,13 +164,13 @@ class _Inspection:
         problems = []
         if labelled and (found := self._differ(labelled, first)):
             problems.append(f"its answers depend on the label: with it, {found}")
-        by_row = {
+        asked_singly = {
             name: np.concatenate([single[name] for single in singles])
             for name, array in first.items()
             if np.shape(array)[:1] == (len(singles),)
             and all(np.shape(single[name]) == (1, *array.shape[1:]) for single in singles)
         }
-        if found := self._differ(first, by_row):
+        if found := self._differ(first, asked_singly):
             problems.append(f"its answers depend on the rest of the batch: in one, {found}")
         self._judge(problems, "its answers depend neither on the label nor on the batch")
 

@@ -2,19 +2,18 @@
 
 import posixpath
 from collections.abc import Iterable
-from typing import Any
 
 from google.protobuf import text_format
-from tensorflow_serving.config import model_server_config_pb2
+from tensorflow_serving.config.model_server_config_pb2 import ModelConfig, ModelServerConfig
 
 from tfx_convoy import storage
 from tfx_convoy.errors import InputError
 from tfx_convoy.storage import MissingFileError, Store, lock
 
 
-def read_config(url: str) -> Any:
+def read_config(url: str) -> ModelServerConfig:
     """Return an empty list of models if there is no such file."""
-    config = model_server_config_pb2.ModelServerConfig()
+    config = ModelServerConfig()
     try:
         text_format.Parse(Store(url).read("").decode("utf-8-sig"), config)
     except MissingFileError:
@@ -54,7 +53,7 @@ class ConfigEntry:
                 models.remove(entry)
             store.write(file, text_format.MessageToBytes(config))
 
-    def _find(self, config: Any) -> Any:
+    def _find(self, config: ModelServerConfig) -> ModelConfig | None:
         for entry in config.model_config_list.config:
             if entry.name != self._name:
                 continue

@@ -20,17 +20,21 @@ from tfx_convoy.serving.graph import shape_of
 from tfx_convoy.serving.registry import WARMUP
 from tfx_convoy.storage import Store
 
-Arrays = dict[str, NDArray[Any]]
+Array = NDArray[Any]
+"""A tensor of a signature may have any dtype."""
+Arrays = dict[str, Array]
+Value = bytes | float | int
+"""A feature of a tf.Example has a list of these."""
 
 
-def _steps_in(record: bytes) -> dict[str, list[list[Any]] | tuple[list[Any]]]:
+def _steps_in(record: bytes) -> dict[str, list[list[Value]] | tuple[list[Value]]]:
     """Return the features that have a value. A plain one is a tuple of one step."""
     try:
         message = tf.train.SequenceExample.FromString(record)
     except DecodeError:
         raise InputError("a record is not a tf.Example; give TFRecords of those") from None
 
-    def values(feature: tf.train.Feature) -> list[Any]:
+    def values(feature: tf.train.Feature) -> list[Value]:
         return list(getattr(feature, kind).value) if (kind := feature.WhichOneof("kind")) else []
 
     plain, lists = message.context.feature, message.feature_lists.feature_list
@@ -84,7 +88,7 @@ def defaults_of(signature: SignatureDef) -> Arrays:
     return to_arrays(signature.defaults)
 
 
-def _padded(name: str, info: TensorInfo, rows: list[Any]) -> NDArray[Any]:
+def _padded(name: str, info: TensorInfo, rows: list[Any]) -> Array:
     """Shape them as (rows, values), or for a feature list as (rows, steps, values)."""
     dtype = tf.as_dtype(info.dtype)
     steps, width = max(map(len, rows)), max((len(step) for row in rows for step in row), default=0)
@@ -99,9 +103,7 @@ def _padded(name: str, info: TensorInfo, rows: list[Any]) -> NDArray[Any]:
     return array if any(isinstance(row, list) for row in rows) else array[:, 0]
 
 
-def _column(
-    name: str, info: TensorInfo, values: list[list[Any]], features: list[str]
-) -> NDArray[Any]:
+def _column(name: str, info: TensorInfo, values: list[list[Any]], features: list[str]) -> Array:
     dtype, shape = tf.as_dtype(info.dtype), shape_of(info)
     sizes = {len(row) for row in values}
     if shape.rank is None:

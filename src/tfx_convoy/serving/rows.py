@@ -111,7 +111,7 @@ def _parquet_rows(url: str, keys: Sequence[str]) -> Iterator[Row]:
 
     from tfx_convoy.data.parquet import columns
     from tfx_convoy.data.parquet.file import open_parquet
-    from tfx_convoy.data.tables.parquet_file import by_row
+    from tfx_convoy.data.tables.parquet_file import split_into_rows
 
     numbers = itertools.count(1)
     with open_parquet(url) as file:
@@ -124,12 +124,12 @@ def _parquet_rows(url: str, keys: Sequence[str]) -> Iterator[Row]:
             for name, leaf in batch.leaves.items():
                 forms = columns.converted(leaf.values, "string"), columns.numbers(leaf.values)
                 for row, *cell in zip(
-                    cells, *(by_row(leaf, f.to_pylist()) for f in forms), strict=True
+                    cells, *(split_into_rows(leaf, f.to_pylist()) for f in forms), strict=True
                 ):
                     row[name] = ParquetCell(*cell)
             for key, column in named.items():
                 leaf = batch.leaves[column]
-                for own, values in zip(kept, by_row(leaf, list(leaf.values)), strict=True):
+                for own, values in zip(kept, split_into_rows(leaf, list(leaf.values)), strict=True):
                     own[key] = values[0] if values else pa.scalar(None, leaf.values.type)
             for row, own in zip(cells, kept, strict=True):
                 yield Row(f"row {next(numbers)} of {url}", row, own)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import tensorflow as tf
+from numpy.typing import ArrayLike
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 
 from tfx_convoy.errors import InputError
@@ -73,7 +74,7 @@ class SessionModel:
 
     def run(
         self,
-        inputs: Mapping[str, Any],
+        inputs: Mapping[str, ArrayLike],
         signature: str = DEFAULT_SIGNATURE,
         wanted: Sequence[str] = (),
     ) -> Arrays:

@@ -8,7 +8,10 @@ import asyncio
 import functools
 import time
 from collections.abc import Coroutine
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 SILENCE_SECONDS = 45.0
 _LEAST_SECONDS = 5.0  # Each request gets this long, so that a store which has come back is noticed.
@@ -21,7 +24,7 @@ class _Patience:
     def __init__(self) -> None:
         self._silent_since: float | None = None
 
-    async def answer_to(self, request: Coroutine[Any, Any, Any]) -> Any:
+    async def answer_to(self, request: Coroutine[object, object, object]) -> object:
         started, task = time.monotonic(), asyncio.ensure_future(request)
         self._silent_since = self._silent_since or started
         try:
@@ -43,11 +46,11 @@ class _Patient:
 
 
 @functools.cache
-def _s3_class() -> Any:
+def _s3_class() -> type["AbstractFileSystem"]:
     import fsspec.asyn
 
     class S3(_Patient, fsspec.get_filesystem_class("s3")):  # type: ignore[misc]
-        async def _call_s3(self, *args: Any, **kwargs: Any) -> Any:
+        async def _call_s3(self, *args: object, **kwargs: object) -> object:
             return await self.patience.answer_to(super()._call_s3(*args, **kwargs))
 
         call_s3 = fsspec.asyn.sync_wrapper(_call_s3)
@@ -56,11 +59,11 @@ def _s3_class() -> Any:
 
 
 @functools.cache
-def _gcs_class() -> Any:
+def _gcs_class() -> type["AbstractFileSystem"]:
     import fsspec
 
     class Gcs(_Patient, fsspec.get_filesystem_class("gs")):  # type: ignore[misc]
-        async def _request(self, method: str, path: str, *args: Any, **kwargs: Any) -> Any:
+        async def _request(self, method: str, path: str, *args: object, **kwargs: object) -> object:
             request = super()._request(method, path, *args, **kwargs)
             # A large download may rightly take long, so only the gaps in it are timed.
             return await (request if "alt=media" in path else self.patience.answer_to(request))
@@ -68,7 +71,7 @@ def _gcs_class() -> Any:
     return Gcs
 
 
-def client_for(scheme: str) -> Any:
+def client_for(scheme: str) -> "AbstractFileSystem":
     """Listings are not cached, since other processes write to the same folders."""
     if scheme == "s3":
         # Or s3fs would ask for an object's size before each read, to see whether to divide it.

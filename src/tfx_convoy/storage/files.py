@@ -6,11 +6,14 @@ import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from tfx_convoy.errors import InputError, require_extra, require_utf8
 from tfx_convoy.storage import mounts
 from tfx_convoy.storage.failures import reporting
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 BUFFER_BYTES = 8 << 20
 # Each scheme has an extra and a module.
@@ -39,7 +42,7 @@ def absolute(url: str | Path) -> str:
     return text if is_local(text) else text.rstrip("/")
 
 
-def file_system(url: str) -> tuple[Any, str]:
+def file_system(url: str) -> tuple["AbstractFileSystem", str]:
     import fsspec
 
     if is_local(url):
@@ -53,7 +56,7 @@ def file_system(url: str) -> tuple[Any, str]:
     return client_for(scheme), path
 
 
-def _stamp(info: dict[str, Any]) -> str:
+def _stamp(info: dict[str, object]) -> str:
     return str(info.get("ETag") or info.get("etag") or info["mtime"])
 
 

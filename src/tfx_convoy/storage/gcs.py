@@ -2,12 +2,15 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tfx_convoy.errors import InputError
 
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
-def check_not_zonal(fs: Any, path: str) -> None:
+
+def check_not_zonal(fs: "AbstractFileSystem", path: str) -> None:
     bucket, kind = path.partition("/")[0], None
     with contextlib.suppress(Exception):  # Many accounts may write objects, and not ask this.
         kind = fs.call("GET", "b/{}", bucket, json_out=True)["locationType"]
@@ -18,7 +21,7 @@ def check_not_zonal(fs: Any, path: str) -> None:
         )
 
 
-def delete_empty_folders(fs: Any, path: str, guard: Callable[[], None]) -> None:
+def delete_empty_folders(fs: "AbstractFileSystem", path: str, guard: Callable[[], None]) -> None:
     """A hierarchical bucket keeps them, and TF Serving would take one for a version."""
     with contextlib.suppress(Exception):  # Nothing of ours reads an empty folder.
         found = fs.find(path, withdirs=True, detail=True)

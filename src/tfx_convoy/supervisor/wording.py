@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
 
 from tfx_convoy.run import diagnosis
 from tfx_convoy.run.search import Search, Trial
@@ -13,8 +12,8 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
 
-def metrics_line(metrics: Mapping[str, Any]) -> str:
-    def number(value: float | list[float | None] | None) -> str:
+def metrics_line(metrics: Mapping[str, object]) -> str:
+    def number(value: object) -> str:
         if isinstance(value, list):
             return f"[{', '.join(map(number, value))}]"
         return "nan" if value is None else f"{value:.4g}"

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tfx_convoy.config import secrecy
 from tfx_convoy.config.spec import JobSpec
@@ -26,7 +26,7 @@ def _name(text: str) -> str:
     return re.sub(r"[^\w -]", "_", text)[:200]
 
 
-def _texts(values: dict[str, Any]) -> dict[str, str]:
+def _texts(values: dict[str, object]) -> dict[str, str]:
     return {
         name: (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
         for name, value in values.items()

@@ -8,7 +8,7 @@ This is the only use of KerasTuner's private methods.
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import keras_tuner
 
@@ -16,14 +16,19 @@ from tfx_convoy.config.tuning import FACTOR
 from tfx_convoy.run.search import Search, Trial
 from tfx_convoy.system.scratch import scratch_folder
 
-Declare = Callable[[Any], None]
+if TYPE_CHECKING:
+    from keras_tuner.src.engine.trial import Trial as OracleTrial
+
+Declare = Callable[[keras_tuner.HyperParameters], None]
 """It is a module's `hyperparameters_fn`."""
 
 
 class _Bracket(keras_tuner.oracles.HyperbandOracle):  # type: ignore[misc]
     """Hyperband's first bracket, with as many trials as were asked for."""
 
-    def __init__(self, space: Any, size: int, rounds: int, seed: int) -> None:
+    def __init__(
+        self, space: keras_tuner.HyperParameters, size: int, rounds: int, seed: int
+    ) -> None:
         self.size = size
         super().__init__(
             keras_tuner.Objective("score", "min"),
@@ -39,12 +44,12 @@ class _Bracket(keras_tuner.oracles.HyperbandOracle):  # type: ignore[misc]
     def _get_size(self, bracket_num: int, round_num: int) -> int:
         return int(-(-self.size // FACTOR**round_num))
 
-    def _random_values(self) -> Any:
+    def _random_values(self) -> object:
         """The defaults come first, which shows what the search has gained."""
         return super()._random_values() if self.trials else dict(self.hyperparameters.values)
 
-    def begin_round(self, number: int, declare: Declare) -> list[Any]:
-        trials: list[Any] = []
+    def begin_round(self, number: int, declare: Declare) -> list["OracleTrial"]:
+        trials: list[OracleTrial] = []
         while len(trials) < self._get_size(0, number):
             trial = self.create_trial(f"{number}-{len(trials)}")
             if trial.status != "RUNNING":  # The space has no other values.
@@ -81,7 +86,8 @@ def due_trials(search: Search) -> list[Trial]:
     A trial that has failed counts as the worst in every round, so the next best takes its place.
     """
 
-    def declare(space: Any) -> None:  # The values are drawn already, and any will do here.
+    def declare(space: keras_tuner.HyperParameters) -> None:
+        """The values are drawn already, and any will do here."""
         space.Float("stand-in", 0, 1)
 
     with _bracket(declare, len(search.trials), len(search.lengths), 0) as oracle:

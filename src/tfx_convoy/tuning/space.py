@@ -3,12 +3,15 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tfx_convoy.config.module_sources import ModuleSources
 from tfx_convoy.errors import InputError
 from tfx_convoy.training.model.module import blaming_module, import_module
 from tfx_convoy.tuning.oracle import Declare
+
+if TYPE_CHECKING:
+    from keras_tuner import HyperParameters
 
 
 @contextlib.contextmanager
@@ -16,7 +19,7 @@ def declared_by(sources: ModuleSources) -> Iterator[Declare]:
     with _imports_undone(sources), blaming_module(sources, "the search space is faulty"):
         module = import_module(sources)
 
-        def declare(space: Any) -> None:
+        def declare(space: "HyperParameters") -> None:
             module.hyperparameters_fn(space)
             if not space.space:
                 raise InputError(

@@ -2,14 +2,14 @@
 
 import contextlib
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Context, Option
 
 from tfx_convoy import storage
 from tfx_convoy.cli.flags.csv import csv_format
 from tfx_convoy.cli.flags.groups import first_from
-from tfx_convoy.cli.flags.server import ADDRESS_HELP, connection, quietly
+from tfx_convoy.cli.flags.server import ADDRESS_HELP, Connection, connection, quietly
 from tfx_convoy.data.tables.options import CsvFormat
 from tfx_convoy.errors import InputError
 from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
@@ -23,7 +23,7 @@ from tfx_convoy.system import imports
 @first_from(csv_format)
 def predict(
     layout: CsvFormat,
-    settings: dict[str, Any],
+    settings: Connection,
     context: Context,
     model: Annotated[
         str,

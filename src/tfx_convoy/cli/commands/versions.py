@@ -2,7 +2,7 @@
 
 import json
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Option
 
@@ -11,7 +11,43 @@ from tfx_convoy.cli.flags.server import Folder, confirming_server, quietly
 from tfx_convoy.serving.options import Label, Server
 from tfx_convoy.supervisor import wording
 
+if TYPE_CHECKING:
+    from tfx_convoy.serving.registry import Lineage
+
 LabelFlag = Annotated[Label, Option(case_sensitive=False)]
+
+
+class _ListedVersion(NamedTuple):
+    version: int
+    labels: list[str]
+    rolled_back: bool
+    pushed_at: str | None
+    lineage: "Lineage"
+
+    def public_fields(self) -> dict[str, object]:
+        fields = self._asdict()
+        del fields["lineage"]
+        return fields | self.lineage.model_dump(exclude={"exposure", "target"})
+
+    def text(self) -> str:
+        lineage, title = self.lineage, " ".join([str(self.version), *self.labels])
+        if self.rolled_back:
+            title += " (rolled back)"
+        facts = {
+            "pushed at": self.pushed_at,
+            "run": lineage.run,
+            "data": lineage.data,
+            "spans": ", ".join(lineage.spans),
+            "rows": ", ".join(f"{count:,} {split}" for split, count in lineage.rows.items()),
+            "metrics": wording.metrics_line(lineage.metrics),
+            "hyperparameters": wording.values_line(lineage.hyperparameters),
+            "code": lineage.code,
+            "mlflow run": lineage.mlflow_run,
+            "model": lineage.model,
+        }
+        known = [(name, value) for name, value in facts.items() if value]
+        lines = wording.aligned(known or [("origin", "unknown: another pusher made it")])
+        return f"{title}\n{lines}"
 
 
 def versions(
@@ -24,33 +60,23 @@ def versions(
 
     registry = Registry(folder)
     registry.check_has_versions()
-    labels = registry.labels()
-    listed: list[dict[str, Any]] = []
+    labels, listed = registry.labels(), []
     for number in registry.versions():
         push = registry.history.pushes.get(number)
         moment = push and push.pushed_at and datetime.fromtimestamp(push.pushed_at, UTC)
         listed.append(
-            {
-                "version": number,
-                "labels": sorted((n for n, at in labels.items() if at == number), reverse=True),
-                "rolled_back": bool(push and push.rolled_back),
-                "pushed_at": moment.isoformat(timespec="seconds") if moment else None,
-                **(push.lineage if push else Lineage()).model_dump(exclude={"exposure", "target"}),
-            }
+            _ListedVersion(
+                version=number,
+                labels=sorted((name for name, at in labels.items() if at == number), reverse=True),
+                rolled_back=bool(push and push.rolled_back),
+                pushed_at=moment.isoformat(timespec="seconds") if moment else None,
+                lineage=push.lineage if push else Lineage(),
+            )
         )
     if as_json:
-        print(json.dumps(listed, indent=2))
-        return
-    for each in listed:
-        print(each["version"], *each["labels"], *["(rolled back)"] * each["rolled_back"])
-        each["metrics"] = wording.metrics_line(each["metrics"])
-        each["hyperparameters"] = wording.values_line(each["hyperparameters"])
-        each["spans"] = ", ".join(each["spans"])
-        each["rows"] = ", ".join(f"{count:,} {split}" for split, count in each["rows"].items())
-        names = ["pushed_at", "run", "data", "spans", "rows", "metrics", "hyperparameters"]
-        names += ["code", "mlflow_run", "model"]
-        rows = [(name.replace("_", " "), each[name]) for name in names if each[name]]
-        print(wording.aligned(rows or [("origin", "unknown: another pusher made it")]))
+        print(json.dumps([each.public_fields() for each in listed], indent=2))
+    else:
+        print(*(each.text() for each in listed), sep="\n")
 
 
 @first_from(confirming_server)

@@ -94,7 +94,7 @@ def _read(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} is not TOML in UTF-8: {error}") from None
 
 
-def _parsed(key: str, text: str) -> Any:
+def _parsed(key: str, text: str) -> object:
     if not text.startswith("{"):
         return text
     try:

@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from typing import Annotated, TypedDict, cast
 
 from typer import Argument, Option
 
@@ -20,6 +20,16 @@ Address = Annotated[
 LoadTimeout = Annotated[float | None, Option(metavar="SECONDS", help="Default: 300.")]
 
 
+class Connection(TypedDict, total=False):
+    """It has those of `Server`'s settings that are given."""
+
+    deadline_seconds: float
+    load_timeout_seconds: float
+    ca_file: str
+    cert_file: str
+    key_file: str
+
+
 def connection(
     *,
     deadline: Annotated[
@@ -32,16 +42,15 @@ def connection(
         str | None, Option(metavar="PEM", help="The client's certificate.")
     ] = None,
     key_file: Annotated[str | None, Option(metavar="PEM", help="The client's private key.")] = None,
-) -> dict[str, Any]:
-    """Return those of `Server`'s settings that are given."""
+) -> Connection:
     tls = {"ca_file": ca_file, "cert_file": cert_file, "key_file": key_file}
     settings = {"deadline_seconds": deadline, **tls}
-    return {name: value for name, value in settings.items() if value is not None}
+    return cast(Connection, {name: value for name, value in settings.items() if value is not None})
 
 
 @first_from(connection)
 def confirming_server(
-    settings: dict[str, Any], *, server: Address = None, load_timeout: LoadTimeout = None
+    settings: Connection, *, server: Address = None, load_timeout: LoadTimeout = None
 ) -> Server | None:
     if load_timeout is not None:
         settings["load_timeout_seconds"] = load_timeout

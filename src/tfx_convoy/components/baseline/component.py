@@ -1,7 +1,7 @@
 """The stable model, found where Pusher has put it and so without ML Metadata."""
 
 import os
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tfx import types
 from tfx.dsl.components.base import base_component, executor_spec
@@ -13,7 +13,7 @@ from tfx_convoy.components.shared import ChannelSpecs
 
 
 class BaselineSpec(types.ComponentSpec):  # type: ignore[misc]
-    PARAMETERS: ClassVar[dict[str, Any]] = {
+    PARAMETERS: ClassVar[dict[str, component_spec.ExecutionParameter]] = {
         "serving_dir": component_spec.ExecutionParameter(type=str)
     }
     INPUTS: ClassVar[ChannelSpecs] = {}

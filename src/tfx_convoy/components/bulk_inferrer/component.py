@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from tfx import types
 from tfx.components.bulk_inferrer import component as stock
 from tfx.dsl.components.base import base_beam_component, executor_spec
+from tfx.orchestration.data_types import RuntimeParameter
 from tfx.proto import bulk_inferrer_pb2
 from tfx.types import component_spec, standard_artifacts, standard_component_specs
 
@@ -44,11 +44,11 @@ class BulkInferrer(stock.BulkInferrer):  # type: ignore[misc]
         examples: types.BaseChannel | None = None,
         model: types.BaseChannel | None = None,
         model_blessing: types.BaseChannel | None = None,
-        data_spec: Any = None,
-        model_spec: Any = None,
-        output_example_spec: Any = None,
+        data_spec: bulk_inferrer_pb2.DataSpec | None = None,
+        model_spec: bulk_inferrer_pb2.ModelSpec | None = None,
+        output_example_spec: bulk_inferrer_pb2.OutputExampleSpec | None = None,
         *,
-        data: Any = None,
+        data: str | os.PathLike[str] | RuntimeParameter | None = None,
         keys: Sequence[str] = (),
         output_format: Format | None = None,
         csv_format: CsvFormat | None = None,

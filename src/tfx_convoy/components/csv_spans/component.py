@@ -1,10 +1,11 @@
 """An ExampleGen for CSV and Parquet files that checks them, and reads the newest spans as one."""
 
 import os
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tfx import types
 from tfx.dsl.components.base import base_beam_component, executor_spec
+from tfx.orchestration.data_types import RuntimeParameter
 from tfx.types import component_spec, standard_artifacts
 
 from tfx_convoy import storage
@@ -33,7 +34,7 @@ class CsvSpans(base_beam_component.BaseBeamComponent):  # type: ignore[misc]
 
     def __init__(
         self,
-        input_base: Any,
+        input_base: str | os.PathLike[str] | RuntimeParameter,
         *,
         spans: Spans | None = None,
         csv_format: CsvFormat | None = None,

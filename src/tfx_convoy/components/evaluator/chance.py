@@ -1,11 +1,12 @@
 """Reads a threshold on a change by TFMA's intervals. TFMA's own check reads the point value."""
 
-from typing import Any
-
 import tensorflow_model_analysis as tfma
+from google.protobuf.message import Message
+from tensorflow_model_analysis.proto.metrics_for_slice_pb2 import SliceKey
+from tensorflow_model_analysis.proto.validation_result_pb2 import ValidationFailure
 
 
-def failed_changes(uri: str) -> list[tuple[Any, Any]]:
+def failed_changes(uri: str) -> list[tuple[SliceKey, ValidationFailure]]:
     """List each with its slice, or none if the model has failed in another way too."""
     result = tfma.load_validation_result(uri)
     parts = result.metric_validations_per_slice
@@ -25,7 +26,7 @@ def with_intervals(config: tfma.EvalConfig) -> tfma.EvalConfig:
     return changed
 
 
-def _clear_changes(message: Any) -> None:
+def _clear_changes(message: Message) -> None:
     for field, value in message.ListFields():
         if field.name == "change_threshold":
             message.ClearField(field.name)
@@ -36,7 +37,7 @@ def _clear_changes(message: Any) -> None:
                     _clear_changes(each)
 
 
-def are_chance(failures: list[tuple[Any, Any]], uri: str) -> bool:
+def are_chance(failures: list[tuple[SliceKey, ValidationFailure]], uri: str) -> bool:
     """Tell whether each change's interval, in the evaluation at `uri`, reaches what is allowed."""
     found = [
         (part.slice_key, each)

@@ -1,10 +1,11 @@
 """TFX's Evaluator, for a `baseline_model` that comes from Baseline, and with the model gate."""
 
-from typing import Any
-
+import tensorflow_model_analysis as tfma
 from tfx import types
 from tfx.components.evaluator import component as stock
 from tfx.dsl.components.base import executor_spec
+from tfx.orchestration.data_types import RuntimeParameter
+from tfx.proto import evaluator_pb2
 from tfx.types import component_spec, standard_component_specs
 
 from tfx_convoy.components.evaluator.executor import Executor
@@ -31,10 +32,10 @@ class Evaluator(stock.Evaluator):  # type: ignore[misc]
         examples: types.BaseChannel,
         model: types.BaseChannel | None = None,
         baseline_model: types.BaseChannel | None = None,
-        feature_slicing_spec: Any = None,
-        fairness_indicator_thresholds: Any = None,
+        feature_slicing_spec: evaluator_pb2.FeatureSlicingSpec | RuntimeParameter | None = None,
+        fairness_indicator_thresholds: list[float] | RuntimeParameter | None = None,
         example_splits: list[str] | None = None,
-        eval_config: Any = None,
+        eval_config: tfma.EvalConfig | None = None,
         schema: types.BaseChannel | None = None,
         module_file: str | None = None,
         module_path: str | None = None,

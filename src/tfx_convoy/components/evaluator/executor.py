@@ -41,7 +41,7 @@ from tfx_convoy.gate.models.scores import UnscoredError
 from tfx_convoy.gate.models.skew import PROFILE
 from tfx_convoy.gate.verdict import VERDICT, Verdict
 from tfx_convoy.serving import requests
-from tfx_convoy.serving.judging.scorer import by_row
+from tfx_convoy.serving.judging.scorer import skipping_failures
 from tfx_convoy.serving.session import SessionModel
 from tfx_convoy.storage import Store
 from tfx_convoy.supervisor import terminal
@@ -211,7 +211,7 @@ def _copy_readable(inputs: Artifacts, splits: list[str], target: Artifact) -> tu
             with tf.io.TFRecordWriter(f"{folder}/rows.gz", "GZIP") as writer:
                 for batch in _batches(inputs, split):
                     rows += len(batch)
-                    refused = by_row(tried, batch)[1]
+                    refused = skipping_failures(tried, batch)[1]
                     kept += len(batch) - len(refused)
                     for place in (place for place in range(len(batch)) if place not in refused):
                         writer.write(batch[place])

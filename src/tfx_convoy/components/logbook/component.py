@@ -1,6 +1,6 @@
 """Notes what a run has worked on, so that the next can tell whether anything is new."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tfx import types
 from tfx.dsl.components.base import base_component, executor_spec
@@ -28,5 +28,5 @@ class Logbook(base_component.BaseComponent):  # type: ignore[misc]
     SPEC_CLASS = LogbookSpec
     EXECUTOR_SPEC = executor_spec.ExecutorClassSpec(Executor)
 
-    def __init__(self, options: LogbookOptions, **arguments: Any) -> None:
+    def __init__(self, options: LogbookOptions, **arguments: object) -> None:
         super().__init__(spec=LogbookSpec(**arguments, **{OPTIONS_KEY: options.model_dump_json()}))

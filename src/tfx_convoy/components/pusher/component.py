@@ -1,10 +1,10 @@
 """TFX's Pusher, with whole versions, labels and a way back."""
 
-from typing import Any
-
 from tfx import types
 from tfx.components.pusher import component as stock
 from tfx.dsl.components.base import base_component, executor_spec
+from tfx.orchestration.data_types import RuntimeParameter
+from tfx.proto import pusher_pb2
 from tfx.types import standard_artifacts, standard_component_specs
 from tfx.utils import json_utils
 
@@ -29,9 +29,9 @@ class Pusher(stock.Pusher):  # type: ignore[misc]
         model: types.BaseChannel | None = None,
         model_blessing: types.BaseChannel | None = None,
         infra_blessing: types.BaseChannel | None = None,
-        push_destination: Any = None,
-        custom_config: dict[str, Any] | None = None,
-        custom_executor_spec: Any = None,
+        push_destination: pusher_pb2.PushDestination | RuntimeParameter | None = None,
+        custom_config: dict[str, object] | None = None,
+        custom_executor_spec: executor_spec.ExecutorSpec | None = None,
         *,
         promotion: Promotion | None = None,
     ) -> None:

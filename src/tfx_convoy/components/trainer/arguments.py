@@ -1,7 +1,7 @@
 """Checks the arguments that the Trainer and the Tuner share, before any component has run."""
 
 import os
-from typing import Any
+from typing import Any, TypeAlias
 
 from tfx.orchestration.data_types import RuntimeParameter
 from tfx.proto import trainer_pb2
@@ -16,6 +16,8 @@ from tfx_convoy.config.options import Recipe, check_batch_split, check_length
 from tfx_convoy.config.run_fn import recipe_for
 from tfx_convoy.errors import InputError
 
+CustomConfig: TypeAlias = dict[str, Any] | RuntimeParameter | None
+
 OWN_PARAMETERS = OPTIONS_PARAMETER | {
     name: component_spec.ExecutionParameter(type=int, optional=True)
     for name in ("steps", "workers")
@@ -27,7 +29,7 @@ def check_one_of(component: str, **arguments: object) -> None:
         raise InputError(f"the {component} needs exactly one of {' and '.join(arguments)}")
 
 
-def encoded_config(custom_config: Any) -> Any:
+def encoded_config(custom_config: CustomConfig) -> str | RuntimeParameter:
     """A runtime parameter stays as it is."""
     is_plain = custom_config is None or isinstance(custom_config, dict)
     return json_utils.dumps(custom_config) if is_plain else custom_config
@@ -40,7 +42,7 @@ def check_training(
     transform_graph: BaseChannel | None,
     train_args: trainer_pb2.TrainArgs | RuntimeParameter | None,
     steps: int | RuntimeParameter | None,
-    custom_config: Any,
+    custom_config: CustomConfig,
 ) -> None:
     if steps is not None and getattr(train_args, "num_steps", None):
         raise InputError("both steps and train_args.num_steps are given; leave one out")

@@ -58,7 +58,7 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
         train_args: trainer_pb2.TrainArgs | RuntimeParameter | None = None,
         eval_args: trainer_pb2.EvalArgs | RuntimeParameter | None = None,
         custom_config: dict[str, Any] | RuntimeParameter | None = None,
-        custom_executor_spec: Any = None,
+        custom_executor_spec: executor_spec.ExecutorSpec | None = None,
         *,
         steps: int | RuntimeParameter | None = None,
         workers: int | RuntimeParameter | None = None,
@@ -116,6 +116,6 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
         return self
 
 
-def _is_generic(spec: Any) -> bool:
+def _is_generic(spec: executor_spec.ExecutorSpec) -> bool:
     """Older pipelines name the executor that has since become the default."""
     return getattr(spec, "executor_class", None) is GenericExecutor

@@ -124,7 +124,7 @@ class Tuner(stock.Tuner):  # type: ignore[misc]
             package_only_imports(self)
 
 
-def _refuse_for_tuner_fn(given: dict[str, Any]) -> None:
+def _refuse_for_tuner_fn(given: dict[str, object]) -> None:
     defaults = {name: each.default for name, each in keywords().items()}
     unused = [name for name, value in given.items() if value not in (None, defaults.get(name))]
     if unused := [name for name in unused if name != "run_storage"]:

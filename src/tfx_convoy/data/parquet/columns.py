@@ -1,7 +1,7 @@
 """Any Arrow column as what a feature is: some integers, floats or texts in each row."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -53,7 +53,7 @@ def _leaves(name: str, column: Leaf) -> Iterator[tuple[str, Leaf]]:
         yield name, Leaf(array.drop_null(), offsets_of(array.is_valid().to_numpy(False)))
 
 
-def offsets_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
+def offsets_of(lengths: NDArray[np.integer]) -> NDArray[np.int64]:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 

@@ -60,15 +60,17 @@ def _varint_size(numbers: NDArray[np.int64]) -> NDArray[np.int8]:
 
 
 def _feature(leaf: Leaf) -> pa.Array:
-    def by_row(items: pa.Array) -> pa.Array:
+    def joined_in_rows(items: pa.Array) -> pa.Array:
         return pc.binary_join(pa.LargeListArray.from_arrays(leaf.offsets, items), _NOTHING)
 
     values = leaf.values
     if values.type == _BYTES:
-        return _field(_BYTES_LIST, by_row(_field(1, values)))
+        return _field(_BYTES_LIST, joined_in_rows(_field(1, values)))
     if values.type == pa.float32():
-        return _field(_FLOAT_LIST, _field(1, by_row(values.view(pa.binary(4)).cast(_BYTES))))
-    return _field(_INT64_LIST, _field(1, by_row(_varints(values.to_numpy()))))
+        return _field(
+            _FLOAT_LIST, _field(1, joined_in_rows(values.view(pa.binary(4)).cast(_BYTES)))
+        )
+    return _field(_INT64_LIST, _field(1, joined_in_rows(_varints(values.to_numpy()))))
 
 
 def _joined(*parts: pa.Array) -> pa.Array:

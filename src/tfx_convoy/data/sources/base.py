@@ -5,7 +5,9 @@ from typing import Any, Literal, Protocol
 
 from tfx_convoy.documents import Record
 
-FeatureSpec = dict[str, Any]
+FeatureConfig = Any
+"""It is a `tf.io.FixedLenFeature` or one of its kin, which share no base class."""
+FeatureSpec = dict[str, FeatureConfig]
 """It is what `tf.io.parse_example` takes."""
 ValueType = Literal["int64", "float32", "string"]
 Wanted = Mapping[str, ValueType]

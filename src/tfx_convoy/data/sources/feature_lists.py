@@ -5,12 +5,15 @@ context, which on the wire is a tf.Example.
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
-from tfx_convoy.data.sources.base import FeatureSpec
+from tfx_convoy.data.sources.base import FeatureConfig, FeatureSpec
 from tfx_convoy.errors import InputError
+
+AnyTensor: TypeAlias = tf.Tensor | tf.SparseTensor | tf.RaggedTensor
+Parsed = dict[str, AnyTensor]
 
 _MARKED = {
     kind: type(kind.__name__, (kind,), {})
@@ -18,11 +21,11 @@ _MARKED = {
 }
 
 
-def is_list(item: Any) -> bool:
+def is_list(item: FeatureConfig) -> bool:
     return type(item) in _MARKED.values()
 
 
-def as_list(name: str, item: Any) -> Any:
+def as_list(name: str, item: FeatureConfig) -> FeatureConfig:
     for kind, marked in _MARKED.items():
         if isinstance(item, kind):
             return marked(*item)
@@ -32,7 +35,7 @@ def as_list(name: str, item: Any) -> Any:
     )
 
 
-def key_of(name: str, item: Any) -> str:
+def key_of(name: str, item: FeatureConfig) -> str:
     """Return the name that its values have in a record."""
     return getattr(item, "value_key", None) or name
 
@@ -43,7 +46,7 @@ def marking(spec: FeatureSpec, keys: Iterable[str]) -> FeatureSpec:
     return {n: as_list(n, item) if key_of(n, item) in keys else item for n, item in spec.items()}
 
 
-def parse(records: tf.Tensor, spec: FeatureSpec) -> dict[str, Any]:
+def parse(records: tf.Tensor, spec: FeatureSpec) -> Parsed:
     lists = {name: item for name, item in spec.items() if is_list(item)}
     if not lists:
         return dict(tf.io.parse_example(records, spec))

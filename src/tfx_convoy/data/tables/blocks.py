@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 import pyarrow as pa
@@ -41,7 +41,7 @@ def one_by_one(function: Callable[[str], str]) -> Callable[[pa.Array], list[str]
     return lambda texts: [*map(function, texts.to_pylist())]
 
 
-def count_by_column(classes: NDArray[Any], count: int) -> NDArray[np.intp]:
+def count_by_column(classes: NDArray[np.integer], count: int) -> NDArray[np.intp]:
     """Count how often each class, from 0 up to `count`, stands in each column of a block."""
     places = classes + count * np.arange(len(classes))[:, None]
     return np.bincount(places.ravel(), minlength=count * len(classes)).reshape(-1, count)
@@ -105,10 +105,12 @@ class Block:
             return self
         return self._with_codes(kept, self.codes_of(kept), self.lines)
 
-    def take(self, rows: NDArray[Any]) -> Self:
+    def take(self, rows: NDArray[np.integer | np.bool_]) -> Self:
         return self._with_codes(self.keys, self.codes[:, rows], self.lines[rows])
 
-    def _with_codes(self, keys: list[str], codes: NDArray[Any], lines: NDArray[np.int64]) -> Self:
+    def _with_codes(
+        self, keys: list[str], codes: NDArray[np.integer], lines: NDArray[np.int64]
+    ) -> Self:
         is_used = np.zeros(len(self.values), bool)
         is_used[codes] = True
         places = np.cumsum(is_used, dtype=np.int32) - 1

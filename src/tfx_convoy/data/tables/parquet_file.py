@@ -27,7 +27,7 @@ _KINDS: dict[ValueType, int] = {
 }
 
 
-def by_row(leaf: Leaf, values: list[Any]) -> Iterator[list[Any]]:
+def split_into_rows(leaf: Leaf, values: list[Any]) -> Iterator[list[Any]]:
     edges = leaf.offsets.tolist()
     return map(values.__getitem__, map(slice, edges, edges[1:]))
 
@@ -118,7 +118,7 @@ def _cells(leaf: Leaf) -> pa.Array:
     except pa.ArrowInvalid:
         texts = pa.array([each.decode(errors="backslashreplace") for each in raw.to_pylist()])
     if leaf.lists:
-        rows = by_row(leaf, texts.to_pylist())
+        rows = split_into_rows(leaf, texts.to_pylist())
         return pa.array([json.dumps(cells) if cells else "" for cells in rows], pa.string())
     places = pa.array(leaf.offsets[:-1], mask=np.diff(leaf.offsets) == 0)
     return texts.take(places).fill_null("")

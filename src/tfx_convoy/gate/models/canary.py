@@ -4,8 +4,8 @@ The intervals hold at every size of the log at once, so it may be asked as often
 """
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +15,11 @@ from tfx_convoy.documents import Document
 from tfx_convoy.gate.models.match import ALL, NEWEST, TRUSTED, Match
 from tfx_convoy.gate.models.match import Field as MatchField
 from tfx_convoy.gate.models.paired import Pairs
-from tfx_convoy.gate.models.scores import Floats, Scores
+from tfx_convoy.gate.models.scores import Features, Floats, Mask, Scores
 from tfx_convoy.gate.models.slices import FEWEST_ROWS, slices_of
 from tfx_convoy.gate.verdict import Finding, Verdict
 
 Decision = Literal["promote", "rollback", "wait"]
-Features = Mapping[str, NDArray[Any]]
 
 FEWEST_TO_PROMOTE = 500  # With so many labelled rows, a slice of one in ten has had its say.
 _LEAST_SHIFT = 0.1  # It is a share of the standard deviation of stable's outputs.
@@ -99,7 +98,7 @@ def _culprit(gaps: Floats, features: Features) -> str:
 
 def shifts(old: Floats, new: Floats, features: Features) -> list[str]:
     """Return where the canary's mean output has moved from stable's, overall and in the slices."""
-    rows = np.isfinite(old).all(1) & np.isfinite(new).all(1)
+    rows: Mask = np.asarray(np.isfinite(old).all(1) & np.isfinite(new).all(1))
     if rows.sum() < FEWEST_ROWS:
         return []
     groups = [("all rows", rows), *((f"rows where {n}", rows & m) for n, m in slices_of(features))]
@@ -109,7 +108,7 @@ def shifts(old: Floats, new: Floats, features: Features) -> list[str]:
 
 
 def _shifts(
-    old: Floats, new: Floats, groups: list[tuple[str, Any]], least: float
+    old: Floats, new: Floats, groups: list[tuple[str, Mask]], least: float
 ) -> Iterator[tuple[float, str]]:
     chance = 0.005 / (len(groups) * old.shape[1])
     for title, rows in (group for group in groups if group[1].sum() >= FEWEST_ROWS):

@@ -75,7 +75,8 @@ def judge_alone(manifest: SpanManifest, load: Loader, score: Scorer) -> Verdict:
     whole = finding("a constant", NEWEST, found := pairs.difference())
     whole.is_worse = found.bound(SURE) >= 0
     refusal = "It does no better than a model that gives every row the same answer."
-    return Verdict(loss=scores.loss_name, findings=[whole], refusals=[refusal] * whole.is_worse)
+    refusals = [refusal] if whole.is_worse else []
+    return Verdict(loss=scores.loss_name, findings=[whole], refusals=refusals)
 
 
 def _refusal(match: Match, findings: Sequence[Finding]) -> str | None:

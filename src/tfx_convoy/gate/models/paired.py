@@ -4,7 +4,7 @@ Both meet the same easy and hard rows, so most of each one's noise cancels.
 """
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,7 +78,7 @@ class Pairs(NamedTuple):
         return Difference(len(shares), old, new, math.sqrt(variance), len(sums) - 1, is_sequential)
 
 
-def _between(means: NDArray[Any], variances: NDArray[Any]) -> float:
+def _between(means: NDArray[np.number], variances: NDArray[np.floating]) -> float:
     """DerSimonian and Laird's estimate of how much the spans' true means vary."""
     if len(means) < 2:
         return 0.0

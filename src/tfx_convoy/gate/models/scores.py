@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tfx_convoy.config.options import Problem
 from tfx_convoy.errors import InputError
@@ -13,6 +13,9 @@ from tfx_convoy.gate.manifest import Shard
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+Feature = NDArray[Any]
+"""It has one value for each row: floats with NaN for a gap, or else texts with ''."""
+Features = Mapping[str, Feature]
 
 _LEAST_CHANCE = 1e-4  # One confident mistake would otherwise decide a comparison.
 _SCALING_ROUNDS = 30
@@ -24,8 +27,7 @@ class UnscoredError(InputError):
 
 class LabelledRows(NamedTuple):
     records: list[bytes]
-    features: Mapping[str, NDArray[Any]]
-    """They are those with one value in a row: floats with NaN for a gap, or else texts with ''."""
+    features: Features
     origins: NDArray[np.int64]
     """Each is the place of a row's shard among those that were read."""
 
@@ -41,8 +43,10 @@ class Scores:
     """0 for a row that the model cannot score."""
 
     @classmethod
-    def of(cls, task: Problem, labels: Any, outputs: Any, weights: Any = None) -> Self:
-        rows = len(labels)
+    def of(
+        cls, task: Problem, labels: ArrayLike, outputs: ArrayLike, weights: ArrayLike | None = None
+    ) -> Self:
+        rows = len(np.asarray(labels))
         truth, answers = (np.asarray(each, float).reshape(rows, -1) for each in (labels, outputs))
         if task == "binary" and truth.shape[1] == answers.shape[1] == 1:
             truth, answers = (np.hstack([1 - each, each]) for each in (truth, answers))
@@ -67,8 +71,8 @@ class Scores:
             self.is_regression, self.truth[rows], self.outputs[rows], self.weights[rows]
         )
 
-    def mean(self, values: Floats) -> Any:
-        return np.average(values, 0, self.weights)
+    def mean(self, values: Floats) -> Floats:
+        return np.asarray(np.average(values, 0, self.weights))
 
     def losses(self) -> Floats:
         """Return the squared error or the log loss.

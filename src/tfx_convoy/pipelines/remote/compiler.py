@@ -60,7 +60,7 @@ def _from_task(task: str, key: str) -> Spec:
     return {"taskOutputParameter": {"producerTask": task, "outputParameterKey": key}}
 
 
-def _filled(**parts: Any) -> Spec:
+def _filled(**parts: object) -> Spec:
     return {key: value for key, value in parts.items() if value}
 
 
@@ -128,7 +128,7 @@ class _Compiler:
                 raise InputError(f"two runtime parameters are named {parameter.name}; rename one")
         return found
 
-    def _noting(self, step: RemoteStep, **changes: Any) -> RemoteStep:
+    def _noting(self, step: RemoteStep, **changes: object) -> RemoteStep:
         if not self._keeps_nights:
             return step
         name = self._pipeline.pipeline_info.pipeline_name

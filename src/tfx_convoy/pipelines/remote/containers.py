@@ -1,7 +1,6 @@
 """How a task's container is run: its resources, retries, and what only Kubernetes offers."""
 
 import dataclasses
-from typing import Any
 
 from google.protobuf import json_format
 from tfx.dsl.components.base.base_node import BaseNode
@@ -17,7 +16,7 @@ _YEAR_SECONDS = 365 * 24 * 3600
 _EXPRESSIBLE = ("max_execution_retries", "execution_timeout_sec", "reset_stateful_working_dir")
 
 
-def _options(node: BaseNode) -> Any:
+def _options(node: BaseNode) -> NodeExecutionOptions:
     options, usual = node.node_execution_options or NodeExecutionOptions(), NodeExecutionOptions()
     for field in dataclasses.fields(options):
         if field.name not in _EXPRESSIBLE and getattr(options, field.name) != getattr(
@@ -32,7 +31,7 @@ def _retries(node: BaseNode, deployment: Deployment) -> int:
     return deployment.retries if own is None else int(own)
 
 
-def retry_policy(node: BaseNode, deployment: Deployment) -> dict[str, Any]:
+def retry_policy(node: BaseNode, deployment: Deployment) -> dict[str, object]:
     policy = {
         "maxRetryCount": (count := _retries(node, deployment)),
         "backoffDuration": "30s",
@@ -43,7 +42,7 @@ def retry_policy(node: BaseNode, deployment: Deployment) -> dict[str, Any]:
     return {"retryPolicy": policy} if count else {}
 
 
-def container(node: BaseNode, deployment: Deployment, *, is_light: bool) -> dict[str, Any]:
+def container(node: BaseNode, deployment: Deployment, *, is_light: bool) -> dict[str, object]:
     """A task that `is_light` only lists files."""
     env = dict(deployment.env)
     if deployment.target == "kubeflow" and (count := _retries(node, deployment)):
@@ -55,7 +54,7 @@ def container(node: BaseNode, deployment: Deployment, *, is_light: bool) -> dict
     return {key: value for key, value in found.items() if value}
 
 
-def _resources(node: BaseNode, deployment: Deployment) -> dict[str, Any]:
+def _resources(node: BaseNode, deployment: Deployment) -> dict[str, object]:
     given = deployment.resources.get(node.id)
     if config := node.platform_config:
         if config.DESCRIPTOR.name != "ResourceSpec" or given:
@@ -68,7 +67,7 @@ def _resources(node: BaseNode, deployment: Deployment) -> dict[str, Any]:
         raise refuse(
             node, "spot or TPU resources for its own task", "ask the Trainer's launcher for those"
         )
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     # Backends before 2.4 read only the numeric fields, and later ones prefer the others.
     if given.cpus:
         side = "Limit" if deployment.target == "vertex" else "Request"
@@ -91,7 +90,7 @@ def _resources(node: BaseNode, deployment: Deployment) -> dict[str, Any]:
     return found
 
 
-def kubernetes_settings(node: BaseNode, deployment: Deployment) -> dict[str, Any]:
+def kubernetes_settings(node: BaseNode, deployment: Deployment) -> dict[str, object]:
     minutes = deployment.resources.get(node.id, Resources()).time_limit_minutes
     seconds = _options(node).execution_timeout_sec or 60 * (minutes or 0)
     if seconds and deployment.target == "vertex":

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from typing import Any
 
 from tfx import types
 from tfx import v1 as tfx
@@ -11,11 +10,11 @@ from tfx.dsl.components.base import base_component, base_driver, executor_spec
 from tfx.dsl.components.base.base_node import BaseNode
 from tfx.dsl.placeholder import placeholder
 from tfx.orchestration.portable import base_driver as portable
-from tfx.types import value_artifact
+from tfx.types import BaseChannel, value_artifact
 
 from tfx_convoy import storage
 from tfx_convoy.components import Baseline, RunStorage, Trainer, Tuner
-from tfx_convoy.components.shared import OPTIONS_KEY, LookingDriver, options_in
+from tfx_convoy.components.shared import OPTIONS_KEY, LookingDriver, Properties, options_in
 from tfx_convoy.components.trainer.options import TrainerOptions
 from tfx_convoy.config.deployment import Deployment, beam_runner
 from tfx_convoy.config.module_sources import read_module_file
@@ -73,11 +72,11 @@ def _finds_last_blessed(resolver: BaseNode) -> bool:
     return getattr(resolver, "_strategy_class", None) is strategy
 
 
-def _constants(node: BaseNode) -> dict[str, Any]:
+def _constants(node: BaseNode) -> Properties:
     return {k: v for k, v in node.exec_properties.items() if not isinstance(v, RuntimeParameter)}
 
 
-def _places(value: Any, name: str = "") -> list[tuple[str, str]]:
+def _places(value: object, name: str = "") -> list[tuple[str, str]]:
     if isinstance(value, dict):
         return [place for key, item in value.items() for place in _places(item, key)]
     return [(name, value)] if name in _PLACES and isinstance(value, str) and value else []
@@ -91,7 +90,7 @@ def _class_path(node: BaseNode, kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def channels_of(node: BaseNode) -> dict[str, Any]:
+def channels_of(node: BaseNode) -> dict[str, BaseChannel]:
     inputs = {key: channel for key, channel in node.inputs.items() if channel is not None}
     for key, channel in inputs.items():
         if not isinstance(channel, types.OutputChannel):
@@ -149,7 +148,7 @@ def look_of(node: BaseNode, step: RemoteStep) -> RemoteStep | None:
     return step.model_copy(update={"action": "look", "class_path": driver, "module": None})
 
 
-def _properties(node: BaseNode, deployment: Deployment) -> dict[str, Any]:
+def _properties(node: BaseNode, deployment: Deployment) -> Properties:
     properties = {key: value for key, value in _constants(node).items() if value is not None}
     for key, value in properties.items():
         if isinstance(value, placeholder.Placeholder) or not isinstance(

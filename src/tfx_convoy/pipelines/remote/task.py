@@ -13,23 +13,25 @@ import posixpath
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from google.protobuf import json_format
 from ml_metadata.proto import metadata_store_pb2
+from pydantic import JsonValue
 from tfx.components.util import udf_utils
 from tfx.dsl.components.base import base_beam_executor, base_executor
 from tfx.orchestration import data_types_utils
 from tfx.orchestration.portable import data_types, outputs_utils
 from tfx.proto.orchestration import driver_output_pb2
+from tfx.types import Artifact
 from tfx.utils import import_utils
 
-from tfx_convoy.components.shared import STORED_AT, Artifacts, without_absent
+from tfx_convoy.components.shared import STORED_AT, Artifacts, Properties, without_absent
 from tfx_convoy.components.trainer import cleanup
 from tfx_convoy.config.deployment import readable
 from tfx_convoy.errors import ConvoyError, NotBlessedError, StorageError
 from tfx_convoy.nights.record import Night, Nights
 from tfx_convoy.pipelines.noting import note_artifacts, note_error, note_success, rests
+from tfx_convoy.pipelines.remote.protocol import ArtifactLists, ExecutorInput, ExecutorOutput
 from tfx_convoy.pipelines.remote.retries import fork_for_each_try
 from tfx_convoy.pipelines.remote.step import FOUND, HAS_NEWS, RemoteStep, unpacked
 from tfx_convoy.pipelines.remote.views import VIEWS
@@ -41,7 +43,7 @@ _PROPERTIES = "tfx_properties"
 
 
 class TaskRunner:
-    def __init__(self, step: RemoteStep, given: dict[str, Any], paths: dict[str, str]) -> None:
+    def __init__(self, step: RemoteStep, given: ExecutorInput, paths: dict[str, str]) -> None:
         self._step = step
         self._paths = paths
         self._inputs = given.get("inputs", {}).get("artifacts", {})
@@ -49,11 +51,10 @@ class TaskRunner:
         values = given.get("inputs", {}).get("parameterValues", {})
         self._looked = json_format.Parse(values.pop(FOUND, "{}"), driver_output_pb2.DriverOutput())
         values |= {name: int(values[name]) for name in step.integers}
-        self._properties: dict[str, Any] = step.properties | values
+        self._properties: Properties = step.properties | values
         self._nights = Nights(step.nights_root) if step.nights_root else None
 
-    def run(self) -> dict[str, Any]:
-        """Return the ExecutorOutput."""
+    def run(self) -> ExecutorOutput:
         if self._step.action == "check news":
             return {"parameterValues": {HAS_NEWS: "no" if self._rests() else "yes"}}
         if self._step.action == "end the night":
@@ -122,7 +123,7 @@ class TaskRunner:
         )
         return str(json_format.MessageToJson(found, sort_keys=True, indent=None))
 
-    def _work(self, scratch: str) -> dict[str, Any]:
+    def _work(self, scratch: str) -> ArtifactLists:
         step, properties = self._step, self._properties
         # What the step does not declare, such as Kubeflow's executor-logs, is left alone.
         inputs = {
@@ -147,7 +148,7 @@ class TaskRunner:
             properties |= self._module(f"{scratch}/module", temporary)
 
         kind = import_utils.import_class_by_path(step.class_path)
-        settings: dict[str, Any] = {"tmp_dir": temporary, "unique_id": step.component}
+        settings: dict[str, object] = {"tmp_dir": temporary, "unique_id": step.component}
         context = base_executor.BaseExecutor.Context
         if issubclass(kind, base_beam_executor.BaseBeamExecutor):
             context = base_beam_executor.BaseBeamExecutor.Context
@@ -163,7 +164,7 @@ class TaskRunner:
         outputs_utils.tag_output_artifacts_with_version(outputs)
         return self._published(outputs)
 
-    def _artifact(self, key: str, side: dict[str, Any]) -> Any:
+    def _artifact(self, key: str, side: ArtifactLists) -> Artifact:
         (given,) = side[key]["artifacts"]
         artifact = import_utils.import_class_by_path(self._step.types[key])()
         if side is self._inputs:
@@ -173,7 +174,7 @@ class TaskRunner:
         artifact.uri = given["uri"] if self._step.uses_urls else self._paths[key]
         return artifact
 
-    def _module(self, folder: str, shared_folder: str) -> dict[str, Any]:
+    def _module(self, folder: str, shared_folder: str) -> dict[str, str]:
         sources = unpacked(self._step.module or "")
         for name, text in sources.files.items():
             Store(folder).write(name, text.encode())
@@ -185,8 +186,8 @@ class TaskRunner:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), folder]))
         return {"module_file": file}
 
-    def _published(self, outputs: Artifacts) -> dict[str, Any]:
-        metadata: dict[str, dict[str, Any]] = {}
+    def _published(self, outputs: Artifacts) -> ArtifactLists:
+        metadata: dict[str, dict[str, JsonValue]] = {}
         for key, (artifact,) in outputs.items():
             made = artifact.mlmd_artifact
             kept = metadata_store_pb2.Artifact(
@@ -197,7 +198,7 @@ class TaskRunner:
             metadata[key][_PROPERTIES] = json_format.MessageToJson(kept, indent=None)
         for name in self._step.views:
             content = VIEWS[name].make(outputs)
-            metadata[name] = content if isinstance(content, dict) else {}
+            metadata[name] = {**content} if isinstance(content, dict) else {}
             if isinstance(content, bytes):
                 Store(self._paths[name]).write("", content)
         return {

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +14,7 @@ from tfx_convoy.errors import InputError, listed
 from tfx_convoy.gate.models.scores import Floats
 from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
 from tfx_convoy.serving import requests, scoring
-from tfx_convoy.serving.judging.scorer import LoadedModel, by_row
+from tfx_convoy.serving.judging.scorer import LoadedModel, skipping_failures
 from tfx_convoy.serving.rows import Row, files_of_rows, read_rows
 
 MOST_ROWS = 200_000
@@ -71,7 +71,7 @@ def _encoders(rows: list[Row], models: Sequence[LoadedModel]) -> Iterator[scorin
                 raise
 
 
-def _text(cell: Any) -> str | None:
+def _text(cell: object) -> str | None:
     """Return one spelling for a key or a label, whichever kind of file it comes from."""
     cell = cell.as_py() if hasattr(cell, "as_py") else cell
     if isinstance(cell, bytes):
@@ -127,7 +127,7 @@ def _transformed(
 ) -> Floats | None:
     def made(kind: type | None, count: int) -> Floats:
         some = [_with(r, column, t, kind) for r, t in zip(records[:count], texts, strict=False)]
-        return by_row(lambda batch: model.column(output, batch), some)[0]
+        return skipping_failures(lambda batch: model.column(output, batch), some)[0]
 
     if not model.transforms_into(output):
         return None

@@ -6,17 +6,16 @@ import posixpath
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from tfx_convoy import storage
 from tfx_convoy.data.sources.tfrecord import read_records
 from tfx_convoy.errors import InputError
 from tfx_convoy.gate.manifest import Shard
-from tfx_convoy.gate.models.scores import Floats, LabelledRows, Scores, UnscoredError
+from tfx_convoy.gate.models.scores import Feature, Floats, LabelledRows, Scores, UnscoredError
 from tfx_convoy.gate.options import Target
 from tfx_convoy.run.training_record import (
     DEFAULT_SIGNATURE,
@@ -25,6 +24,7 @@ from tfx_convoy.run.training_record import (
     TrainingRecord,
 )
 from tfx_convoy.serving import requests
+from tfx_convoy.serving.requests import Array, Value
 from tfx_convoy.serving.session import SessionModel
 from tfx_convoy.storage import Store
 
@@ -50,9 +50,9 @@ def read_rows(folder: str, shards: Sequence[Shard]) -> LabelledRows:
     )
 
 
-def features_of(records: Sequence[bytes]) -> dict[str, NDArray[Any]]:
+def features_of(records: Sequence[bytes]) -> dict[str, Feature]:
     """Return those that have at most one value in a row."""
-    columns: dict[str, dict[int, Any]] = {}
+    columns: dict[str, dict[int, Value]] = {}
     lists = set()
     for place, record in enumerate(records):
         for name, feature in tf.train.Example.FromString(record).features.feature.items():
@@ -64,19 +64,19 @@ def features_of(records: Sequence[bytes]) -> dict[str, NDArray[Any]]:
     return {n: _filled(cells, len(records)) for n, cells in columns.items() if n not in lists}
 
 
-def _filled(cells: dict[int, Any], rows: int) -> NDArray[Any]:
+def _filled(cells: dict[int, Value], rows: int) -> Feature:
     if any(isinstance(cell, bytes) for cell in cells.values()):
         texts = (cells.get(place, b"") for place in range(rows))
         return np.array([_text(each)[:_LONGEST_TEXT] for each in texts])
     return np.array([cells.get(place, np.nan) for place in range(rows)], float)
 
 
-def _text(value: Any) -> str:
+def _text(value: Value) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
-def by_row(
-    ask: Callable[[list[bytes]], Any], records: list[bytes]
+def skipping_failures(
+    ask: Callable[[list[bytes]], ArrayLike], records: list[bytes]
 ) -> tuple[Floats, dict[int, str]]:
     """Return the answers, with NaN for each refused record, and the causes by place."""
     answers: dict[int, Floats] = {}
@@ -110,7 +110,7 @@ class LoadedModel:
         inputs = requests.inputs_for(self.session.signature(signature), records)
         return self.session.run(inputs, signature, wanted)
 
-    def outputs(self, records: list[bytes]) -> NDArray[Any]:
+    def outputs(self, records: list[bytes]) -> Array:
         outputs = self.run(records, DEFAULT_SIGNATURE)
         if len(outputs) != 1:
             raise UnscoredError(f"it has {len(outputs)} outputs, and only one can be compared")
@@ -123,7 +123,7 @@ class LoadedModel:
         signatures = self.session.meta_graph.signature_def
         return TRANSFORM_SIGNATURE in signatures and name in signatures[TRANSFORM_SIGNATURE].outputs
 
-    def column(self, name: str, records: list[bytes]) -> NDArray[Any]:
+    def column(self, name: str, records: list[bytes]) -> Array:
         """Take it from Transform's outputs, or else from the examples."""
         if self.transforms_into(name):
             return self.run(records, TRANSFORM_SIGNATURE, [name])[name]
@@ -151,7 +151,7 @@ class ModelScorer:
         return feature in record.features if record else feature != self.target.label_key
 
     def __call__(self, rows: LabelledRows) -> Scores:
-        outputs, causes = by_row(self.model.outputs, rows.records)
+        outputs, causes = skipping_failures(self.model.outputs, rows.records)
         if len(causes) == len(rows.records):
             raise UnscoredError(causes.get(0, "there are no rows"))
         label_key, weight_key = self.target.label_key, self.target.sample_weight_key
@@ -159,7 +159,7 @@ class ModelScorer:
         return Scores.of(self.target.task, self._column(label_key, rows), outputs, weights)
 
     def _column(self, name: str, rows: LabelledRows) -> Floats:
-        return by_row(lambda some: self.model.column(name, some), rows.records)[0]
+        return skipping_failures(lambda some: self.model.column(name, some), rows.records)[0]
 
 
 @contextlib.contextmanager

@@ -9,13 +9,18 @@ from tfx_convoy.config.options import Problem
 from tfx_convoy.errors import InputError
 from tfx_convoy.gate.models import canary
 from tfx_convoy.gate.models.canary import Judgement
-from tfx_convoy.gate.models.scores import Floats, Scores
+from tfx_convoy.gate.models.scores import Features, Floats, Scores
 from tfx_convoy.gate.models.skew import PROFILE, InputProfile
 from tfx_convoy.gate.options import Target
 from tfx_convoy.serving import promotion
 from tfx_convoy.serving.judging.logged import Logged, late_labels, read_requests, truth_of
 from tfx_convoy.serving.judging.order import JudgeOptions
-from tfx_convoy.serving.judging.scorer import LoadedModel, by_row, features_of, loaded_model
+from tfx_convoy.serving.judging.scorer import (
+    LoadedModel,
+    features_of,
+    loaded_model,
+    skipping_failures,
+)
 from tfx_convoy.serving.registry import Registry
 from tfx_convoy.storage import Store
 
@@ -71,7 +76,9 @@ class _Trial:
 
     def judgement(self) -> Judgement:
         records, options = self._logged.records, self._options
-        (old, old_causes), (new, new_causes) = (by_row(m.outputs, records) for m in self._models)
+        (old, old_causes), (new, new_causes) = (
+            skipping_failures(m.outputs, records) for m in self._models
+        )
         known = [model.record.features for model in self._models if model.record]
         features = {
             name: values
@@ -125,7 +132,7 @@ class _Trial:
         push = self._registry.history.pushes.get(version)
         return push.lineage.target if push else None
 
-    def _compared(self, old: Floats, new: Floats, features: canary.Features) -> Judgement:
+    def _compared(self, old: Floats, new: Floats, features: Features) -> Judgement:
         column, truths = str(self._label_key), []
         for version, model in zip(self._versions, self._models, strict=True):
             usual = column if model.transforms_into(column) else "label"

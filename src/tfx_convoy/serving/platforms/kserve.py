@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from tfx_convoy.errors import ConvoyError, InputError
 from tfx_convoy.launchers.kubernetes_api import Api, NotFoundError
+from tfx_convoy.launchers.kubernetes_objects import Object
 from tfx_convoy.serving.platforms.options import KServe
 from tfx_convoy.serving.registry import Registry
 
@@ -37,18 +37,18 @@ class KServePlatform:
     def forget(self, version: int) -> None:
         """Knative collects the revisions that get no traffic."""
 
-    def _found(self) -> Any:
+    def _found(self) -> Object:
         try:
-            return self._call("GET", _KIND, self._settings.name)
+            return dict(self._call("GET", _KIND, self._settings.name))
         except NotFoundError:
             return {}
 
     @staticmethod
-    def _note(service: Any, name: str) -> str:
+    def _note(service: Object, name: str) -> str:
         return str(service.get("metadata", {}).get("annotations", {}).get(name, ""))
 
     @staticmethod
-    def _revision(service: Any, which: str) -> str:
+    def _revision(service: Object, which: str) -> str:
         predictor = service.get("status", {}).get("components", {}).get("predictor", {})
         return str(predictor.get(f"latest{which}Revision", ""))
 
@@ -59,7 +59,7 @@ class KServePlatform:
             notes = {_LABELS: wanted, _REPLACES: self._revision(service, "Created")}
             notes["serving.kserve.io/enable-tag-routing"] = "true"
             uri = self._registry.base_path_of(versions[-1])
-            predictor: dict[str, Any] = {
+            predictor: Object = {
                 "model": {"modelFormat": {"name": "tensorflow"}, "storageUri": uri},
             }
             if len(versions) > 1:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import yaml
 
@@ -14,6 +14,9 @@ from tfx_convoy.serving.platforms.options import MlflowRegistry
 from tfx_convoy.serving.registry import Registry
 from tfx_convoy.storage import Store
 from tfx_convoy.system.scratch import scratch_folder
+
+if TYPE_CHECKING:
+    from mlflow.entities.model_registry import ModelVersion
 
 _TAG, _URI = "tfx_convoy.version", "MLFLOW_TRACKING_URI"
 _EXPERIMENT = "tfx-convoy pushes"
@@ -52,7 +55,7 @@ class MlflowPlatform:
             if found := self._found(version):
                 self._client.delete_model_version(self._name, found.version)
 
-    def _found(self, version: int) -> Any:
+    def _found(self, version: int) -> "ModelVersion | None":
         tagged = self._client.search_model_versions(f"tags.`{_TAG}` = '{version}'")
         return next((each for each in tagged if each.name == self._name), None)
 

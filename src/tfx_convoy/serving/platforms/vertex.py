@@ -3,12 +3,16 @@
 import concurrent.futures
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfx_convoy.errors import ConvoyError, InputError, require_extra
 from tfx_convoy.launchers.google_api import REQUEST_SECONDS, connect, translated
 from tfx_convoy.serving.platforms.options import VertexEndpoint
 from tfx_convoy.serving.registry import Registry
+
+if TYPE_CHECKING:
+    from google.api_core.operation import Operation
+    from google.cloud.aiplatform_v1 import Endpoint, Model
 
 _PORT = 8080
 
@@ -61,19 +65,19 @@ class VertexServing:
     def _title(self, version: object) -> str:
         return f"{self._settings.name}-v{version}"
 
-    def _wait(self, start: Any, request: Mapping[str, Any]) -> Any:
+    def _wait(self, start: Callable[..., "Operation"], request: Mapping[str, object]) -> Any:
         limit = self._settings.timeout_seconds
         try:
             return start(request, timeout=REQUEST_SECONDS).result(limit)
         except concurrent.futures.TimeoutError:
             raise ConvoyError(f"Vertex AI has not finished in {limit:g} s; try again") from None
 
-    def _found_model(self, name: str) -> Any:
+    def _found_model(self, name: str) -> "Model | None":
         with contextlib.suppress(self._absent):
             return self._models.get_model(name=name, timeout=REQUEST_SECONDS)
         return None
 
-    def _found_endpoint(self) -> Any:
+    def _found_endpoint(self) -> "Endpoint":
         with contextlib.suppress(self._absent):
             return self._endpoints.get_endpoint(name=self._endpoint, timeout=REQUEST_SECONDS)
         name = self._settings.name

@@ -4,14 +4,15 @@ import contextlib
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import grpc
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 from tensorflow_serving.apis import (
     get_model_metadata_pb2,
+    get_model_status_pb2,
     model_service_pb2_grpc,
     predict_pb2,
     prediction_service_pb2_grpc,
@@ -19,6 +20,7 @@ from tensorflow_serving.apis import (
 
 from tfx_convoy.run.training_record import DEFAULT_SIGNATURE
 from tfx_convoy.serving.preview.models import Models, RequestError
+from tfx_convoy.serving.requests import Array
 
 _THREADS = 4
 _FIELDS = {
@@ -37,7 +39,7 @@ def _answering(context: grpc.ServicerContext) -> Iterator[None]:
         context.abort(error.code, str(error)[:2000])
 
 
-def _as_fields(array: Any) -> TensorProto:
+def _as_fields(array: Array) -> TensorProto:
     """TF Serving lists an output's values, where TensorFlow would pack them as bytes."""
     proto = tf.make_tensor_proto(array)
     if proto.tensor_content:
@@ -59,7 +61,9 @@ class _Service(
         self._models = models
         self._max_request_bytes = max_request_bytes
 
-    def Predict(self, request: Any, context: grpc.ServicerContext) -> Any:  # noqa: N802
+    def Predict(  # noqa: N802
+        self, request: predict_pb2.PredictRequest, context: grpc.ServicerContext
+    ) -> predict_pb2.PredictResponse:
         with _answering(context):
             servable = self._models.find(request.model_spec)
             name = request.model_spec.signature_name or DEFAULT_SIGNATURE
@@ -79,7 +83,9 @@ class _Service(
                 outputs={key: _as_fields(each) for key, each in chosen.items()},
             )
 
-    def GetModelMetadata(self, request: Any, context: grpc.ServicerContext) -> Any:  # noqa: N802
+    def GetModelMetadata(  # noqa: N802
+        self, request: get_model_metadata_pb2.GetModelMetadataRequest, context: grpc.ServicerContext
+    ) -> get_model_metadata_pb2.GetModelMetadataResponse:
         with _answering(context):
             if set(request.metadata_field) != {"signature_def"}:
                 raise RequestError("metadata_field must be signature_def")
@@ -88,11 +94,13 @@ class _Service(
             response.metadata["signature_def"].Pack(servable.signatures())
             return response
 
-    def GetModelStatus(self, request: Any, context: grpc.ServicerContext) -> Any:  # noqa: N802
+    def GetModelStatus(  # noqa: N802
+        self, request: get_model_status_pb2.GetModelStatusRequest, context: grpc.ServicerContext
+    ) -> get_model_status_pb2.GetModelStatusResponse:
         with _answering(context):
             return self._models.status(request.model_spec)
 
-    def _array(self, key: str, proto: TensorProto, signature: SignatureDef) -> Any:
+    def _array(self, key: str, proto: TensorProto, signature: SignatureDef) -> Array:
         if key in signature.inputs and proto.dtype != signature.inputs[key].dtype:
             wanted = tf.as_dtype(signature.inputs[key].dtype).name
             raise RequestError(f"the input {key} must be {wanted}")
@@ -103,7 +111,7 @@ class _Service(
         ):
             raise RequestError(f"the input {key} is too large", grpc.StatusCode.RESOURCE_EXHAUSTED)
         try:
-            return tf.make_ndarray(proto)
+            return np.asarray(tf.make_ndarray(proto))
         except (TypeError, ValueError) as error:
             raise RequestError(f"the input {key} is malformed: {error}") from None
 

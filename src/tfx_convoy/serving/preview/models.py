@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import grpc
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
@@ -56,7 +55,7 @@ class Servable:
         except Exception as error:  # It has loaded and warmed up, so the request is to blame.
             raise RequestError(requests.cause_of(error)) from None
 
-    def signatures(self) -> Any:
+    def signatures(self) -> get_model_metadata_pb2.SignatureDefMap:
         found = self.model.meta_graph.signature_def
         return get_model_metadata_pb2.SignatureDefMap(signature_def=found)
 
@@ -105,7 +104,7 @@ class Models:
         found = model_pb2.ModelSpec(name=name, version={"value": max(fitting)[1]})
         return Servable(found, loaded[max(fitting)])
 
-    def status(self, spec: model_pb2.ModelSpec) -> Any:
+    def status(self, spec: model_pb2.ModelSpec) -> get_model_status_pb2.GetModelStatusResponse:
         """Like TF Serving, it goes by the version and not by a label."""
         response = get_model_status_pb2.GetModelStatusResponse()
         for (name, number), each in sorted(self._versions.items(), reverse=True):

@@ -13,6 +13,7 @@ import grpc
 import numpy as np
 import tensorflow as tf
 from google.protobuf import json_format
+from google.protobuf.message import Message
 from tensorflow.core.protobuf.meta_graph_pb2 import TensorInfo
 from tensorflow_serving.apis import model_pb2
 
@@ -102,13 +103,13 @@ def rest_server(
                     return bytes(body)
             raise RequestError("the body's chunks are malformed")
 
-        def log_message(self, *_: Any) -> None:
+        def log_message(self, *_: object) -> None:
             pass
 
     return _Server((host, port), Handler)
 
 
-def _route(models: Models, path: str, body: bytes | None) -> Any:
+def _route(models: Models, path: str, body: bytes | None) -> object:
     if not path.lower().startswith("/v1/"):
         raise RequestError(f"{path:.200} is not here: {_USAGE}", grpc.StatusCode.NOT_FOUND)
     match = _PATH.fullmatch(path)
@@ -128,13 +129,13 @@ def _route(models: Models, path: str, body: bytes | None) -> Any:
     return {"model_spec": _as_dict(servable.spec), "metadata": {"signature_def": signatures}}
 
 
-def _as_dict(message: Any) -> Any:
+def _as_dict(message: Message) -> object:
     return json_format.MessageToDict(
         message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )
 
 
-def _predict(servable: Servable, body: bytes) -> Any:
+def _predict(servable: Servable, body: bytes) -> object:
     try:
         request = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -145,14 +146,16 @@ def _predict(servable: Servable, body: bytes) -> Any:
     if not isinstance(name, str):
         raise RequestError("signature_name must be text")
     infos = servable.signature(name).inputs
-    by_row = "instances" in request
-    columns = _columns(request["instances"], infos) if by_row else _named(request["inputs"], infos)
+    has_instances = "instances" in request
+    columns = (
+        _columns(request["instances"], infos) if has_instances else _named(request["inputs"], infos)
+    )
     if missing := sorted(infos.keys() - columns.keys()):
         raise RequestError(f"the request lacks {', '.join(missing)}{rest_json.HOW_TO_SEND_NONE}")
     if halves := [key for key in infos if infos[key].dtype == tf.float16.as_datatype_enum]:
         raise RequestError(f"REST cannot carry the float16 of {halves[0]}; use gRPC")
     inputs = {key: rest_json.from_json(key, columns[key], infos[key].dtype) for key in infos}
-    return _answer(servable.run(inputs, name), by_row=by_row)
+    return _answer(servable.run(inputs, name), has_instances=has_instances)
 
 
 def _named(value: Any, infos: Mapping[str, TensorInfo]) -> dict[str, Any]:
@@ -176,13 +179,13 @@ def _columns(instances: Any, infos: Mapping[str, TensorInfo]) -> dict[str, Any]:
     return {key: [row[key] for row in rows] for key in infos}
 
 
-def _answer(outputs: Arrays, *, by_row: bool) -> Any:
+def _answer(outputs: Arrays, *, has_instances: bool) -> object:
     columns = {
         k: rest_json.to_json(a, as_base64=k.endswith("_bytes"), errors="surrogateescape")
         for k, a in outputs.items()
     }
     only = next(iter(columns.values())) if len(columns) == 1 else None
-    if not by_row:
+    if not has_instances:
         return {"outputs": columns if only is None else only}
     sizes = {np.shape(array)[:1] for array in outputs.values()}
     if len(sizes) > 1 or () in sizes:

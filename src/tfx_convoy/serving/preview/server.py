@@ -3,7 +3,6 @@
 import signal
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from tensorflow_serving.config import model_server_config_pb2
 
@@ -46,7 +45,7 @@ def serve(serving: Serving, max_request_bytes: int, say: Callable[[str], None]) 
     rest.shutdown()
 
 
-def _config(serving: Serving) -> Any:
+def _config(serving: Serving) -> model_server_config_pb2.ModelServerConfig:
     if serving.config_file is None:
         entry = {"name": serving.name, "base_path": serving.folder}
         return model_server_config_pb2.ModelServerConfig(model_config_list={"config": [entry]})

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import grpc
 from google.protobuf import json_format
+from google.protobuf.message import Message
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 from tensorflow_serving.apis import (
     get_model_metadata_pb2,
@@ -66,7 +67,7 @@ def connect(server: Server) -> Client:
     return _Rest(server) if server.scheme.startswith("http") else _Grpc(server)
 
 
-def _state_in(response: Any) -> tuple[str, str]:
+def _state_in(response: get_model_status_pb2.GetModelStatusResponse) -> tuple[str, str]:
     status = response.model_version_status[0]
     return _STATES.Name(status.state), status.status.error_message
 
@@ -102,13 +103,13 @@ class _Grpc:
         request = predict_pb2.PredictRequest(model_spec=spec, inputs=requests.to_protos(inputs))
         return requests.to_arrays(self._call(self._predictions.Predict, request).outputs)
 
-    def _spec(self, target: ModelSpec, signature: str = "") -> Any:
+    def _spec(self, target: ModelSpec, signature: str = "") -> model_pb2.ModelSpec:
         version = None if target.version is None else {"value": target.version}
         return model_pb2.ModelSpec(
             name=target.name, version=version, version_label=target.label, signature_name=signature
         )
 
-    def _call(self, method: Any, request: Any) -> Any:
+    def _call(self, method: grpc.UnaryUnaryMultiCallable, request: Message) -> Message:
         try:
             return method(request, timeout=self._server.deadline_seconds)
         except grpc.RpcError as error:
@@ -149,13 +150,17 @@ class _Rest:
         named = outputs if len(infos) > 1 else dict.fromkeys(infos, outputs)
         return {name: rest_json.from_json(name, named[name], infos[name].dtype) for name in infos}
 
-    def _call(self, target: ModelSpec, action: str, body: Any = None) -> Any:
+    def _call(
+        self, target: ModelSpec, action: str, body: Mapping[str, object] | None = None
+    ) -> Any:
         server, quote = self._server, urllib.parse.quote
         url = f"{server.scheme}://{server.host}/v1/models/{quote(target.name)}"
         url += f"/labels/{quote(target.label)}" if target.label else ""
         url += "" if target.version is None else f"/versions/{target.version}"
         request = urllib.request.Request(
-            url + action, body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+            url + action,
+            json.dumps(body).encode() if body else None,
+            {"Content-Type": "application/json"},
         )
         try:
             with urllib.request.urlopen(

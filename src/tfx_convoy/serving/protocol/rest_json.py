@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from tfx_convoy.errors import InputError
+from tfx_convoy.serving.requests import Array
 
 HOW_TO_SEND_NONE = (
     "; TF Serving's REST API needs every input and takes no null, so for a missing value send "
@@ -16,7 +16,7 @@ HOW_TO_SEND_NONE = (
 _JSON_TYPES = {"f": (float, int), "i": (int,), "u": (int,), "b": (bool,)}
 
 
-def is_named(value: Any) -> bool:
+def is_named(value: object) -> bool:
     """Tell whether it is an object of tensors by name, and not one value."""
     return isinstance(value, dict) and not (
         value.keys() == {"b64"} and isinstance(value["b64"], str)
@@ -38,7 +38,7 @@ def to_json(array: Any, *, as_base64: bool, errors: str = "replace") -> Any:
     return [to_json(item, as_base64=as_base64, errors=errors) for item in array]
 
 
-def from_json(name: str, value: Any, dtype_enum: int) -> NDArray[Any]:
+def from_json(name: str, value: Any, dtype_enum: int) -> Array:
     """Be as strict as TF Serving: take no text for a number, and no fraction for an integer."""
     dtype = tf.as_dtype(dtype_enum)
     allowed = _JSON_TYPES.get(np.dtype(dtype.as_numpy_dtype).kind, ())

@@ -22,9 +22,13 @@ _RECORDS_SHOWN = 8
 
 class AuditLog:
     def __init__(self, folder: str, term: int, attempt: int, steps: StepRange) -> None:
-        self.steps = steps
+        self._first, self._last = steps
         self._stem = f"{folder}/{rundir.LOGS}/term-{term}-audit"
         self._start = [term, attempt]
+
+    def covers(self, step: Any) -> Any:
+        """The step may be a number or a tensor, and the answer is of the same kind."""
+        return (self._first <= step) & (step <= self._last)
 
     def note(self, step: Any, replica: Any, ids: Any, epoch: str | None = None) -> None:
         """For a program, `ids` are checksums of the rows, and `epoch` names their pass."""

@@ -79,8 +79,10 @@ def main() -> None:
 def preload(*, for_programs: bool = True) -> None:
     """Where they are installed, TensorFlow, Keras and TensorBoard import all of these unasked."""
     unwanted = ["IPython", "boto3", "botocore"]
-    unwanted += ["jax"] * (os.environ["KERAS_BACKEND"] != "jax")
-    unwanted += ["sklearn"] * (not for_programs)  # which only keras.wrappers needs
+    if os.environ["KERAS_BACKEND"] != "jax":
+        unwanted.append("jax")
+    if not for_programs:  # Only keras.wrappers needs it.
+        unwanted.append("sklearn")
     with imports.without(*unwanted):
         for name in _PRELOADED:
             importlib.import_module(name)

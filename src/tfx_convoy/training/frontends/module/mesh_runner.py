@@ -68,7 +68,7 @@ class MeshRunner(StepRunner):
                 asked = time.monotonic()
                 ids, batch = RecordFeed.split(next(iterators[0]))
                 waits.append(time.monotonic() - asked)
-                if self._audit and self._audit.steps[0] <= number + 1 <= self._audit.steps[1]:
+                if self._audit and self._audit.covers(number + 1):
                     self._note_records(number + 1, self._devices.own_replicas, ids.numpy())
                 tensors = graphs.tensors_in(keras.utils.pack_x_y_sample_weight(*batch))
                 yield [np.int64(number), *(each.numpy() for each in tensors)]

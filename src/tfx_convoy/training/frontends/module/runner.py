@@ -171,7 +171,7 @@ class DeviceRunner(StepRunner):
         def call() -> None:
             tf.numpy_function(note, [step, replica, ids], [])
 
-        tf.cond((log.steps[0] <= step) & (step <= log.steps[1]), call, lambda: None)
+        tf.cond(log.covers(step), call, lambda: None)
 
     def run(self, iterators: Sequence[Any], step: int, pause_at: int, *, stop: bool) -> StepsResult:
         own = dict(zip(self.step.lanes, iterators, strict=True))

@@ -40,7 +40,7 @@ def work(assignment: Assignment, agent: AgentClient) -> None:
                 importer.exec_module(module)
             except SystemExit as leaving:
                 if leaving.code:
-                    how = "status " * isinstance(leaving.code, int)
+                    how = "status " if isinstance(leaving.code, int) else ""
                     raise InputError(f"{job.module.main} exited with {how}{leaving.code}") from None
 
     result = run_program(assignment, agent, module, run_script, [])

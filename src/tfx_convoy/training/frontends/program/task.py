@@ -235,7 +235,7 @@ class FitTask(Task):
     def _audit(self, batches: Batches, steps: int) -> None:
         session, log = self._session, self._session.audit
         for step, place in enumerate(range(batches.done, batches.done + steps), session.step + 1):
-            if log and log.steps[0] <= step <= log.steps[1]:
+            if log and log.covers(step):
                 ids = batches.row_checksums(session.workers, place)
                 name = f"fit {session.fits + 1}, epoch {self.epoch + 1}"
                 slots = session.devices.placement.slots(len(ids))

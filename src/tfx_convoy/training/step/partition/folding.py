@@ -61,7 +61,7 @@ def fold(op: Any, inputs: list[Value], batch_size: int) -> list[NDArray[Any]] | 
     ):
         return _evaluated(op, given)
     if op.type == "Prod" and given[0].ndim == 1 and given[1].size == 1 and not is_partly[1]:
-        return [product(given[0], batch_size).reshape([1] * op.get_attr("keep_dims"))]
+        return [product(given[0], batch_size).reshape([1] if op.get_attr("keep_dims") else [])]
     if op.type == "Mul" and not (given[0].ndim or given[1].ndim):
         return [product(np.stack(given), batch_size)]
     if op.type == "ConcatOffset" and not is_partly[0]:

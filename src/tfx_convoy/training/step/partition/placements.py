@@ -65,16 +65,16 @@ class Replica:
         if not isinstance(length := shape[split.axis], int):
             pairs = (passes, 1), (total, 1), (first, 0), (count, 1)
             passes, total, first, count = (tf.where(length > 1, *pair) for pair in pairs)
-        by_row = _by_row(whole, split.axis, passes, total)
+        reshaped = _with_row_axis(whole, split.axis, passes, total)
         shape[split.axis] = length // total * count
-        return tf.reshape(tf.slice(by_row, [0, first, 0], [-1, count, -1]), shape)
+        return tf.reshape(tf.slice(reshaped, [0, first, 0], [-1, count, -1]), shape)
 
     def among_zeros(self, part: Any, split: Split) -> Any:
         """Put a part in its place in the whole, so that an all-reduce gathers the parts."""
         shape, after = shape_of(part), self.batch_size - self.first_row - self.rows
-        by_row = _by_row(part, split.axis, split.passes, self.rows)
+        reshaped = _with_row_axis(part, split.axis, split.passes, self.rows)
         shape[split.axis] = shape[split.axis] // self.rows * self.batch_size
-        return tf.reshape(tf.pad(by_row, [[0, 0], [self.first_row, after], [0, 0]]), shape)
+        return tf.reshape(tf.pad(reshaped, [[0, 0], [self.first_row, after], [0, 0]]), shape)
 
     def only_on_first(self, whole: Any) -> Any:
         """Make a replicated tensor partial."""
@@ -94,7 +94,7 @@ def shape_of(tensor: Any) -> list[Any]:
     return [tf.shape(tensor)[n] if size is None else size for n, size in enumerate(tensor.shape)]
 
 
-def _by_row(tensor: Any, axis: int, passes: Any, rows: Any) -> Any:
+def _with_row_axis(tensor: Any, axis: int, passes: Any, rows: Any) -> Any:
     shape = shape_of(tensor)
     before, after = passes, shape[axis] // (passes * rows)
     for size in shape[:axis]:

@@ -68,8 +68,10 @@ class Records:
                 is_repeated = True
         if session.candidates:
             saved, effects = self._notes_of(session.candidates)
-            overwritten = ["saved files"] * bool(effects["files"].keys() & session.saves.written)
-            if not (others := differing(saved, fingerprint) + overwritten):
+            others = differing(saved, fingerprint)
+            if effects["files"].keys() & session.saves.written:
+                others = [*others, "saved files"]
+            if not others:
                 return "resume", [], session.step
         if "initial state" in others and session.saves.loads and not self._fit:
             session.agent.notice(
