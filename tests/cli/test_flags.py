@@ -2,6 +2,7 @@
 
 import json
 import re
+import tomllib
 
 import keras
 import numpy as np
@@ -147,3 +148,8 @@ def test_init_and_compile(tmp_path):
     trainer = spec["deploymentSpec"]["executors"]["exec-trainer"]["container"]
     assert trainer["resources"]["resourceCpuRequest"] == "8"
     assert '"secretName": "s"' in json.dumps(platform)
+
+
+def test_the_version_is_that_of_the_project():
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    assert cli("--version") == f"tfx-convoy {project['version']}\n"

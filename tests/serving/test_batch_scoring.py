@@ -13,6 +13,7 @@ from tfx_convoy.cli.main import app
 from tfx_convoy.errors import InputError
 from tfx_convoy.serving import scoring
 from tfx_convoy.serving.batch import output
+from tfx_convoy.serving.batch.model_folder import model_in
 
 CSV = 'Order ID;x\n007;[1, 2, 3, 4.5]\n"a;""b";[0, 0, 0, 1.5]\n;[1, 1, 1, 1.5]\n'
 SUMS = [10.5, 1.5, 4.5]
@@ -119,3 +120,9 @@ def test_a_bad_row_is_named_and_the_earlier_output_stays(predict, tmp_path, cell
         predict("./one", tmp_path / "rows.csv", "--output", kept)
     assert kept.read_text() == "before"
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_run_that_has_exported_nothing_is_named_as_such(tmp_path):
+    (tmp_path / "job.json").write_text("{}")
+    with pytest.raises(InputError, match="has exported no model; let it finish"):
+        model_in(str(tmp_path), None, None)

@@ -1,6 +1,8 @@
 """Joins the commands, and turns errors into a message and an exit status."""
 
+import importlib.metadata
 import sys
+from typing import Annotated
 
 import typer
 
@@ -55,6 +57,23 @@ for command in (
     app.command()(command)
 app.command("compile")(run.compile_)
 app.add_typer(remote.schedule, name="schedule")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print("tfx-convoy", importlib.metadata.version("tfx-convoy"))
+        raise typer.Exit
+
+
+@app.callback()
+def _common_flags(
+    *,
+    _version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, help="Show the release and exit."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -21,6 +21,11 @@ def model_in(folder: str, label: str | None, version: int | None) -> str:
         if label or version is not None:
             raise InputError(f"{folder} holds one model; leave out --label and --version")
         return found
+    if Store(folder).exists(rundir.JOB):
+        raise InputError(
+            f"the run in {folder} has exported no model; let it finish, or for a script give the "
+            "folder to which that has exported"
+        )
     registry = Registry(folder)
     if not (versions := registry.versions()):
         raise InputError(
