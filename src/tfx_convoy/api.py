@@ -1,4 +1,4 @@
-"""`tfx-convoy train` as a function."""
+"""Offers `tfx-convoy train` as a Python function."""
 
 import os
 from collections.abc import Sequence

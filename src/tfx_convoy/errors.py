@@ -1,4 +1,4 @@
-"""Failures that are shown as a message, without a traceback."""
+"""These failures are shown as a message, without a traceback."""
 
 import importlib.util
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""A local job's agent: reads a job spec from its input, and prints a line of JSON per status."""
+"""Runs a local job's agent, which reads a job spec and prints a line of JSON for each status."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The agent of the leading node, which owns the run directory and decides on restarts.
+"""The leading node's agent owns the run directory, and decides on restarts.
 
 With `min_workers`, an attempt names the nodes that take part, and its workers get the job as if it
 had only those. The exclusive claim of a term elects the leader, so no other consensus is needed.

@@ -1,4 +1,4 @@
-"""The agent of a node that does not lead: it starts and ends workers as the chief says."""
+"""Any other node's agent starts and ends workers as the leading one says."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""The workers of one attempt. They start together and end together."""
+"""The workers of one attempt start together and end together."""
 
 import select
 import signal

@@ -1,4 +1,4 @@
-"""A cluster node from its start to its exit status, which tells the platform what to do next."""
+"""Runs a cluster node, whose exit status tells the platform what to do next."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""An agent's own part of the job: its standby, its folders, and the workers that it forks."""
+"""Manages one node's standby, its folders, and the workers that it forks."""
 
 import contextlib
 import os

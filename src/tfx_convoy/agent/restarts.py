@@ -1,4 +1,4 @@
-"""The one restart loop: run the workers of all nodes, and on a fault replace them all.
+"""Runs the workers of all nodes, and on a fault replaces them all.
 
 An error on one worker poisons the collectives of every other, so recovery means new processes.
 """

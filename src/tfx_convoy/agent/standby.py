@@ -1,4 +1,4 @@
-"""The agent's handle on the process that has TensorFlow imported and forks the workers."""
+"""Lets the agent drive the process that has TensorFlow imported and forks the workers."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""The wish to save and stop, which may come at any moment."""
+"""Records a request to save and stop, which may come at any moment."""
 
 import signal
 from typing import Self

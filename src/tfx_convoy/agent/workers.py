@@ -1,4 +1,4 @@
-"""An agent's handle on one worker process, here or on another node."""
+"""Lets an agent signal and watch one worker process, here or on another node."""
 
 import abc
 import contextlib

@@ -1,4 +1,4 @@
-"""The text of the two files that `tfx-convoy init` writes."""
+"""Writes the text of the two files that `tfx-convoy init` makes."""
 
 import importlib.resources
 import json

@@ -1,4 +1,4 @@
-"""Where a model came from. That travels to the Pusher as properties of artifacts."""
+"""Carries a model's origin to the Pusher, as properties of artifacts."""
 
 import json
 from collections.abc import Iterable

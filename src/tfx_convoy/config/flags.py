@@ -1,4 +1,4 @@
-"""How an option is written on the command line, where that does not follow from its field."""
+"""Says how an option is written on the command line, where its field does not."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""From the options of `train`, as flags or as arguments, to a job."""
+"""Turns the options of `train`, as flags or as arguments, into a job."""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A copy of the user's code, taken once so that an edit cannot change a run under way."""
+"""Copies the user's code once, so that an edit cannot change a run under way."""
 
 import ast
 import hashlib

@@ -1,4 +1,4 @@
-"""Which devices train: what the options ask for, given the hardware that the workers found."""
+"""Picks the devices that train, from the options and the hardware that the workers found."""
 
 import itertools
 from collections.abc import Callable

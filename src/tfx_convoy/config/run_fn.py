@@ -1,4 +1,4 @@
-"""Stock TFX modules: which modules are those, and what their `run_fn` is told."""
+"""Recognizes a stock TFX module, and holds what its `run_fn` is told."""
 
 import ast
 import symtable

@@ -1,4 +1,4 @@
-"""The job spec: all that a worker is told."""
+"""A job spec holds all that a worker is told."""
 
 import hashlib
 import json

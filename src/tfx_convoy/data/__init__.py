@@ -1,1 +1,1 @@
-"""From data files to the batches of one replica."""
+"""Turns data files into the batches of one replica."""

@@ -1,4 +1,4 @@
-"""One lane's endless stream of parsed batches, each with the numbers of its records."""
+"""Gives one lane an endless stream of parsed batches, with the numbers of their records."""
 
 import functools
 import math

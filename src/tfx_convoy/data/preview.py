@@ -1,4 +1,4 @@
-"""What building a model needs to know of the data. The run keeps it, since the files may go."""
+"""Keeps what building a model needs to know of the data, since the files may go."""
 
 import itertools
 

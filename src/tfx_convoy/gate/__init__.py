@@ -1,1 +1,1 @@
-"""What keeps bad data from being trained on, and a worse model from being pushed."""
+"""Keeps bad data from being trained on, and a worse model from being pushed."""

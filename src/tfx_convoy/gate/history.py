@@ -1,4 +1,4 @@
-"""What a pipeline's root remembers of each span, and what people have decided about them."""
+"""Stores each span's summary in a pipeline's root, with what people have decided about it."""
 
 import shlex
 from collections.abc import Sequence

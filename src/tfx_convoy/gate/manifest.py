@@ -1,4 +1,4 @@
-"""Which rows a run has read, and which of them a model has been trained on."""
+"""Records which rows a run has read, and which of them a model has been trained on."""
 
 from collections.abc import Collection
 from typing import Self

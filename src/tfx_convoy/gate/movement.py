@@ -1,4 +1,4 @@
-"""How far a measure may move from one span to the next without a fault."""
+"""Estimates how far a measure may move from one span to the next without a fault."""
 
 import math
 from collections.abc import Sequence

@@ -1,1 +1,1 @@
-"""Where agents run."""
+"""Starts a job's agents, on this machine or on a cluster."""

@@ -1,4 +1,4 @@
-"""Connections to Vertex AI's services, and its errors in our terms."""
+"""Connects to Vertex AI's services, and turns their errors into ours."""
 
 import contextlib
 from collections.abc import Iterator

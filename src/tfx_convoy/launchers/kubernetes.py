@@ -1,4 +1,4 @@
-"""An Indexed Job, a TrainJob or a TFJob."""
+"""Runs a job on Kubernetes, as an Indexed Job, a TrainJob or a TFJob."""
 
 import contextlib
 import time

@@ -1,4 +1,4 @@
-"""For a scheduler that has no launcher: the user starts the nodes."""
+"""Leaves it to the user to start the nodes, under a scheduler that has no launcher."""
 
 import shlex
 

@@ -1,4 +1,4 @@
-"""A job on an existing Ray cluster, through its Jobs API."""
+"""Runs a job on an existing Ray cluster, through its Jobs API."""
 
 import contextlib
 import json

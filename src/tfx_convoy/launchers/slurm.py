@@ -1,4 +1,4 @@
-"""A batch job, through Slurm's own commands."""
+"""Runs a batch job on Slurm, through its own commands."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""A Vertex AI CustomJob, through the official client."""
+"""Runs a CustomJob on Vertex AI, through the official client."""
 
 import functools
 import json

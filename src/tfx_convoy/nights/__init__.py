@@ -1,1 +1,1 @@
-"""What became of each run of a pipeline, for `status`, `report` and alerts."""
+"""Records what became of each run of a pipeline, for `status`, `report` and alerts."""

@@ -1,4 +1,4 @@
-"""What a pipeline's newest run evaluated and pushed, as ML Metadata has it."""
+"""Reads from ML Metadata what a pipeline's newest run evaluated and pushed."""
 
 import collections
 import itertools

@@ -1,4 +1,4 @@
-"""Evaluator's verdict in words."""
+"""Puts Evaluator's verdict into words."""
 
 import tensorflow_model_analysis as tfma
 from tensorflow_model_analysis.proto.validation_result_pb2 import ValidationFailure

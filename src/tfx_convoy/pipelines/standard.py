@@ -1,4 +1,4 @@
-"""The standard pipeline: from a folder of CSV or Parquet files to a pushed model."""
+"""Builds the standard pipeline, from a folder of CSV or Parquet files to a pushed model."""
 
 import hashlib
 import re

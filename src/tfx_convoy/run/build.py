@@ -1,4 +1,4 @@
-"""What a module has taken from outside its code, by which a change there is noticed."""
+"""Records what a module has taken from outside its code, so that a change there is noticed."""
 
 import secrets
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Where a run's time went, and what to try about it."""
+"""Works out where a run's time went, and what to try about it."""
 
 import statistics
 

@@ -1,4 +1,4 @@
-"""What makes two jobs the same run."""
+"""Tells whether two jobs are the same run, and if not, how they differ."""
 
 import difflib
 import hashlib

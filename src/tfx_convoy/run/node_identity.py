@@ -1,4 +1,4 @@
-"""Which of a job's nodes this process is, as its scheduler's environment tells."""
+"""Learns from the scheduler's environment which of a job's nodes this process is."""
 
 import json
 import os

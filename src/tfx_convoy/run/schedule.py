@@ -1,4 +1,4 @@
-"""Where training ends, and where it pauses to evaluate."""
+"""Works out where training ends, and where it pauses to evaluate."""
 
 from dataclasses import dataclass
 from typing import Self

@@ -1,4 +1,4 @@
-"""What a SavedModel's graph shows before it is loaded."""
+"""Reads a SavedModel's signatures and ops without loading it."""
 
 from collections.abc import Iterable, Iterator, Mapping
 

@@ -1,4 +1,4 @@
-"""The checks themselves. As a program, it reads an order from its input and writes the verdict."""
+"""Makes ServingCheck's checks in a process of its own, from an order on its input."""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""Predict requests: making them from tf.Examples, and comparing their answers."""
+"""Makes Predict requests from tf.Examples, and compares their answers."""
 
 import math
 from collections.abc import Mapping, Sequence

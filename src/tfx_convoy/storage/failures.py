@@ -1,4 +1,4 @@
-"""What a store's client raises, in our terms: whether it may pass, and what to do about it."""
+"""Turns a store's errors into ours, which say whether they may pass and what to do."""
 
 import contextlib
 import errno

@@ -1,4 +1,4 @@
-"""Single files, by their path or URL."""
+"""Opens and lists single files, by their path or URL."""
 
 import contextlib
 import hashlib

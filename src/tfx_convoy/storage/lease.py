@@ -1,4 +1,4 @@
-"""Waiting for whoever holds a run directory or a lock, who may have been killed."""
+"""Waits for whoever holds a run directory or a lock, who may have been killed."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Short texts that change when a local file's content does."""
+"""Makes a short text that changes when a local file's content does."""
 
 import contextlib
 import hashlib

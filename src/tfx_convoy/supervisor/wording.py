@@ -1,4 +1,4 @@
-"""A status in words, for the progress display and for `tfx-convoy status`."""
+"""Puts a status into words, for the progress display and for `tfx-convoy status`."""
 
 from collections.abc import Mapping
 from datetime import timedelta

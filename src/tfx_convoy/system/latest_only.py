@@ -1,4 +1,4 @@
-"""A thread that keeps slow work away from the watchdog's."""
+"""Does slow work on a thread of its own, so that it cannot hold up the watchdog."""
 
 import threading
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What counts as old, and what there is to say about each thing that was found."""
+"""Decides what counts as old, and words each finding."""
 
 import time
 from collections.abc import Callable, Iterable

@@ -1,1 +1,1 @@
-"""How the agents of several nodes talk to each other, and which ports the workers open."""
+"""Connects the agents of several nodes, and tells which ports the workers open."""

@@ -1,4 +1,4 @@
-"""What the chief's agent and the other nodes' agents tell each other.
+"""Defines the messages between the leading agent and the others.
 
 No code and no job spec travels here: each node reads those from the run directory.
 """

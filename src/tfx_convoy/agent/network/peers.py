@@ -1,4 +1,4 @@
-"""The chief's connections to the agents of the other nodes.
+"""Holds the leading agent's connections to the agents of the other nodes.
 
 The workers' addresses are the two ends of these connections, so no platform's host list is needed.
 """

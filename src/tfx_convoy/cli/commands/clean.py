@@ -1,4 +1,4 @@
-"""`tfx-convoy clean`."""
+"""`tfx-convoy clean` lists what is old, and deletes it if told to."""
 
 import posixpath
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`tfx-convoy join` and `tfx-convoy cancel`."""
+"""`tfx-convoy join` adds a node to a cluster job, and `cancel` stops one."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""`tfx-convoy report` and `audit`."""
+"""`tfx-convoy report` writes a page about a run, and `audit` shows the rows of its steps."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`tfx-convoy train` as one rank of the user's own mpirun or srun."""
+"""Runs `tfx-convoy train` as one rank of the user's own mpirun or srun."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""`tfx-convoy init`."""
+"""`tfx-convoy init` profiles a table, and writes a pipeline and a model for it."""
 
 import re
 import shlex

@@ -1,4 +1,4 @@
-"""`tfx-convoy judge`."""
+"""`tfx-convoy judge` decides about a canary by logged requests."""
 
 import sys
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`tfx-convoy launch`."""
+"""`tfx-convoy launch` runs an unchanged script on several workers."""
 
 from pathlib import Path
 from typing import Annotated

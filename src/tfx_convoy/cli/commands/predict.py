@@ -1,4 +1,4 @@
-"""`tfx-convoy predict`."""
+"""`tfx-convoy predict` scores rows, with a model's folder or a server."""
 
 import contextlib
 import sys

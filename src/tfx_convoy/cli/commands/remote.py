@@ -1,4 +1,4 @@
-"""`tfx-convoy submit` and `tfx-convoy schedule`."""
+"""`tfx-convoy submit` and `schedule` hand a compiled pipeline to its orchestrator."""
 
 from pathlib import Path
 from typing import Annotated

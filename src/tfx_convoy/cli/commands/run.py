@@ -1,4 +1,4 @@
-"""The commands that run a pipeline or steer its runs: `run`, `compile`, `accept` and `skip`."""
+"""`tfx-convoy run` and `compile` take a pipeline, and `accept` and `skip` steer its runs."""
 
 import contextlib
 import tempfile

@@ -1,4 +1,4 @@
-"""`tfx-convoy serve`."""
+"""`tfx-convoy serve` starts TF Serving or the preview server on a serving folder."""
 
 import os
 import shlex

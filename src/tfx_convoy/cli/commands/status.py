@@ -1,4 +1,4 @@
-"""`tfx-convoy status`."""
+"""`tfx-convoy status` shows where a run, a search or a pipeline stands."""
 
 import json
 from typing import Annotated

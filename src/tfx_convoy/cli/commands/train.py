@@ -1,4 +1,4 @@
-"""`tfx-convoy train` and `tune`."""
+"""`tfx-convoy train` trains a model module, and `tune` searches its hyperparameters."""
 
 from typing import Annotated
 

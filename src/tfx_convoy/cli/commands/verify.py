@@ -1,4 +1,4 @@
-"""`tfx-convoy verify`."""
+"""`tfx-convoy verify` checks that TF Serving can run a model."""
 
 from typing import Annotated
 

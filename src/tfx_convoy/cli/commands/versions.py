@@ -1,4 +1,4 @@
-"""`tfx-convoy versions`, `promote` and `rollback`."""
+"""`tfx-convoy versions` lists a serving folder, and `promote` and `rollback` move its labels."""
 
 import json
 from datetime import UTC, datetime

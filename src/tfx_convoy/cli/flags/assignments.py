@@ -1,4 +1,4 @@
-"""Flags of the form KEY=VALUE."""
+"""Parses flags of the form KEY=VALUE."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""Flags that several commands share."""
+"""Lets several commands share a group of flags, which one function declares."""
 
 import functools
 import inspect

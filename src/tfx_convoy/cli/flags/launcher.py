@@ -1,4 +1,4 @@
-"""From `--launcher` and the flags that go with it to a cluster's settings."""
+"""Turns `--launcher` and the flags that go with it into a cluster's settings."""
 
 import json
 import tomllib

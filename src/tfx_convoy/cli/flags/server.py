@@ -1,4 +1,4 @@
-"""The flags that say how to reach a server, and quiet for the commands that do."""
+"""Declares the flags that say how to reach a server, and hides TensorFlow's noise."""
 
 import contextlib
 import tempfile

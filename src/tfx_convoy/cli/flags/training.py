@@ -1,4 +1,4 @@
-"""The flags that `train` and `tune` share, and the job that they describe."""
+"""Declares the flags that `train` and `tune` share, and makes a job of them."""
 
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple

@@ -1,1 +1,1 @@
-"""The Baseline component."""
+"""Baseline fetches the stable model from the serving folder."""

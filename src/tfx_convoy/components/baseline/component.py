@@ -1,4 +1,4 @@
-"""The stable model, found where Pusher has put it and so without ML Metadata."""
+"""Finds the stable model where Pusher has put it, and so needs no ML Metadata."""
 
 import os
 from typing import ClassVar

@@ -1,1 +1,1 @@
-"""The BulkInferrer component."""
+"""BulkInferrer scores CSV and Parquet files on Beam."""

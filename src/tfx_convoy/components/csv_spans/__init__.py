@@ -1,1 +1,1 @@
-"""The CsvSpans component."""
+"""CsvSpans checks CSV and Parquet files, and converts them to tf.Examples."""

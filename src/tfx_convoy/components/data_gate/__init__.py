@@ -1,1 +1,1 @@
-"""The DataGate component."""
+"""DataGate holds a run whose new labels are not what the served model expects."""

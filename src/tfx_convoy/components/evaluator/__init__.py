@@ -1,1 +1,1 @@
-"""The Evaluator component."""
+"""Evaluator blesses a model that meets its thresholds and is no worse than the served one."""

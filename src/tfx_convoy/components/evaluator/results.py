@@ -1,4 +1,4 @@
-"""TFMA's metrics as plain numbers with plain names."""
+"""Turns TFMA's metrics into plain numbers with plain names."""
 
 import math
 

@@ -1,1 +1,1 @@
-"""The Judge component."""
+"""Judge decides about a canary by logged requests."""

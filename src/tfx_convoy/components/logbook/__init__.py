@@ -1,1 +1,1 @@
-"""The Logbook component."""
+"""Logbook lets a nightly run end at once if nothing is new."""

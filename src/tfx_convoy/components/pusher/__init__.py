@@ -1,1 +1,1 @@
-"""The Pusher component."""
+"""Pusher adds a blessed model to the serving folder, and moves its labels."""

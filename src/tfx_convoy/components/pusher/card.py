@@ -1,4 +1,4 @@
-"""The model card that is pushed with each version."""
+"""Writes the model card that is pushed with each version."""
 
 from tfx_convoy.gate.verdict import Verdict
 from tfx_convoy.serving.registry import Lineage

@@ -1,1 +1,1 @@
-"""The SchemaCheck component."""
+"""SchemaCheck stops a run whose data breaks a schema."""

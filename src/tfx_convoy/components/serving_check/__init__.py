@@ -1,1 +1,1 @@
-"""The ServingCheck component."""
+"""ServingCheck blesses a model only if TF Serving can run it."""

@@ -1,1 +1,1 @@
-"""The Trainer component."""
+"""Trainer trains on several workers, and resumes after any fault."""

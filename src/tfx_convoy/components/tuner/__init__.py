@@ -1,1 +1,1 @@
-"""The Tuner component."""
+"""Tuner searches for hyperparameters, with a Trainer's run for each trial."""

@@ -1,4 +1,4 @@
-"""Examples with the form of real ones and none of their values, to travel with a model."""
+"""Makes up examples with the form of real ones, so that no data travels with a model."""
 
 import random
 import re

@@ -1,4 +1,4 @@
-"""A table as blocks of rows, in which each different cell is looked at only once."""
+"""Holds a table as blocks of rows, in which each different cell is looked at only once."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

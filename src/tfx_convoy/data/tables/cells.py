@@ -1,4 +1,4 @@
-"""A table's cells as text, and what kind of value each one spells."""
+"""Tells what kind of value the text of a table's cell spells."""
 
 import re
 import unicodedata

@@ -1,4 +1,4 @@
-"""Two ways in which a table makes a model look better than it is."""
+"""Finds leaked labels and repeated entities, which make a model look better than it is."""
 
 import collections
 import itertools

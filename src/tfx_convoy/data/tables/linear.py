@@ -1,4 +1,4 @@
-"""How well a linear model does on a table, as a bar for a better model to clear."""
+"""Scores a linear model on a table, as a bar for a better model to clear."""
 
 import datetime
 from collections.abc import Iterator, Mapping, Sequence

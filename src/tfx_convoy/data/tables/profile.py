@@ -1,4 +1,4 @@
-"""A first guess at a model for a table: its task and its features."""
+"""Guesses a table's task and its features."""
 
 import collections
 import re

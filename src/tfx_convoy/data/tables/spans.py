@@ -1,4 +1,4 @@
-"""Which files a run reads."""
+"""Finds the files of each span, and picks those that a run reads."""
 
 import datetime
 import hashlib

@@ -1,4 +1,4 @@
-"""What one pass over a table's files shows: their columns, the kinds of cells, and a sample."""
+"""Learns a table's columns, the kinds of their cells and a sample, in one pass."""
 
 import heapq
 import itertools

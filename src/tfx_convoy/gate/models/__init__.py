@@ -1,1 +1,1 @@
-"""What models make of rows: does the served one still fit, and is a new one no worse?"""
+"""Tells whether the served model still fits new rows, and whether a new one is no worse."""

@@ -1,4 +1,4 @@
-"""Two models on one set of rows: where the new one is worse, and whether that is beyond chance."""
+"""Finds where a new model is worse on one set of rows, and whether that is beyond chance."""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""The difference between two models' losses on the same rows, with an interval.
+"""Estimates the difference between two models' losses on the same rows, with an interval.
 
 Both meet the same easy and hard rows, so most of each one's noise cancels.
 """

@@ -1,4 +1,4 @@
-"""Rows, and what a model makes of each."""
+"""Holds labelled rows and a model's outputs for them, and computes its losses."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""How a model's requests differ from the rows that it was trained on, feature by feature."""
+"""Finds training-serving skew, feature by feature."""
 
 import hashlib
 import math

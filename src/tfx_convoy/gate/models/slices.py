@@ -1,4 +1,4 @@
-"""The groups of rows that are looked at apart, found in the rows themselves."""
+"""Finds the slices of the rows on which models are compared apart."""
 
 import itertools
 from collections.abc import Iterator

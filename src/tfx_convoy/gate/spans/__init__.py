@@ -1,1 +1,1 @@
-"""The data gate: is a new span like the accepted ones?"""
+"""The data gate tells whether a new span is like the accepted ones."""

@@ -1,4 +1,4 @@
-"""A span in a few numbers for each column, which is all that later spans are compared with."""
+"""Sums up a span in a few numbers for each column, with which later spans are compared."""
 
 import collections
 import contextlib

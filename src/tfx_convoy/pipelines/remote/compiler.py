@@ -1,4 +1,4 @@
-"""From a TFX pipeline to the pipeline spec that Kubeflow Pipelines and Vertex AI both run.
+"""Compiles a TFX pipeline to the spec that Kubeflow Pipelines and Vertex AI both run.
 
 TFX's own compiler writes for Vertex AI alone, drops settings without a word, and builds wheels into
 the root. The spec is plain dicts, which tests check against kfp's protos. Building it from those

@@ -1,4 +1,4 @@
-"""How a task's container is run: its resources, retries, and what only Kubernetes offers."""
+"""Describes a task's container: its resources, retries, and what only Kubernetes offers."""
 
 import dataclasses
 
