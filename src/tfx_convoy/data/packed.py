@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -112,7 +112,7 @@ class PackedSplit:
         if not columns:
             numbers = self._part_numbers(ids)
             entries = ids - self._first_ids[numbers] + self._first_entries[numbers]
-            return self._read_entries(entries)
+            return self._read_entries(entries, bytes)
         from tfx_convoy.data.parquet.examples import encode
         from tfx_convoy.data.parquet.pages import Layout
 
@@ -132,7 +132,8 @@ class PackedSplit:
         places[order] = slot + np.repeat(
             np.cumsum(counts) - counts, np.diff(firsts, append=len(ids))
         )
-        return layout.rows_in(self._read_entries(entries[firsts]), counts).take(places)
+        pages = self._read_entries(entries[firsts], _as_view)
+        return layout.rows_in(pages, counts).take(places)
 
     def _part_numbers(self, ids: ArrayLike) -> NDArray[np.intp]:
         return np.asarray(np.searchsorted(self._first_ids, ids, side="right") - 1)
@@ -158,7 +159,9 @@ class PackedSplit:
             in_part = self._places(index)[one - first]
             yield file, int(first - self._first_ids[index - part] + in_part)
 
-    def _read_entries(self, ids: NDArray[np.int64]) -> list[bytes]:
+    def _read_entries(
+        self, ids: NDArray[np.int64], kind: Callable[[bytes], parts.Bytes]
+    ) -> list[parts.Bytes]:
         """The ids count the entries of all parts, and are sorted."""
         numbers = np.searchsorted(self._first_entries, ids, side="right") - 1
         rows, size = ids - self._first_entries[numbers], parts.ROW.itemsize
@@ -180,11 +183,11 @@ class PackedSplit:
             stop = last + length
             data_ranges.append((file, part, start, max(start, stop)))
 
-        records: list[bytes] = []
+        records: list[parts.Bytes] = []
         for (file, _, start, _), table, data in zip(
             data_ranges, tables, self._fetch(data_ranges), strict=True
         ):
-            if (found := parts.decode(table, data, start)) is None:
+            if (found := parts.decode(table, kind(data), start)) is None:
                 raise self._files[file].damaged()
             records += found
         return records
@@ -204,6 +207,11 @@ class PackedSplit:
                 lost = {file for name, file in files.items() if not store.exists(name)}
                 errors = [self._files[file].damaged() for file in lost or {some[0][0]}]
                 raise errors[0] from None
+
+
+def _as_view(data: bytes) -> memoryview:
+    """Pages are joined after they are cut, so cutting them need not copy."""
+    return memoryview(data)
 
 
 def empty_split(split: Split, files: list[DataFile]) -> InputError:

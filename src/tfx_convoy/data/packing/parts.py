@@ -25,6 +25,7 @@ class _Sliceable(Protocol):
 
 
 Batch = TypeVar("Batch", bound=_Sliceable)
+Bytes = TypeVar("Bytes", bytes, memoryview)
 
 ROW = np.dtype([("offset", "<u4"), ("length", "<u4"), ("crc", "<u4")])
 _PART_BYTES = 4 << 20
@@ -63,7 +64,7 @@ def sizes(records: list[bytes]) -> NDArray[np.int64]:
     return np.fromiter(map(len, records), np.int64, len(records))
 
 
-def _checksums(records: list[bytes]) -> list[int]:
+def _checksums(records: list[Bytes]) -> list[int]:
     return list(map(isal_zlib.crc32, records, itertools.repeat(_CRC_START)))
 
 
@@ -75,7 +76,7 @@ def encode(records: list[bytes]) -> bytes:
     return b"".join([table.tobytes(), *records])
 
 
-def decode(table: NDArray[np.void], data: bytes, start: int) -> list[bytes] | None:
+def decode(table: NDArray[np.void], data: Bytes, start: int) -> list[Bytes] | None:
     """Cut some rows' records out of the part's bytes after `start`. None means damage."""
     rows = zip(table["offset"].tolist(), table["length"].tolist(), strict=True)
     records = [data[offset - start : offset - start + length] for offset, length in rows]

@@ -117,7 +117,7 @@ class Layout:
         offsets, content = _buffers(rows.heap)
         return [*map(b"".join, zip(tables, _pieces(content, offsets[edges]), strict=True))]
 
-    def rows_in(self, pages: Sequence[bytes], counts: NDArray[np.int64]) -> PackedRows:
+    def rows_in(self, pages: Sequence[bytes | memoryview], counts: NDArray[np.int64]) -> PackedRows:
         """`counts` tells how many rows each page has."""
         if not self._first_cells:
             return PackedRows(np.frombuffer(b"".join(pages), self._row), None)
