@@ -303,12 +303,6 @@ def main():
         for model in models:
             for cells in speed.rows(model, speed.measure(model, folder, arguments.rounds, chosen)):
                 row(*cells)
-        for model in ("mlp", "deep", "cnn", "taxi") if "single" in parts else ():
-            (place := folder / f"single-{model}").mkdir()
-            # The two sides are close, and a run of under a second varies by more than they differ.
-            timings = speed.measure(model, place, arguments.rounds, speed.ON_ONE_WORKER, 10)
-            for cells in speed.rows(model, timings):
-                row(*cells)
         for model in SCRIPT_MODELS if "scripts" in parts else ():
             if model not in arguments.without:
                 (place := folder / f"scripts-{model}").mkdir()
@@ -317,19 +311,17 @@ def main():
                     row(*cells)
         for cells in programs.image_rows(folder, arguments.rounds) if "images" in parts else ():
             row(*cells)
-        for model in ("mlp", "deep") if "mesh" in parts else ():
-            (place := folder / f"mesh-{model}").mkdir()
-            timings = speed.measure(model, place, arguments.rounds, speed.ON_THE_MESH)
-            for cells in speed.rows(model, timings):
-                row(*cells)
-        for part, contenders, names in (
-            ("steps", speed.OTHER_STEPS, ("mlp", "cnn")),
-            ("shards", speed.IN_SHARDS, ("mlp", "cnn")),
-            ("slices", speed.IN_SLICES, ("wide",)),
+        for part, contenders, names, times_as_long in (
+            # One worker is close to fit, and a run of under a second varies by more than that.
+            ("single", speed.ON_ONE_WORKER, ("mlp", "deep", "cnn", "taxi"), 10),
+            ("mesh", speed.ON_THE_MESH, ("mlp", "deep"), 1),
+            ("steps", speed.OTHER_STEPS, ("mlp", "cnn"), 1),
+            ("shards", speed.IN_SHARDS, ("mlp", "cnn"), 1),
+            ("slices", speed.IN_SLICES, ("wide",), 1),
         ):
             for model in names if part in parts else ():
                 (place := folder / f"{part}-{model}").mkdir()
-                timings = speed.measure(model, place, arguments.rounds, contenders)
+                timings = speed.measure(model, place, arguments.rounds, contenders, times_as_long)
                 for cells in speed.rows(model, timings, "multi-worker"):
                     row(*cells)
         if "default" in parts:

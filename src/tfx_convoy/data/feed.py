@@ -32,7 +32,7 @@ _REMEMBERED_BYTES = 64 << 20
 Columns = list[NDArray[Any]]
 """They are arrays with a row for each record."""
 Read = Callable[[NDArray[np.int64]], Columns]
-Batch = tuple[Any, Any, Any]
+TrainingBatch = tuple[Any, Any, Any]
 """It has the inputs, the labels, and the sample weights or None, each as the model nests it."""
 Kinds = list[tuple[tf.DType, list[int]]]
 ToFeatures = Callable[[Sequence[tf.Tensor]], Parsed]
@@ -47,12 +47,12 @@ class Batching(Protocol):
     def only_picks(self) -> bool:
         """Tell whether a batch is just some of the features, with nothing computed from them."""
 
-    def for_training(self, features: Parsed) -> Batch: ...
+    def for_training(self, features: Parsed) -> TrainingBatch: ...
 
     def read(self, serialized: tf.Tensor) -> Parsed:
         """Parse records into features."""
 
-    def with_rows_told(self, batch: Batch, rows: int) -> Batch:
+    def with_rows_told(self, batch: TrainingBatch, rows: int) -> TrainingBatch:
         """Give the number of rows to those inputs whose trace has lost it."""
 
 

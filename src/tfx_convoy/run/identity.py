@@ -19,7 +19,7 @@ _STRING = re.compile(r"'[^']*'|\"[^\"]*\"")
 
 
 def _fixed_values(job: JobSpec) -> dict[str, object]:
-    values: dict[str, Any] = (
+    values: dict[str, object] = (
         job.recipe.model_dump(mode="json") if job.recipe else job.program.fixed_values
     )
     for name, pinned in job.pinned_inputs.items():

@@ -23,18 +23,18 @@ from tfx_convoy.storage import Store
 Array = NDArray[Any]
 """A tensor of a signature may have any dtype."""
 Arrays = dict[str, Array]
-Value = bytes | float | int
+FeatureValue = bytes | float | int
 """A feature of a tf.Example has a list of these."""
 
 
-def _steps_in(record: bytes) -> dict[str, list[list[Value]] | tuple[list[Value]]]:
+def _steps_in(record: bytes) -> dict[str, list[list[FeatureValue]] | tuple[list[FeatureValue]]]:
     """Return the features that have a value. A plain one is a tuple of one step."""
     try:
         message = tf.train.SequenceExample.FromString(record)
     except DecodeError:
         raise InputError("a record is not a tf.Example; give TFRecords of those") from None
 
-    def values(feature: tf.train.Feature) -> list[Value]:
+    def values(feature: tf.train.Feature) -> list[FeatureValue]:
         return list(getattr(feature, kind).value) if (kind := feature.WhichOneof("kind")) else []
 
     plain, lists = message.context.feature, message.feature_lists.feature_list

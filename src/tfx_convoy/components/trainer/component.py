@@ -17,6 +17,7 @@ from tfx_convoy.components.module_wheels import package_only_imports
 from tfx_convoy.components.shared import OPTIONS_KEY, options_in
 from tfx_convoy.components.trainer.arguments import (
     OWN_PARAMETERS,
+    CustomConfig,
     check_one_of,
     check_training,
     encoded_config,
@@ -57,7 +58,7 @@ class Trainer(stock.Trainer):  # type: ignore[misc]
         run_fn: str | RuntimeParameter | None = None,
         train_args: trainer_pb2.TrainArgs | RuntimeParameter | None = None,
         eval_args: trainer_pb2.EvalArgs | RuntimeParameter | None = None,
-        custom_config: dict[str, Any] | RuntimeParameter | None = None,
+        custom_config: CustomConfig = None,
         custom_executor_spec: executor_spec.ExecutorSpec | None = None,
         *,
         steps: int | RuntimeParameter | None = None,

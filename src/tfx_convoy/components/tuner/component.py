@@ -16,6 +16,7 @@ from tfx_convoy.components.module_wheels import package_only_imports
 from tfx_convoy.components.shared import OPTIONS_KEY
 from tfx_convoy.components.trainer.arguments import (
     OWN_PARAMETERS,
+    CustomConfig,
     check_one_of,
     check_training,
     encoded_config,
@@ -58,7 +59,7 @@ class Tuner(stock.Tuner):  # type: ignore[misc]
         train_args: trainer_pb2.TrainArgs | RuntimeParameter | None = None,
         eval_args: trainer_pb2.EvalArgs | RuntimeParameter | None = None,
         tune_args: tuner_pb2.TuneArgs | None = None,
-        custom_config: dict[str, Any] | RuntimeParameter | None = None,
+        custom_config: CustomConfig = None,
         *,
         trials: int | None = None,
         objective: str | None = None,

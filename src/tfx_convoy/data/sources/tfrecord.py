@@ -125,15 +125,21 @@ def _batches(url: str, tap: Tap) -> Iterator[list[bytes]]:
 
 def _cut(data: bytes) -> tuple[list[bytes], int, bytes]:
     """Return the whole records, how many of the first are sound, and the bytes after them."""
-    starts = np.array(_record_edges(data))
-    words = np.ndarray(max(0, len(data) - 3), "<u4", data, strides=(1,))  # One starts at each byte.
-    lengths, kinds = np.unique(np.diff(starts) - _FRAME_BYTES, return_inverse=True)
-    of_lengths = np.array([_checksum(_LENGTH.pack(each)) for each in lengths.tolist()], np.int64)
-    starts = starts[: 1 + _leading(words[starts[:-1] + _LENGTH.size] == of_lengths[kinds])]
-    firsts, stops = starts[:-1] + _HEADER.size, starts[1:] - _FOOTER.size
+    edges = np.array(_record_edges(data))
+    # This view has the 32-bit word that starts at each byte, since checksums are not aligned.
+    words = np.ndarray(max(0, len(data) - 3), "<u4", data, strides=(1,))
+    expected = _length_checksums(np.diff(edges) - _FRAME_BYTES)
+    edges = edges[: 1 + _count_leading(words[edges[:-1] + _LENGTH.size] == expected)]
+    firsts, stops = edges[:-1] + _HEADER.size, edges[1:] - _FOOTER.size
     records = [data[a:b] for a, b in zip(firsts.tolist(), stops.tolist(), strict=True)]
     crcs = np.fromiter(map(google_crc32c.value, records), np.int64, len(records))
-    return records, _leading(_masked(crcs) == words[stops]), data[starts[-1] :]
+    return records, _count_leading(_masked(crcs) == words[stops]), data[edges[-1] :]
+
+
+def _length_checksums(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Lengths repeat, so each different one is worked out only once."""
+    distinct, places = np.unique(lengths, return_inverse=True)
+    return np.array([_checksum(_LENGTH.pack(each)) for each in distinct.tolist()], np.int64)[places]
 
 
 def _record_edges(data: bytes) -> list[int]:
@@ -145,7 +151,8 @@ def _record_edges(data: bytes) -> list[int]:
     return edges
 
 
-def _leading(is_sound: NDArray[np.bool_]) -> int:
+def _count_leading(is_sound: NDArray[np.bool_]) -> int:
+    """Count the records before the first that is not sound."""
     return len(is_sound) if is_sound.all() else int(is_sound.argmin())
 
 

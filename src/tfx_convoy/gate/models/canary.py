@@ -15,7 +15,7 @@ from tfx_convoy.documents import Document
 from tfx_convoy.gate.models.match import ALL, NEWEST, TRUSTED, Match
 from tfx_convoy.gate.models.match import Field as MatchField
 from tfx_convoy.gate.models.paired import Pairs
-from tfx_convoy.gate.models.scores import Features, Floats, Mask, Scores
+from tfx_convoy.gate.models.scores import FeatureArrays, Floats, Mask, Scores
 from tfx_convoy.gate.models.slices import FEWEST_ROWS, slices_of
 from tfx_convoy.gate.verdict import Finding, Verdict
 
@@ -53,7 +53,7 @@ class Judgement(Document):
 
 
 def compare(
-    old: Scores, new: Scores, features: Features, entities: NDArray[np.int64], tolerance: float
+    old: Scores, new: Scores, features: FeatureArrays, entities: NDArray[np.int64], tolerance: float
 ) -> Judgement:
     """Go by the rows that have a label, and that both have answered."""
     rows = (old.weights > 0) & (new.weights > 0)
@@ -83,7 +83,7 @@ def compare(
     return judgement
 
 
-def _culprit(gaps: Floats, features: Features) -> str:
+def _culprit(gaps: Floats, features: FeatureArrays) -> str:
     """Find the slice that best sets the loss apart, though it may be too small for proof."""
     found = [
         ((gaps[rows].mean() - gaps.mean()) * math.sqrt(rows.sum() / (~rows).mean()), title, rows)
@@ -96,7 +96,7 @@ def _culprit(gaps: Floats, features: Features) -> str:
     return f" The rows where {title} are {size:.0%} of all, and have {share:.0%} of the added loss."
 
 
-def shifts(old: Floats, new: Floats, features: Features) -> list[str]:
+def shifts(old: Floats, new: Floats, features: FeatureArrays) -> list[str]:
     """Return where the canary's mean output has moved from stable's, overall and in the slices."""
     rows: Mask = np.asarray(np.isfinite(old).all(1) & np.isfinite(new).all(1))
     if rows.sum() < FEWEST_ROWS:

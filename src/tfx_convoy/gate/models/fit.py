@@ -14,7 +14,7 @@ from scipy import stats
 from tfx_convoy.data.tables.spans import is_dated, place_of
 from tfx_convoy.gate.history import Fit, SpanHistory, SpanRecord
 from tfx_convoy.gate.manifest import Exposure, SpanManifest
-from tfx_convoy.gate.models.scores import Features, Floats, Loader, Mask, Scorer, Scores
+from tfx_convoy.gate.models.scores import FeatureArrays, Floats, Loader, Mask, Scorer, Scores
 from tfx_convoy.gate.models.slices import FEWEST_ROWS, slices_of
 from tfx_convoy.gate.movement import Leeway
 
@@ -39,13 +39,13 @@ class _Sample(NamedTuple):
     """One span's rows, each centered on the span's own mean, since that is a measure of its own."""
 
     scores: Scores
-    features: Features
+    features: FeatureArrays
     answers: Floats
     truth: Floats
     residuals: Floats
 
     @classmethod
-    def of(cls, scores: Scores, features: Features) -> "_Sample":
+    def of(cls, scores: Scores, features: FeatureArrays) -> "_Sample":
         kept = scores.weights > 0
         scores, features = scores[kept], {name: each[kept] for name, each in features.items()}
         answers, truth = (each - each.mean(0) for each in (scores.outputs, scores.truth))

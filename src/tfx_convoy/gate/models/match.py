@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfx_convoy.gate.models.paired import Difference, Pairs
-from tfx_convoy.gate.models.scores import Features, Mask, Scores
+from tfx_convoy.gate.models.scores import FeatureArrays, Mask, Scores
 from tfx_convoy.gate.models.slices import FEWEST_ROWS, slices_of
 from tfx_convoy.gate.verdict import Finding
 
@@ -25,7 +25,7 @@ class Field(NamedTuple):
     """The rows of a match. Each array has an entry for each row."""
 
     sets: Mapping[str, Mask]
-    features: Features
+    features: FeatureArrays
     entities: NDArray[np.int64]
     spans: NDArray[np.int64]
 

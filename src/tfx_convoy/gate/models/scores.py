@@ -13,9 +13,9 @@ from tfx_convoy.gate.manifest import Shard
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
-Feature = NDArray[Any]
+FeatureArray = NDArray[Any]
 """It has one value for each row: floats with NaN for a gap, or else texts with ''."""
-Features = Mapping[str, Feature]
+FeatureArrays = Mapping[str, FeatureArray]
 
 _LEAST_CHANCE = 1e-4  # One confident mistake would otherwise decide a comparison.
 _SCALING_ROUNDS = 30
@@ -27,7 +27,7 @@ class UnscoredError(InputError):
 
 class LabelledRows(NamedTuple):
     records: list[bytes]
-    features: Features
+    features: FeatureArrays
     origins: NDArray[np.int64]
     """Each is the place of a row's shard among those that were read."""
 

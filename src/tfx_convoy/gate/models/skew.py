@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from tfx_convoy.documents import Document, Record
-from tfx_convoy.gate.models.scores import Feature, Features
+from tfx_convoy.gate.models.scores import FeatureArray, FeatureArrays
 from tfx_convoy.gate.models.slices import gaps_in
 
 PROFILE = "assets.extra/tfx_convoy_profile.json"
@@ -38,10 +38,10 @@ class InputProfile(Document):
     features: dict[str, FeatureProfile]
 
     @classmethod
-    def of(cls, features: Features, rows: int) -> "InputProfile":
+    def of(cls, features: FeatureArrays, rows: int) -> "InputProfile":
         return cls(rows=rows, features={name: _profile(each) for name, each in features.items()})
 
-    def skews(self, features: Features, rows: int) -> dict[str, str]:
+    def skews(self, features: FeatureArrays, rows: int) -> dict[str, str]:
         """Describe each feature's largest change in words."""
         found: dict[str, str] = {}
         for name, then in self.features.items():
@@ -55,16 +55,16 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.casefold().encode()).hexdigest()[:12]
 
 
-def _others(values: Feature) -> Feature:
+def _others(values: FeatureArray) -> FeatureArray:
     return np.sort(values[np.isfinite(values) & (values != 0)])
 
 
-def _counts(values: Feature) -> dict[str, tuple[str, int]]:
+def _counts(values: FeatureArray) -> dict[str, tuple[str, int]]:
     texts, counts = np.unique(np.char.lower(values[values != ""]), return_counts=True)
     return {_digest(text): (str(text), int(n)) for text, n in zip(texts, counts, strict=True)}
 
 
-def _profile(values: Feature) -> FeatureProfile:
+def _profile(values: FeatureArray) -> FeatureProfile:
     profile = FeatureProfile(empty=gaps_in(values).mean())
     if values.dtype.kind != "f":
         if not _DATE.match(max(values, key=len)):  # A request's date is always a later one.
@@ -81,7 +81,7 @@ def _profile(values: Feature) -> FeatureProfile:
     return profile
 
 
-def _changes(then: FeatureProfile, rows: int, values: Feature) -> Iterator[tuple[float, str]]:
+def _changes(then: FeatureProfile, rows: int, values: FeatureArray) -> Iterator[tuple[float, str]]:
     """Yield each with how far it is past its limit."""
 
     def change(what: str, now: float, before: float, *counts: int) -> tuple[float, str]:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tfx_convoy.gate.models.scores import Feature, Features, Mask
+from tfx_convoy.gate.models.scores import FeatureArray, FeatureArrays, Mask
 
 FEWEST_ROWS = 30
 _MOST_VALUES = 24
 _EDGES = (0.25, 0.5, 0.75)
 
 
-def slices_of(features: Features, fewest: int = FEWEST_ROWS) -> Iterator[tuple[str, Mask]]:
+def slices_of(features: FeatureArrays, fewest: int = FEWEST_ROWS) -> Iterator[tuple[str, Mask]]:
     """Yield a feature's common values, or else the quarters of its range, and its gaps."""
     for name, values in sorted(features.items()):
         for title, rows in _of_feature(name, values):
@@ -20,11 +20,11 @@ def slices_of(features: Features, fewest: int = FEWEST_ROWS) -> Iterator[tuple[s
                 yield title, rows
 
 
-def gaps_in(values: Feature) -> Mask:
+def gaps_in(values: FeatureArray) -> Mask:
     return np.asarray(np.isnan(values) if values.dtype.kind == "f" else values == "")
 
 
-def _of_feature(name: str, values: Feature) -> Iterator[tuple[str, Mask]]:
+def _of_feature(name: str, values: FeatureArray) -> Iterator[tuple[str, Mask]]:
     is_numeric = values.dtype.kind == "f"
     is_empty = gaps_in(values)
     yield f"{name} is empty", is_empty

@@ -1,4 +1,4 @@
-"""The JSON that an orchestrator gives a task and takes back, with kfp's names."""
+"""Types the JSON that an orchestrator gives a task and takes back, with kfp's names."""
 
 from collections.abc import Mapping
 from typing import NotRequired, TypedDict

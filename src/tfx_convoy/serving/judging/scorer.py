@@ -15,7 +15,7 @@ from tfx_convoy import storage
 from tfx_convoy.data.sources.tfrecord import read_records
 from tfx_convoy.errors import InputError
 from tfx_convoy.gate.manifest import Shard
-from tfx_convoy.gate.models.scores import Feature, Floats, LabelledRows, Scores, UnscoredError
+from tfx_convoy.gate.models.scores import FeatureArray, Floats, LabelledRows, Scores, UnscoredError
 from tfx_convoy.gate.options import Target
 from tfx_convoy.run.training_record import (
     DEFAULT_SIGNATURE,
@@ -24,7 +24,7 @@ from tfx_convoy.run.training_record import (
     TrainingRecord,
 )
 from tfx_convoy.serving import requests
-from tfx_convoy.serving.requests import Array, Value
+from tfx_convoy.serving.requests import Array, FeatureValue
 from tfx_convoy.serving.session import SessionModel
 from tfx_convoy.storage import Store
 
@@ -50,9 +50,9 @@ def read_rows(folder: str, shards: Sequence[Shard]) -> LabelledRows:
     )
 
 
-def features_of(records: Sequence[bytes]) -> dict[str, Feature]:
+def features_of(records: Sequence[bytes]) -> dict[str, FeatureArray]:
     """Return those that have at most one value in a row."""
-    columns: dict[str, dict[int, Value]] = {}
+    columns: dict[str, dict[int, FeatureValue]] = {}
     lists = set()
     for place, record in enumerate(records):
         for name, feature in tf.train.Example.FromString(record).features.feature.items():
@@ -64,14 +64,14 @@ def features_of(records: Sequence[bytes]) -> dict[str, Feature]:
     return {n: _filled(cells, len(records)) for n, cells in columns.items() if n not in lists}
 
 
-def _filled(cells: dict[int, Value], rows: int) -> Feature:
+def _filled(cells: dict[int, FeatureValue], rows: int) -> FeatureArray:
     if any(isinstance(cell, bytes) for cell in cells.values()):
         texts = (cells.get(place, b"") for place in range(rows))
         return np.array([_text(each)[:_LONGEST_TEXT] for each in texts])
     return np.array([cells.get(place, np.nan) for place in range(rows)], float)
 
 
-def _text(value: Value) -> str:
+def _text(value: FeatureValue) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 

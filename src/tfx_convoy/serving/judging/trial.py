@@ -9,7 +9,7 @@ from tfx_convoy.config.options import Problem
 from tfx_convoy.errors import InputError
 from tfx_convoy.gate.models import canary
 from tfx_convoy.gate.models.canary import Judgement
-from tfx_convoy.gate.models.scores import Features, Floats, Scores
+from tfx_convoy.gate.models.scores import FeatureArrays, Floats, Scores
 from tfx_convoy.gate.models.skew import PROFILE, InputProfile
 from tfx_convoy.gate.options import Target
 from tfx_convoy.serving import promotion
@@ -132,7 +132,7 @@ class _Trial:
         push = self._registry.history.pushes.get(version)
         return push.lineage.target if push else None
 
-    def _compared(self, old: Floats, new: Floats, features: Features) -> Judgement:
+    def _compared(self, old: Floats, new: Floats, features: FeatureArrays) -> Judgement:
         column, truths = str(self._label_key), []
         for version, model in zip(self._versions, self._models, strict=True):
             usual = column if model.transforms_into(column) else "label"

@@ -166,8 +166,8 @@ class Features:
     def check_records(self, records: list[bytes], url: str, records_before: int) -> None:
         """Parse now, while the file and the record's place in it are still known."""
         try:
-            feature_lists.parse(tf.constant(records), self.spec)
-            if key := self._overlooked(records):
+            feature_lists.parse(tensor := tf.constant(records), self.spec)
+            if key := self._overlooked(records, tensor):
                 raise InputError(
                     f"{url} has {key} as a feature list of a tf.SequenceExample, and the first "
                     "training records do not; write all records alike, or have feature_spec_fn "
@@ -181,12 +181,12 @@ class Features:
                 self.check_records(records[half:], url, records_before + half)
             raise self._unfit(records[0], f"record {records_before + 1} of {url}", error) from None
 
-    def _overlooked(self, records: list[bytes]) -> str | None:
+    def _overlooked(self, records: list[bytes], tensor: tf.Tensor) -> str | None:
         """A feature that every record must have cannot be missed."""
         optional = {key: item for key, item in self.spec.items() if not _is_required(item)}
         if not optional or not tf_example.may_have_lists(records):
             return None
-        return feature_lists.overlooked(tf.constant(records), optional)
+        return feature_lists.overlooked(tensor, optional)
 
     def _unfit(self, record: bytes, place: str, error: Any) -> InputError:
         present = tf_example.keys_in(record)

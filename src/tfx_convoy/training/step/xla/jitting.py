@@ -18,7 +18,7 @@ from tfx_convoy.training.step.xla.mesh import Mesh
 
 _DYNAMIC = "a tensor's size depends on its values, as after tf.boolean_mask or tf.unique"
 _REMEDY = "mask the rows with tf.where instead"
-_MOST_STACKED = 1 << 14  # Copying more numbers than this takes longer than an all-gather.
+_MOST_STACKED = 1 << 14  # Stacking copies, so a variable with more numbers is gathered alone.
 _BEFORE_THE_LOGS = 3  # They are the checks, the loss, and whether the step is finite.
 
 
